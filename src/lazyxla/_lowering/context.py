@@ -1,0 +1,53 @@
+"""What a lowering knows beside its arguments."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+class Check(NamedTuple):
+    """The error to raise if a check fails. `message` may hold `{value}`."""
+
+    error: type[Exception]
+    message: str
+    integral: bool
+
+    def exception(self, value: float) -> Exception:
+        return self.error(self.message.replace("{value}", str(int(value)) if self.integral else f"{value:g}"))
+
+
+@dataclass
+class Context:
+    name: str
+    #: "cpu", "cuda" or "tpu", for a form that suits one platform only.
+    platform: str
+    #: The shape and dtype of each result, laid out as the lowering returns them.
+    outs: tuple[Any, ...]
+    #: For a random op, a uint64 scalar that differs with every draw. Nearby seeds must give unrelated numbers.
+    seed: Any = None
+    checks: list[tuple[Check, Array]] = field(default_factory=list)
+
+    @property
+    def out(self) -> jax.ShapeDtypeStruct:
+        """The shape and dtype of the first result."""
+        return self.outs[0]
+
+    def with_outs(self, *outs: Any) -> "Context":
+        """The context for calling another lowering as a part of this one."""
+        return replace(self, outs=outs)
+
+    def check(self, bad: ArrayLike, values: ArrayLike, error: type[Exception], message: str) -> None:
+        """Raises `error` at a later host read if `bad` holds anywhere, with one of those `values` as `{value}`.
+
+        The program runs on regardless, so the lowering must stay in bounds by itself.
+        """
+        bad, values = jnp.broadcast_arrays(bad, values)
+        if bad.size == 0:
+            return
+        worst = jnp.max(jnp.where(bad, values.astype(jnp.float64), -jnp.inf))
+        integral = not jnp.issubdtype(values.dtype, jnp.floating)
+        self.checks.append((Check(error, message, integral), jnp.stack([bad.any().astype(jnp.float64), worst])))

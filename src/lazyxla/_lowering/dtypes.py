@@ -1,0 +1,77 @@
+"""PyTorch's dtypes and promotion rules, on JAX's arrays."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+_NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128
+float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"""
+
+TO_NUMPY: dict[torch.dtype, np.dtype[Any]] = {getattr(torch, name): jnp.dtype(name) for name in _NAMES.split()}
+TO_TORCH: dict[np.dtype[Any], torch.dtype] = {ours: theirs for theirs, ours in TO_NUMPY.items()}
+
+
+def is_float(dtype: DTypeLike) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_complex(dtype: DTypeLike) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.complexfloating))
+
+
+def is_inexact(dtype: DTypeLike) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def opmath(dtype: DTypeLike) -> np.dtype[Any]:
+    """The dtype that PyTorch computes in: float32 for the narrow floats."""
+    exact = jnp.dtype(dtype)
+    return jnp.dtype(jnp.float32) if is_float(exact) and exact.itemsize < 4 else exact
+
+
+def cast(x: Any, dtype: DTypeLike) -> Array:
+    """Converts as `Tensor.to` does, and drops a weak type."""
+    x = jnp.asarray(x)
+    if jnp.dtype(dtype) == jnp.bool_:
+        return x if x.dtype == jnp.bool_ else x != 0
+    if is_complex(x.dtype) and not is_complex(dtype):
+        x = x.real
+    if is_float(x.dtype) and jnp.issubdtype(dtype, jnp.integer) and jnp.dtype(dtype).itemsize < 4:
+        # XLA saturates, where PyTorch wraps around.
+        x = lax.convert_element_type(x, jnp.int64)
+    return lax.convert_element_type(x, dtype)
+
+
+def widen(x: Any) -> Array:
+    """`x` in the dtype that PyTorch computes in."""
+    return cast(x, opmath(jnp.result_type(x)))
+
+
+def is_number(x: Any) -> bool:
+    """Whether `x` stands for a Python number rather than a tensor."""
+    return isinstance(x, bool | int | float | complex) or bool(jax.typeof(x).weak_type)
+
+
+def result_type(*operands: Any) -> np.dtype[Any]:
+    """`torch.result_type`: tensors with dimensions outrank 0-d tensors, which outrank Python numbers."""
+
+    def stand_in(x: Any) -> Any:
+        dtype = jnp.result_type(x)
+        if is_number(x):
+            return np.ones((), dtype).item()
+        return torch.empty((1,) * min(x.ndim, 1), dtype=TO_TORCH[dtype], device="meta")
+
+    def rank(x: Any) -> int:
+        return 2 if not isinstance(x, torch.Tensor) else 1 - x.ndim
+
+    def promote(higher: Any, lower: Any) -> torch.Tensor:
+        return torch.empty((1,) * (rank(higher) == 0), dtype=torch.result_type(higher, lower), device="meta")
+
+    first, *rest = sorted(map(stand_in, operands), key=rank)
+    return TO_NUMPY[functools.reduce(promote, rest, promote(first, first)).dtype]

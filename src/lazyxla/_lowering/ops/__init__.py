@@ -1,0 +1,1 @@
+"""The lowerings, a file for each op family."""
