@@ -1,0 +1,152 @@
+"""Batch normalisation: one computation behind each of PyTorch's many names for it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, widen
+from lazyxla._lowering.registry import lowering
+
+Results = tuple[Array | None, ...]
+
+_RUNNING = ("running_mean", "running_var")
+
+
+def _channels_last(x: Array) -> Array:
+    return jnp.moveaxis(widen(x), 1, -1)
+
+
+def _channels_first(x: Array) -> Array:
+    return jnp.moveaxis(x, -1, 1)
+
+
+def _count(x: Array) -> int:
+    return math.prod(x.shape[:-1])
+
+
+def _channel_sum(x: Array) -> Array:
+    return x.sum(tuple(range(x.ndim - 1)))
+
+
+def _moments(x: Array) -> tuple[Array, Array]:
+    """The mean and the biased variance, in two passes: E[x²] - E[x]² cancels when the mean is large."""
+    mean = _channel_sum(x) / _count(x)
+    return mean, _channel_sum(jnp.square(x - mean)) / _count(x)
+
+
+def _running_stats(
+    running_mean: Array | None, running_var: Array | None, mean: Array, var: Array, count: int, momentum: Array
+) -> Results:
+    def blend(running: Array | None, batch: Array) -> Array | None:
+        return None if running is None else momentum * batch + (1 - momentum) * widen(running)
+
+    return blend(running_mean, mean), blend(running_var, var * count / (count - 1))
+
+
+def _scale(invstd: Array, weight: Array | None) -> Array:
+    return invstd if weight is None else invstd * widen(weight)
+
+
+def _zeros(out: Any) -> Array:
+    return jnp.zeros(out.shape, out.dtype)
+
+
+@lowering("native_batch_norm", mutates=_RUNNING)
+@lowering("_native_batch_norm_legit")
+def native_batch_norm(
+    ctx: Context,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Array | None,
+    running_var: Array | None,
+    training: bool,
+    momentum: Array,
+    eps: Array,
+) -> Results:
+    x = _channels_last(x)
+    if training:
+        mean, var = _moments(x)
+        invstd = jnp.where((var == 0) & (eps == 0), 0, lax.rsqrt(var + eps))
+        running = _running_stats(running_mean, running_var, mean, var, _count(x), momentum)
+        # PyTorch normalises by the statistics as it saves them, which may be in a half type.
+        saved = cast(mean, ctx.outs[1].dtype), cast(invstd, ctx.outs[2].dtype)
+        mean, invstd = map(widen, saved)
+    else:
+        mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)
+        saved, running = (_zeros(ctx.outs[1]), _zeros(ctx.outs[2])), (None, None)
+    y = (x - mean) * _scale(invstd, weight)
+    return _channels_first(y if bias is None else y + widen(bias)), *saved, *running
+
+
+@lowering("_native_batch_norm_legit.no_stats")
+def batch_norm_without_stats(ctx: Context, x: Array, weight: Array | None, bias: Array | None, *rest: Any) -> Results:
+    return native_batch_norm(ctx, x, weight, bias, None, None, *rest)[:3]
+
+
+@lowering("_native_batch_norm_legit_functional")
+def batch_norm_functional(ctx: Context, *args: Any) -> Results:
+    results = native_batch_norm(ctx, *args)
+    training, unchanged = args[5], args[3:5]
+    return results if training else (*results[:3], *unchanged)
+
+
+@lowering("_native_batch_norm_legit_no_training")
+def batch_norm_no_training(ctx: Context, *args: Any) -> Results:
+    *tensors, momentum, eps = args
+    return native_batch_norm(ctx, *tensors, False, momentum, eps)[:3]
+
+
+@lowering("_batch_norm_with_update", "_batch_norm_with_update_functional")
+def batch_norm_with_update(ctx: Context, *args: Any) -> Results:
+    *tensors, momentum, eps = args
+    results = native_batch_norm(ctx, *tensors, True, momentum, eps)
+    cudnn_reserve = _zeros(ctx.outs[3])
+    return *results[:3], cudnn_reserve, *results[3:]
+
+
+@lowering("_batch_norm_no_update")
+def batch_norm_no_update(ctx: Context, *args: Any) -> Results:
+    return *batch_norm_no_training(ctx, *args), _zeros(ctx.outs[3])
+
+
+@lowering("batch_norm_update_stats", mutates=_RUNNING)
+def batch_norm_update_stats(
+    ctx: Context, x: Array, running_mean: Array | None, running_var: Array | None, momentum: Array
+) -> Results:
+    x = _channels_last(x)
+    mean, var = _moments(x)
+    return mean, var, *_running_stats(running_mean, running_var, mean, var, _count(x), momentum)
+
+
+@lowering("native_batch_norm_backward", "batch_norm_backward")
+def native_batch_norm_backward(
+    ctx: Context,
+    grad: Array,
+    x: Array,
+    weight: Array | None,
+    running_mean: Array | None,
+    running_var: Array | None,
+    saved_mean: Array | None,
+    saved_invstd: Array | None,
+    training: bool,
+    eps: Array,
+    output_mask: Sequence[bool],
+    cudnn_reserve: Array | None = None,
+) -> Results:
+    grad, x = _channels_last(grad), _channels_last(x)
+    if training:
+        mean, invstd = widen(saved_mean), widen(saved_invstd)
+    else:
+        mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)
+    centred = x - mean
+    grad_bias = _channel_sum(grad)
+    grad_weight = _channel_sum(grad * centred) * invstd
+    if training:
+        grad = grad - grad_bias / _count(x) - centred * (grad_weight * invstd / _count(x))
+    grads = _channels_first(grad * _scale(invstd, weight)), grad_weight, grad_bias
+    return tuple(result if wanted else None for wanted, result in zip(output_mask, grads))

@@ -1,0 +1,198 @@
+"""Maximum and average pooling over sliding, adaptive and fractional windows, and unpooling."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+from numpy.typing import NDArray
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import is_float, widen
+from lazyxla._lowering.ops.taps import Taps, along, apply_all, take
+from lazyxla._lowering.registry import Unsupported, lowering
+
+Ints = Sequence[int]
+#: Values, and their positions in the flattened spatial dimensions of the input.
+Located = tuple[Array, Array]
+
+_NOWHERE = np.iinfo(np.int32).max
+
+
+def _pooling(*names: str, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a function for two and three dimensions. It gets that rank first."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        for rank in (2, 3):
+            lowering(*(name.format(rank) for name in names), **options)(functools.partial(function, rank))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class _Sliding:
+    """A sliding window along one axis."""
+
+    inputs: int
+    outputs: int
+    size: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def edges(self) -> tuple[int, int]:
+        """The padding that gives exactly `outputs` windows, whichever way their number was rounded."""
+        extent = (self.outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
+        return self.padding, max(extent - self.inputs - self.padding, 0)
+
+    def counts(self, include_padding: bool) -> NDArray[np.int64]:
+        margin = self.padding if include_padding else 0
+        start = np.arange(self.outputs) * self.stride - self.padding
+        return np.minimum(start + self.size, self.inputs + margin) - np.maximum(start, -margin)
+
+
+def _sliding(
+    rank: int, x: Any, y: Any, size: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
+) -> list[_Sliding]:
+    options = (tuple(values) * (rank // len(values)) for values in (size, stride or size, padding, dilation))
+    return [_Sliding(*axis) for axis in zip(x.shape[-rank:], y.shape[-rank:], *options)]
+
+
+def _reduce_window(operands: Any, identity: Any, combine: Callable[..., Any], windows: list[_Sliding]) -> Any:
+    leading = [_Sliding(1, 1, 1, 1, 0, 1)] * (jax.tree.leaves(operands)[0].ndim - len(windows))
+    size, stride, edges, dilation = zip(*((w.size, w.stride, w.edges, w.dilation) for w in leading + windows))
+    return lax.reduce_window(operands, identity, combine, size, stride, edges, window_dilation=dilation)
+
+
+def _adaptive(rank: int, x: Any, y: Any) -> list[Taps]:
+    def spans(inputs: int, outputs: int) -> Taps:
+        edges = np.arange(outputs + 1) * inputs
+        return Taps.spans(inputs, edges[:-1] // outputs, -(-edges[1:] // outputs))
+
+    return list(map(spans, x.shape[-rank:], y.shape[-rank:]))
+
+
+def _volumes(counts: Sequence[NDArray[np.int64]], dtype: Any) -> Array:
+    """The number of elements in each window, from their numbers along each axis."""
+    factors = (n[:1] if (n == n[0]).all() else n for n in counts)
+    return math.prod(jnp.asarray(along(n, axis), dtype) for axis, n in enumerate(factors, -len(counts)))
+
+
+# Averages
+
+
+def _average(total: Array, windows: list[_Sliding], count_include_pad: bool, divisor: int | None) -> Array:
+    counts = [np.array([divisor])] if divisor else [window.counts(count_include_pad) for window in windows]
+    return lax.div(total, jnp.broadcast_to(_volumes(counts, total.dtype), total.shape))
+
+
+def _window_sums(x: Array, windows: list[_Sliding]) -> Array:
+    return _reduce_window(x, np.zeros((), x.dtype), lax.add, windows)
+
+
+@_pooling("avg_pool{}d")
+def avg_pool(
+    rank: int, ctx: Context, x: Array, size: Ints, stride: Ints, padding: Ints, ceil_mode: bool, *divisor: Any
+) -> Array:
+    windows = _sliding(rank, x, ctx.out, size, stride, padding)
+    return _average(_window_sums(widen(x), windows), windows, *divisor)
+
+
+@_pooling("avg_pool{}d_backward", like=("self",))
+def avg_pool_backward(
+    rank: int,
+    ctx: Context,
+    grad: Array,
+    x: ShapeDtypeStruct,
+    size: Ints,
+    stride: Ints,
+    padding: Ints,
+    ceil_mode: bool,
+    *divisor: Any,
+) -> Array:
+    windows = _sliding(rank, x, grad, size, stride, padding)
+    shares = _average(widen(grad), windows, *divisor)
+    spread = jax.linear_transpose(lambda x: _window_sums(x, windows), ShapeDtypeStruct(x.shape, shares.dtype))
+    return spread(shares)[0]
+
+
+@_pooling("_adaptive_avg_pool{}d")
+def adaptive_avg_pool(rank: int, ctx: Context, x: Array, output_size: Ints) -> Array:
+    windows = _adaptive(rank, x, ctx.out)
+    total = apply_all(widen(x), windows)
+    return total / _volumes([window.used.sum(1) for window in windows], total.dtype)
+
+
+@_pooling("_adaptive_avg_pool{}d_backward", like=("self",))
+def adaptive_avg_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct) -> Array:
+    if grad.size == 0:
+        return jnp.zeros(x.shape, x.dtype)
+    grad, windows = widen(grad), _adaptive(rank, x, grad)
+    shares = grad / _volumes([window.used.sum(1) for window in windows], grad.dtype)
+    return apply_all(shares, [window.transposed() for window in windows])
+
+
+# Maxima
+
+
+def _located(rank: int, x: Array) -> Located:
+    space = x.shape[-rank:]
+    if math.prod(space) >= _NOWHERE:
+        raise Unsupported("positions are tracked in 32 bits")
+    return x, jnp.broadcast_to(jnp.arange(math.prod(space), dtype=jnp.int32).reshape(space), x.shape)
+
+
+def _nothing(dtype: Any) -> tuple[Any, Any]:
+    """The identity of `_greater`."""
+    return np.array(-np.inf if is_float(dtype) else jnp.iinfo(dtype).min, dtype), np.int32(_NOWHERE)
+
+
+def _greater(one: Located, other: Located) -> Located:
+    """PyTorch keeps the first of equal maxima, and the last NaN."""
+    (a, i), (b, j) = one, other
+    wins = (b > a) | ((b == a) & (j < i)) | (jnp.isnan(b) & (~jnp.isnan(a) | (j > i)))
+    return lax.select(wins, b, a), lax.select(wins, j, i)
+
+
+def _maximum(candidates: Located, axis: int) -> Located:
+    values = candidates[0]
+    return lax.reduce(candidates, _nothing(values.dtype), _greater, (axis % values.ndim,))
+
+
+@_pooling("max_pool{}d_with_indices")
+def max_pool(
+    rank: int, ctx: Context, x: Array, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> Located:
+    windows = _sliding(rank, x, ctx.out, size, stride, padding, dilation)
+    return _reduce_window(_located(rank, x), _nothing(x.dtype), _greater, windows)
+
+
+@_pooling("adaptive_max_pool{}d")
+def adaptive_max_pool(rank: int, ctx: Context, x: Array, output_size: Ints) -> Located:
+    values, positions = _located(rank, x)
+    for axis, window in enumerate(_adaptive(rank, x, ctx.out), -rank):
+        values, positions = _maximum((take(values, window.index, axis), take(positions, window.index, axis)), axis)
+    return values, positions
+
+
+def _planes(rank: int, x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
+
+
+@_pooling(
+    "max_pool{}d_with_indices_backward",
+    "adaptive_max_pool{}d_backward",
+    "fractional_max_pool{}d_backward",
+    like=("self",),
+)
+def max_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct, *rest: Any) -> Array:
+    grad, indices = _planes(rank, widen(grad)), _planes(rank, rest[-1])
+    zeros = _planes(rank, jnp.zeros(x.shape, grad.dtype))
+    return jax.vmap(lambda plane, at, values: plane.at[at].add(values))(zeros, indices, grad).reshape(x.shape)

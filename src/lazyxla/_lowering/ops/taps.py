@@ -1,0 +1,92 @@
+"""Linear maps along one axis in which each output reads a few inputs, as pooling and resampling do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import NDArray
+
+#: Up to this many taps are written out one by one, which XLA fuses into one loop. More are reduced.
+MAX_UNROLLED = 8
+
+
+def along(values: Any, axis: int) -> Any:
+    """`values` with trailing dimensions of 1, so that its last dimension broadcasts along the negative `axis`."""
+    return values.reshape(*values.shape, *[1] * (-axis - 1))
+
+
+def take(x: Array, index: NDArray[np.int64], axis: int) -> Array:
+    """The elements at constant positions along an axis: a slice where they are evenly spaced."""
+    if index.ndim == 1:
+        step = int(index[1] - index[0]) if len(index) > 1 else 1
+        if step > 0 and (np.diff(index) == step).all():
+            return lax.slice_in_dim(x, int(index[0]), int(index[-1]) + 1, step, axis % x.ndim)
+    return jnp.take(x, index.astype(np.int32), axis, mode="clip")
+
+
+@dataclass(frozen=True)
+class Taps:
+    """A constant sparse matrix: output `i` is the sum of `weight[i, k] * input[index[i, k]]` where `used[i, k]`.
+
+    A dense product would spread a NaN or an infinity over every output.
+    """
+
+    inputs: int
+    index: NDArray[np.int64]
+    weight: NDArray[Any]
+    used: NDArray[np.bool_]
+
+    @classmethod
+    def spans(cls, inputs: int, start: NDArray[np.int64], stop: NDArray[np.int64]) -> "Taps":
+        """Sums of consecutive inputs. Unused taps repeat the last position of their span."""
+        index = start[:, None] + np.arange((stop - start).max())
+        return cls(inputs, np.minimum(index, stop[:, None] - 1), np.ones(index.shape), index < stop[:, None])
+
+    def transposed(self) -> "Taps":
+        """The map for the gradient, which is then a gather too and needs no scatter."""
+        rows, columns = np.nonzero(self.used)[0], self.index[self.used]
+        order = np.argsort(columns, kind="stable")
+        counts = np.bincount(columns, minlength=self.inputs)
+        used = np.arange(max(counts.max(), 1)) < counts[:, None]
+        index, weight = np.zeros(used.shape, np.int64), np.ones(used.shape, self.weight.dtype)
+        index[used], weight[used] = rows[order], self.weight[self.used][order]
+        return Taps(len(self.index), index, weight, used)
+
+    def apply(self, x: Array, axis: int) -> Array:
+        """Maps the negative `axis` of `x`."""
+
+        def terms(tap: int | slice) -> Array:
+            result = take(x, self.index[:, tap], axis)
+            if (self.weight != 1).any():
+                result *= along(self.weight[:, tap].astype(x.dtype), axis)
+            return result if self.used[:, tap].all() else jnp.where(along(self.used[:, tap], axis), result, 0)
+
+        outputs, width = self.index.shape
+        if np.array_equal(self.index.ravel(), np.arange(self.inputs)) and self.is_plain():
+            return split(x, axis, outputs).sum(axis, dtype=x.dtype)
+        if (
+            np.array_equal(self.index.ravel(), np.arange(self.inputs).repeat(outputs // self.inputs))
+            and self.is_plain()
+        ):
+            return jnp.repeat(x, outputs // self.inputs, axis)
+        if width > MAX_UNROLLED:
+            return terms(slice(None)).sum(axis, dtype=x.dtype)
+        return sum(map(terms, range(1, width)), terms(0))
+
+    def is_plain(self) -> bool:
+        return bool(self.used.all() and (self.weight == 1).all())
+
+
+def split(x: Array, axis: int, parts: int) -> Array:
+    axis %= x.ndim
+    return x.reshape(*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :])
+
+
+def apply_all(x: Array, taps: Sequence[Taps]) -> Array:
+    """Maps each of the trailing axes of `x`, the last one first as PyTorch does."""
+    for axis in range(-1, -len(taps) - 1, -1):
+        x = taps[axis].apply(x, axis)
+    return x
