@@ -1,0 +1,132 @@
+"""Layer, group and weight normalisation. RMS normalisation decomposes before it reaches the device."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, widen
+from lazyxla._lowering.registry import lowering
+
+Results = tuple[Array | None, ...]
+
+
+def _standardize(rows: Array, eps: Array) -> tuple[Array, Array, Array]:
+    """Gives the last dimension zero mean and unit variance. Also returns the mean and the reciprocal deviation."""
+    mean = rows.sum(-1, keepdims=True) / max(rows.shape[-1], 1)
+    centered = rows - mean
+    rstd = lax.rsqrt((centered * centered).mean(-1, keepdims=True) + cast(eps, rows.dtype))
+    return centered * rstd, mean, rstd
+
+
+def _standardize_backward(grad: Array, standard: Array, rstd: Array) -> Array:
+    return rstd * (grad - grad.mean(-1, keepdims=True) - standard * (grad * standard).mean(-1, keepdims=True))
+
+
+def _affine(x: Array, weight: Array | None, bias: Array | None, shape: Sequence[int]) -> Array:
+    if weight is not None:
+        x = x * widen(weight).reshape(shape)
+    if bias is not None:
+        x = x + widen(bias).reshape(shape)
+    return x
+
+
+def _shaped(ctx: Context, *results: Array) -> Results:
+    """The results in PyTorch's shapes, less those that were not asked for."""
+    return tuple(None if out is None else result.reshape(out.shape) for result, out in zip(results, ctx.outs))
+
+
+def _rows(x: Array, rank: int) -> Array:
+    """`x` as a matrix whose rows hold its last `rank` dimensions."""
+    return widen(x).reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
+
+
+def layer_norm(x: Array, weight: Array, bias: Array, eps: Array) -> Array:
+    """Normalises the last dimension."""
+    return cast(_affine(_standardize(widen(x), eps)[0], weight, bias, weight.shape), x.dtype)
+
+
+@lowering("native_layer_norm")
+def native_layer_norm(
+    ctx: Context, x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: Array
+) -> Results:
+    standard, mean, rstd = _standardize(_rows(x, len(shape)), eps)
+    return _shaped(ctx, _affine(standard, weight, bias, standard.shape[1:]), mean, rstd)
+
+
+@lowering("native_layer_norm_backward")
+def native_layer_norm_backward(
+    ctx: Context,
+    grad: Array,
+    x: Array,
+    shape: list[int],
+    mean: Array,
+    rstd: Array,
+    weight: Array | None,
+    bias: Array | None,
+    output_mask: list[bool],
+) -> Results:
+    grad, x = _rows(grad, len(shape)), _rows(x, len(shape))
+    mean, rstd = (widen(statistic).reshape(len(x), 1) for statistic in (mean, rstd))
+    standard = (x - mean) * rstd
+    grad_x = _standardize_backward(_affine(grad, weight, None, x.shape[1:]), standard, rstd)
+    return _shaped(ctx, grad_x, (grad * standard).sum(0), grad.sum(0))
+
+
+@lowering("native_group_norm")
+def native_group_norm(
+    ctx: Context,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    batch: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    eps: Array,
+) -> Results:
+    standard, mean, rstd = _standardize(widen(x).reshape(batch, groups, channels // groups * pixels), eps)
+    return _shaped(ctx, _affine(standard.reshape(batch, channels, pixels), weight, bias, (channels, 1)), mean, rstd)
+
+
+@lowering("native_group_norm_backward")
+def native_group_norm_backward(
+    ctx: Context,
+    grad: Array,
+    x: Array,
+    mean: Array,
+    rstd: Array,
+    weight: Array | None,
+    batch: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    output_mask: list[bool],
+) -> Results:
+    by_group, by_channel = (batch, groups, channels // groups * pixels), (batch, channels, pixels)
+    grad = widen(grad).reshape(by_channel)
+    mean, rstd = (widen(statistic).reshape(batch, groups, 1) for statistic in (mean, rstd))
+    standard = (widen(x).reshape(by_group) - mean) * rstd
+    grad_x = _standardize_backward(_affine(grad, weight, None, (channels, 1)).reshape(by_group), standard, rstd)
+    return _shaped(ctx, grad_x, (grad * standard.reshape(by_channel)).sum(2).sum(0), grad.sum(2).sum(0))
+
+
+def _sum_except(x: Array, dim: int) -> Array:
+    return x.sum([axis for axis in range(x.ndim) if axis != dim % x.ndim], keepdims=True)
+
+
+@lowering("_weight_norm_interface")
+def weight_norm(ctx: Context, v: Array, g: Array, dim: int) -> Results:
+    v = widen(v)
+    norm = jnp.sqrt(_sum_except(v * v, dim))
+    return _shaped(ctx, v * (widen(g).reshape(norm.shape) / norm), norm)
+
+
+@lowering("_weight_norm_interface_backward")
+def weight_norm_backward(ctx: Context, grad: Array, v: Array, g: Array, norm: Array, dim: int) -> Results:
+    grad, v = widen(grad), widen(v)
+    along = _sum_except(grad * v, dim)
+    g, norm = widen(g).reshape(along.shape), widen(norm).reshape(along.shape)
+    return _shaped(ctx, g / norm * (grad - v * (along / (norm * norm))), along / norm)

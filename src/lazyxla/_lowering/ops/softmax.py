@@ -1,0 +1,62 @@
+"""Softmax, its logarithm, and their gradients."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, widen
+from lazyxla._lowering.registry import lowering
+
+
+def _total(x: Array, dim: int) -> Array:
+    return x.sum(dim if x.ndim else None, keepdims=True)
+
+
+def _peak(x: Array, dim: int) -> Array:
+    # XLA's maximum may drop a NaN, which is harmless here: the NaN still spreads through the sum that follows.
+    return x.max(dim if x.ndim else None, keepdims=True)
+
+
+def softmax(x: Array, dim: int) -> Array:
+    weights = jnp.exp(x - _peak(x, dim))
+    return weights / _total(weights, dim)
+
+
+def safe_softmax_with_logsumexp(x: Array, dim: int) -> tuple[Array, Array]:
+    """Both are zero for a row that is all minus infinity."""
+    peak = _peak(x, dim)
+    peak = jnp.where(peak == -jnp.inf, 0, peak)
+    weights = jnp.exp(x - peak)
+    total = _total(weights, dim)
+    total = jnp.where(total == 0, 1, total)
+    return weights / total, peak + jnp.log(total)
+
+
+@lowering("_softmax")
+def plain_softmax(ctx: Context, x: Array, dim: int, half_to_float: bool) -> Array:
+    return softmax(widen(x), dim)
+
+
+@lowering("_safe_softmax")
+def safe_softmax(ctx: Context, x: Array, dim: int, dtype: DTypeLike | None) -> Array:
+    return safe_softmax_with_logsumexp(widen(cast(x, ctx.out.dtype)), dim)[0]
+
+
+@lowering("_log_softmax")
+def log_softmax(ctx: Context, x: Array, dim: int, half_to_float: bool) -> Array:
+    x = widen(x)
+    shifted = x - _peak(x, dim)
+    return shifted - jnp.log(_total(jnp.exp(shifted), dim))
+
+
+@lowering("_softmax_backward_data")
+def softmax_backward(ctx: Context, grad: Array, output: Array, dim: int, input_dtype: DTypeLike) -> Array:
+    grad, output = widen(grad), widen(output)
+    return output * (grad - _total(grad * output, dim))
+
+
+@lowering("_log_softmax_backward_data")
+def log_softmax_backward(ctx: Context, grad: Array, output: Array, dim: int, input_dtype: DTypeLike) -> Array:
+    grad = widen(grad)
+    return grad - jnp.exp(widen(output)) * _total(grad, dim)
