@@ -1,0 +1,162 @@
+"""Arithmetic on two or three tensors."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, widen
+from lazyxla._lowering.ops.elementwise import operand, pointwise, rounded
+from lazyxla._lowering.ops.unary import exp2
+from lazyxla._lowering.registry import lowering
+
+FORMULAS: dict[str, Callable[..., Array]] = {
+    "_add_relu.Tensor _add_relu.Scalar": lambda x, y, alpha: jnp.maximum(x + alpha * y, 0),
+    "add.Tensor add.Scalar": lambda x, y, alpha: x + alpha * y,
+    "addcdiv": lambda x, y, z, value: x + value * y / z,
+    "addcmul": lambda x, y, z, value: x + value * y * z,
+    "atan2": jnp.arctan2,
+    "copysign.Tensor copysign.Scalar": jnp.copysign,
+    "div.Tensor div.Scalar": jnp.true_divide,
+    "gcd": jnp.gcd,
+    "hypot": jnp.hypot,
+    "lcm": jnp.lcm,
+    "mul.Tensor mul.Scalar": jnp.multiply,
+    "rsub.Tensor rsub.Scalar": lambda x, y, alpha: y - alpha * x,
+    "sub.Tensor sub.Scalar": lambda x, y, alpha: x - alpha * y,
+}
+for names, formula in FORMULAS.items():
+    pointwise(*names.split())(formula)
+
+pointwise("nextafter", convert=cast)(jnp.nextafter)
+pointwise("logaddexp")(jnp.logaddexp)
+pointwise("logaddexp2")(jnp.logaddexp2)
+
+
+@pointwise("lerp.Scalar", "lerp.Tensor")
+def lerp(start: Array, end: Array, weight: Array) -> Array:
+    """Steps from the nearer end, so that weights of 0 and 1 are exact."""
+    near_start = jnp.abs(weight) < 0.5
+    return jnp.where(near_start, start, end) + jnp.where(near_start, weight, weight - 1) * (end - start)
+
+
+@lowering("ldexp.Tensor")
+def ldexp(ctx: Context, x: Array, exponent: Array) -> Array:
+    x = operand(x, ctx.out.dtype)
+    if is_inexact(exponent.dtype) or is_complex(x.dtype):
+        return x * exp2(operand(exponent, ctx.out.dtype))
+    return jnp.ldexp(x, cast(exponent, jnp.int64))
+
+
+@lowering("complex")
+def from_parts(ctx: Context, real: Array, imag: Array) -> Array:
+    return lax.complex(*jnp.broadcast_arrays(widen(real), widen(imag)))
+
+
+@lowering("polar")
+def polar(ctx: Context, radius: Array, angle: Array) -> Array:
+    return lax.complex(radius * jnp.cos(angle), radius * jnp.sin(angle))
+
+
+# Division with rounding
+
+
+def refuse_zero(ctx: Context, divisor: Array) -> None:
+    if not is_inexact(divisor.dtype):
+        ctx.check(divisor == 0, divisor, RuntimeError, f"ZeroDivisionError: {ctx.name} divides an integer by 0")
+
+
+def wraps(rest: Array, divisor: Array) -> Array:
+    """Where C's remainder differs from Python's."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+@lowering("fmod.Tensor", "fmod.Scalar")
+def fmod(ctx: Context, x: Array, y: Array) -> Array:
+    x, y = rounded(x, ctx.out.dtype), rounded(y, ctx.out.dtype)
+    refuse_zero(ctx, y)
+    return lax.rem(*jnp.broadcast_arrays(x, y))
+
+
+@lowering("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
+def remainder(ctx: Context, x: Array, y: Array) -> Array:
+    rest, y = fmod(ctx, x, y), rounded(y, ctx.out.dtype)
+    return jnp.where(wraps(rest, y), rest + y, rest)
+
+
+@lowering("floor_divide", "floor_divide.Scalar")
+def floor_divide(ctx: Context, x: Array, y: Array) -> Array:
+    x, y = rounded(x, ctx.out.dtype), operand(y, ctx.out.dtype)
+    refuse_zero(ctx, y)
+    x, y = jnp.broadcast_arrays(x, y)
+    rest = lax.rem(x, y)
+    borrow = cast(wraps(rest, y), x.dtype)
+    if not is_inexact(x.dtype):
+        return lax.div(x, y) - borrow
+    # Python's algorithm: `floor(x / y)` is one too large where the quotient rounds up to an integer.
+    quotient = jnp.round((x - rest) / y - borrow)
+    return jnp.where(y == 0, x / y, jnp.where(quotient == 0, jnp.copysign(quotient, x / y), quotient))
+
+
+@lowering("div.Tensor_mode", "div.Scalar_mode")
+def divide(ctx: Context, x: Array, y: Array, rounding_mode: str | None) -> Array:
+    if rounding_mode == "floor":
+        return floor_divide(ctx, x, y)
+    x, y = rounded(x, ctx.out.dtype), operand(y, ctx.out.dtype)
+    if rounding_mode is None:
+        return x / y
+    refuse_zero(ctx, y)
+    if not is_inexact(x.dtype):
+        return lax.div(*jnp.broadcast_arrays(x, y))
+    # The CPU rounds a quotient of two tensors to their half type before it truncates.
+    return jnp.trunc(x / y if y.size == 1 else rounded(x / y, ctx.out.dtype))
+
+
+# Powers
+
+
+def integer_power(base: Array, exponent: Array) -> Array:
+    """By squaring, wrapping around on overflow. `jnp.power` reads only six bits of the exponent."""
+
+    def square(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        product, factor, bits = state
+        return jnp.where(bits & 1, product * factor, product), factor * factor, bits >> 1
+
+    base, exponent = jnp.broadcast_arrays(base, exponent)
+    start = jnp.ones_like(base), base, jnp.where(exponent < 0, exponent & 1, exponent)
+    product, _, _ = lax.while_loop(lambda state: jnp.any(state[2] != 0), square, start)
+    return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, product)
+
+
+@pointwise("pow.Tensor_Tensor", "pow.Scalar")
+def power(base: Array, exponent: Array) -> Array:
+    if base.dtype == jnp.bool_:
+        return base | ~exponent
+    return jnp.power(base, exponent) if is_inexact(base.dtype) else integer_power(base, exponent)
+
+
+POWER_SHORTCUTS: dict[float, Callable[[Array], Array]] = {
+    0: jnp.ones_like,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    -1: jnp.reciprocal,
+    -2: lambda x: 1 / (x * x),
+    0.5: lax.sqrt,
+    -0.5: lax.rsqrt,
+}
+
+
+@lowering("pow.Tensor_Scalar", specialized=("exponent",))
+def power_of_number(ctx: Context, base: Array, exponent: Array) -> Array:
+    base = operand(base, ctx.out.dtype)
+    result = power(base, operand(exponent, ctx.out.dtype))
+    if not is_inexact(base.dtype):
+        message = "pow: Integers to negative integer powers are not allowed, got {value}"
+        ctx.check(exponent < 0, exponent, RuntimeError, message)
+        return result
+    # The CPU's shortcuts, which differ from `pow` at infinity. For a constant exponent, XLA keeps just one branch.
+    for value, shortcut in POWER_SHORTCUTS.items():
+        result = jnp.where(exponent == value, shortcut(base), result)
+    return result

@@ -1,0 +1,40 @@
+"""How the operands of an elementwise op reach the dtype that it computes in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, opmath, widen
+from lazyxla._lowering.registry import Function, lowering
+
+
+def rounded(x: Array, dtype: DTypeLike) -> Array:
+    """`x` rounded to `dtype`, in the dtype that PyTorch computes in."""
+    return widen(cast(x, dtype))
+
+
+def operand(x: Array, dtype: DTypeLike) -> Array:
+    """As `rounded`, but a number is not rounded to a half type on the way."""
+    return cast(x, opmath(dtype)) if jnp.ndim(x) == 0 else rounded(x, dtype)
+
+
+def pointwise(
+    *names: str, convert: Callable[[Array, DTypeLike], Array] = operand, **options: Any
+) -> Callable[[Function], Function]:
+    """Registers a formula, which gets no context, and every array in the dtype that the result is computed in.
+
+    An op that jumps where its operands meet passes `convert=rounded` if the CPU rounds its numbers.
+    """
+
+    def register(formula: Function) -> Function:
+        @lowering(*names, **options)
+        def lower(ctx: Context, *args: Any) -> Array:
+            return formula(*(convert(arg, ctx.out.dtype) if isinstance(arg, Array) else arg for arg in args))
+
+        return formula
+
+    return register

@@ -1,0 +1,204 @@
+"""Random ops that take a fixed number of draws for each element."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
+from lazyxla._lowering.ops import bitstream
+from lazyxla._lowering.ops.elementwise import operand, pointwise, rounded
+from lazyxla._lowering.registry import Unsupported, lowering
+
+draws = partial(lowering, random=True)
+#: For an op that takes only the shape and dtype of `self`.
+draws_like = partial(lowering, random=True, like=("self",))
+
+
+def by_parts(ctx: Context, draw: Callable[[Array, tuple[int, ...], Any], Array]) -> Array:
+    """`draw(seed, shape, dtype)`, made once for each part of a complex result."""
+    if not is_complex(ctx.out.dtype):
+        return draw(ctx.seed, ctx.out.shape, ctx.out.dtype)
+    return lax.complex(*draw(ctx.seed, (2, *ctx.out.shape), jnp.finfo(ctx.out.dtype).dtype))
+
+
+def fine_dtype(dtype: Any) -> Any:
+    """The float dtype in which to draw on the way to a result of `dtype`."""
+    return jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32
+
+
+# Continuous
+
+
+@draws("rand", "rand.generator")
+@draws_like("rand_like", "rand_like.generator")
+def rand(ctx: Context, *options: Any) -> Array:
+    return by_parts(ctx, bitstream.uniform)
+
+
+@draws_like("uniform_", checked=("from", "to"))
+def uniform(ctx: Context, template: ShapeDtypeStruct, low: Array, high: Array, generator: None) -> Array:
+    def draw(seed: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+        start, stop = rounded(low, dtype), rounded(high, dtype)
+        values = rounded(start + (stop - start) * bitstream.uniform(seed, shape, opmath(dtype)), dtype)
+        return jnp.where(values >= stop, start, values)
+
+    return by_parts(ctx, draw)
+
+
+@draws("randn", "randn.generator")
+@draws_like("randn_like", "randn_like.generator")
+def randn(ctx: Context, *options: Any) -> Array:
+    values = by_parts(ctx, bitstream.normal)
+    return values * math.sqrt(0.5) if is_complex(values.dtype) else values
+
+
+@draws("normal.Tensor_float", "normal.float_float", checked=("std",))
+def normal(ctx: Context, mean: Array, std: Array, *options: Any) -> Array:
+    return operand(mean, ctx.out.dtype) + operand(std, ctx.out.dtype) * randn(ctx)
+
+
+@draws("normal.Tensor_Tensor", "normal.float_Tensor")
+def normal_with_spreads(ctx: Context, mean: Array, std: Array, generator: None) -> Array:
+    ctx.check(~(std >= 0), std, RuntimeError, "normal expects all elements of std >= 0.0, but found {value}")
+    return normal(ctx, mean, std)
+
+
+@draws_like("normal_", checked=("std",))
+def normal_in_place(ctx: Context, template: ShapeDtypeStruct, mean: Array, std: Array, generator: None) -> Array:
+    return normal(ctx, mean * (1 + 1j) if is_complex(template.dtype) else mean, std)
+
+
+@draws_like("log_normal_", checked=("std",))
+def log_normal(ctx: Context, template: ShapeDtypeStruct, mean: Array, std: Array, generator: None) -> Array:
+    return jnp.exp(normal(ctx, mean, std))
+
+
+@draws_like("exponential_", checked=("lambd",))
+def exponential(ctx: Context, template: ShapeDtypeStruct, rate: Array, generator: None) -> Array:
+    return by_parts(ctx, bitstream.exponential) / operand(rate, template.dtype)
+
+
+@draws_like("cauchy_", checked=("sigma",))
+def cauchy(ctx: Context, template: ShapeDtypeStruct, median: Array, sigma: Array, generator: None) -> Array:
+    standard = jnp.tan(math.pi * (by_parts(ctx, bitstream.open_uniform) - 0.5))
+    return operand(median, template.dtype) + operand(sigma, template.dtype) * standard
+
+
+# Integers
+
+
+def integers(ctx: Context, low: Any, high: Any) -> Array:
+    """Uniform in [low, high), where `high` may have wrapped around."""
+    low, high = cast(low, jnp.int64), cast(high, jnp.int64)
+    span = cast(high - low, jnp.uint64)
+    # XLA defines a remainder by zero as the dividend, which is right for a span of 2 ** 64.
+    return low + cast(lax.rem(bitstream.bits(ctx.seed, ctx.out.shape), span), jnp.int64)
+
+
+def natural_limit(dtype: Any) -> Array:
+    """One more than the largest integer up to which `dtype` has no gaps."""
+    if is_float(dtype):
+        return jnp.asarray(2 ** (jnp.finfo(dtype).nmant + 1) + 1)
+    if dtype == jnp.uint64:
+        raise Unsupported
+    return jnp.asarray(1 if dtype == jnp.bool_ else jnp.iinfo(dtype).max) + 1
+
+
+@draws("randint", "randint.generator", checked=("high",))
+def randint(ctx: Context, high: Array, *options: Any) -> Array:
+    return integers(ctx, 0, high)
+
+
+@draws("randint.low", "randint.low_generator", checked=("low", "high"))
+def randint_between(ctx: Context, low: Array, high: Array, *options: Any) -> Array:
+    return integers(ctx, low, high)
+
+
+@draws_like("randint_like", "randint_like.generator", checked=("high",))
+@draws_like("random_.to", checked=("to",))
+def randint_like(ctx: Context, template: ShapeDtypeStruct, high: Array, *options: Any) -> Array:
+    return integers(ctx, 0, high)
+
+
+@draws_like("randint_like.low_dtype", "randint_like.low_generator_dtype", checked=("low", "high"))
+@draws_like("random_.from", checked=("from", "to"))
+def randint_like_between(ctx: Context, template: ShapeDtypeStruct, low: Any, high: Any, *options: Any) -> Array:
+    return integers(ctx, low, natural_limit(ctx.out.dtype) if high is None else high)
+
+
+@draws_like("random_")
+def random(ctx: Context, template: ShapeDtypeStruct, generator: None) -> Array:
+    return integers(ctx, 0, natural_limit(template.dtype))
+
+
+@draws("randperm", "randperm.generator")
+def randperm(ctx: Context, count: int, *options: Any) -> Array:
+    return jnp.argsort(bitstream.bits(ctx.seed, (count,)), stable=False)
+
+
+@draws_like("geometric_", checked=("p",))
+def geometric(ctx: Context, template: ShapeDtypeStruct, p: Array, generator: None) -> Array:
+    waits = bitstream.exponential(ctx.seed, template.shape, fine_dtype(template.dtype))
+    return jnp.ceil(waits / cast(-jnp.log1p(-p), waits.dtype))
+
+
+@draws("multinomial")
+def multinomial(ctx: Context, weights: Array, count: int, replacement: bool, generator: None) -> Array:
+    weights = widen(weights)
+    message = "multinomial: probability tensor contains either `inf`, `nan` or element < 0, such as {value}"
+    ctx.check(~((weights >= 0) & jnp.isfinite(weights)), weights, RuntimeError, message)
+    ctx.check((weights == 0).all(-1), 0, RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)")
+    if count == 1 or not replacement:
+        # A race between exponential clocks that run at the rates given.
+        speeds = weights / bitstream.exponential(ctx.seed, weights.shape, weights.dtype)
+        return jnp.argmax(speeds, -1, keepdims=True) if count == 1 else lax.top_k(speeds, count)[1]
+    totals = jnp.cumsum(cast(weights, jnp.float64), -1)
+    # Sums taken in parallel can rise by rounding alone, which would give a chance to a weight of zero.
+    totals = lax.cummax(jnp.where(weights > 0, totals, 0), totals.ndim - 1)
+    targets = bitstream.open_uniform(ctx.seed, ctx.out.shape, jnp.float64) * totals[..., -1:]
+    return jnp.vectorize(jnp.searchsorted, signature="(n),(k)->(k)")(totals, targets)
+
+
+# Masks
+
+
+def coins(ctx: Context, p: Array, dtype: Any) -> Array:
+    return bitstream.uniform(ctx.seed, ctx.out.shape, dtype) < cast(p, dtype)
+
+
+@draws("bernoulli")
+def bernoulli(ctx: Context, p: Array, generator: None) -> Array:
+    message = "bernoulli expects all probabilities to be in [0, 1], but found {value}"
+    ctx.check(~((p >= 0) & (p <= 1)), p, RuntimeError, message)
+    return coins(ctx, p, fine_dtype(p.dtype))
+
+
+@draws_like("bernoulli_.Tensor")
+def bernoulli_from_tensor(ctx: Context, template: ShapeDtypeStruct, p: Array, generator: None) -> Array:
+    return bernoulli(ctx, p, generator)
+
+
+@draws_like("bernoulli_.float", "bernoulli.p", checked=("p",))
+def bernoulli_from_number(ctx: Context, template: ShapeDtypeStruct, p: Array, generator: None) -> Array:
+    return coins(ctx, p, fine_dtype(template.dtype))
+
+
+@pointwise("native_dropout_backward")
+def masked_scale(x: Array, mask: Array, scale: Array) -> Array:
+    # A product rather than a choice, so that NaN survives as it does on the CPU.
+    return x * mask * scale
+
+
+@draws("native_dropout", checked=("p",))
+def dropout(ctx: Context, x: Array, p: Array, train: bool | None) -> tuple[Array, Array]:
+    if train is False:
+        return x, jnp.ones(x.shape, jnp.bool_)
+    if not is_inexact(x.dtype):
+        raise Unsupported
+    kept, x = coins(ctx, 1 - p, jnp.float32), widen(x)
+    return masked_scale(x, cast(kept, x.dtype), cast(jnp.where(p == 1, 0, 1 / (1 - p)), x.dtype)), kept

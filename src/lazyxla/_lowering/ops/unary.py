@@ -1,0 +1,116 @@
+"""Elementary functions of one tensor."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, is_complex, is_float, widen
+from lazyxla._lowering.ops.elementwise import pointwise
+from lazyxla._lowering.registry import lowering
+
+
+def logarithm(base: int, x: Array) -> Array:
+    """Exact at the powers of `base`, which programs go on to round up or down."""
+    estimate = jnp.log(x) / math.log(base)
+    if is_complex(x.dtype):
+        return estimate
+    nearest = jnp.round(estimate)
+    return jnp.where(jnp.power(base, nearest) == x, nearest, estimate)
+
+
+def exp2(x: Array) -> Array:
+    # `jnp.exp2` goes through `exp`, and misses the powers of two.
+    return jnp.exp(x * math.log(2)) if is_complex(x.dtype) else jnp.power(2, x)
+
+
+def sign(x: Array) -> Array:
+    """Zero for NaN, unlike XLA's."""
+    return x if x.dtype == jnp.bool_ else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+def sinc(x: Array) -> Array:
+    return jnp.where(x == 0, 1, jnp.sin(math.pi * x) / (math.pi * x))
+
+
+FORMULAS: dict[str, Callable[[Array], Array]] = {
+    "_conj_physical": jnp.conj,
+    "acos": lax.acos,
+    "acosh": lax.acosh,
+    "asin": lax.asin,
+    "asinh": lax.asinh,
+    "atan": lax.atan,
+    "atanh": lax.atanh,
+    "bitwise_not": lax.bitwise_not,
+    "ceil": jnp.ceil,
+    "cos": lax.cos,
+    "cosh": lax.cosh,
+    "deg2rad": jnp.deg2rad,
+    "exp": lax.exp,
+    "exp2": exp2,
+    "expm1": lax.expm1,
+    "floor": jnp.floor,
+    "frac": lambda x: x - jnp.trunc(x),
+    "log": lax.log,
+    "log10": partial(logarithm, 10),
+    "log1p": lax.log1p,
+    "log2": partial(logarithm, 2),
+    "neg": lax.neg,
+    "rad2deg": jnp.rad2deg,
+    "reciprocal": jnp.reciprocal,
+    "round": jnp.round,
+    "rsqrt": lax.rsqrt,
+    "sgn": lambda x: lax.sign(x) if is_complex(x.dtype) else sign(x),
+    "sign": sign,
+    "sin": lax.sin,
+    "sinc": sinc,
+    "sinh": lax.sinh,
+    "sqrt": lax.sqrt,
+    "tan": lax.tan,
+    "tanh": lax.tanh,
+    "trunc": jnp.trunc,
+}
+for name, formula in FORMULAS.items():
+    pointwise(name)(formula)
+
+
+@lowering("abs")
+def absolute(ctx: Context, x: Array) -> Array:
+    return jnp.abs(x)
+
+
+@lowering("angle")
+def angle(ctx: Context, x: Array) -> Array:
+    if is_complex(x.dtype):
+        return lax.atan2(x.imag, x.real)
+    x = cast(x, ctx.out.dtype)
+    return jnp.where(x < 0, math.pi, jnp.where(jnp.isnan(x), x, 0))
+
+
+@pointwise("round.decimals")
+def round_decimals(x: Array, decimals: int) -> Array:
+    if decimals == 0:
+        return jnp.round(x)
+    scale = cast(10.0 ** abs(decimals), x.dtype)
+    return jnp.round(x * scale) / scale if decimals > 0 else jnp.round(x / scale) * scale
+
+
+@lowering("frexp.Tensor")
+def frexp(ctx: Context, x: Array) -> tuple[Array, Array]:
+    return jnp.frexp(widen(x))
+
+
+@lowering("nan_to_num")
+def nan_to_num(ctx: Context, x: Array, nan: Array | None, posinf: Array | None, neginf: Array | None) -> Array:
+    if is_complex(x.dtype):
+        return lax.complex(*(nan_to_num(ctx, part, nan, posinf, neginf) for part in (x.real, x.imag)))
+    if not is_float(x.dtype):
+        return x
+    limits = jnp.finfo(x.dtype)
+    cases = (jnp.isnan(x), nan, 0), (x == math.inf, posinf, limits.max), (x == -math.inf, neginf, limits.min)
+    for found, given, default in cases:
+        x = jnp.where(found, cast(default if given is None else given, x.dtype), x)
+    return x
