@@ -1,0 +1,46 @@
+"""PyTorch's `dim` arguments, as axes of an array."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Dims = int | Sequence[int] | None
+
+
+def reduced_axes(x: Array, dims: Dims) -> tuple[int, ...]:
+    """The axes that a reduction over `dims` removes: all of them if it names none."""
+    named = [dims] if isinstance(dims, int) else dims
+    return tuple(sorted(dim % x.ndim for dim in named) if named and x.ndim else range(x.ndim))
+
+
+def extent(x: Array, axes: Sequence[int]) -> int:
+    """How many elements a reduction over `axes` combines."""
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def along(x: Array, dim: int | None) -> tuple[Array, int]:
+    """`x` and the axis that `dim` names. A 0-d array counts as a vector, and None flattens."""
+    if dim is None or x.ndim == 0:
+        return x.reshape(x.size), 0
+    return x, dim % x.ndim
+
+
+def position_dtype(size: int) -> np.dtype[Any]:
+    """The narrowest dtype for positions up to `size`: accelerators emulate 64-bit integers."""
+    return jnp.dtype(jnp.int32 if size < 2**31 else jnp.int64)
+
+
+def positions(shape: Sequence[int], axis: int) -> Array:
+    """Each element's position along `axis`."""
+    return lax.broadcasted_iota(position_dtype(shape[axis]), shape, axis % len(shape))
+
+
+def pad_axis(x: Array, axis: int, before: int, after: int, between: int = 0) -> Array:
+    """Adds zeros along one axis, or crops it by a negative amount."""
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (before, after, between)
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)

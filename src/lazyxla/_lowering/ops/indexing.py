@@ -1,0 +1,119 @@
+"""Subscripts with tensors (`x[i]`, `x[i] = v`), flat indices, and masks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.axes import along, position_dtype
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast
+from lazyxla._lowering.registry import Unsupported, lowering
+from lazyxla._lowering.subscripts import WHOLE, Subscript, combine, in_bounds, on_axis, read, read_along, write
+
+Indices = Sequence[Array | None]
+
+
+def _is_mask(index: Array) -> bool:
+    return index.dtype in (jnp.bool_, jnp.uint8)
+
+
+def _subscript(ctx: Context, x: Array, indices: Indices) -> Subscript:
+    if any(index is not None and _is_mask(index) for index in indices):
+        raise Unsupported("how many elements a mask selects depends on its values")
+    return tuple(
+        WHOLE if index is None else in_bounds(ctx, index, size, IndexError, wrap=True)
+        for index, size in zip(indices, x.shape)
+    )
+
+
+@lowering("index.Tensor", "_unsafe_index.Tensor")
+def index_tensor(ctx: Context, x: Array, indices: Indices) -> Array:
+    return read(x, _subscript(ctx, x, indices))
+
+
+def _put_where(x: Array, axis: int, mask: Array, values: Array, accumulate: bool) -> Array:
+    """`index_put` with one mask that starts at `axis`, and the same values for each place that it selects."""
+    shape = (1,) * (x.ndim - mask.ndim + 1 - values.ndim) + values.shape
+    if shape[axis] != 1:
+        raise Unsupported("the number of values must match the mask's")
+    values = values.reshape(shape[:axis] + (1,) * mask.ndim + shape[axis + 1 :])
+    mask = cast(mask, jnp.bool_).reshape(mask.shape + (1,) * (x.ndim - axis - mask.ndim))
+    return jnp.where(mask, x + values if accumulate else values, x)
+
+
+@lowering("index_put", "_index_put_impl", "_unsafe_index_put")
+def index_put(ctx: Context, x: Array, indices: Indices, values: Any, accumulate: bool, unsafe: bool = False) -> Array:
+    values = cast(values, x.dtype)
+    (axis, first), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if _is_mask(first) and not others:
+        return _put_where(x, axis, first, values, accumulate)
+    if not all(index.size for index in indices if index is not None):
+        return x
+    at = _subscript(ctx, x, indices)
+    return combine(x, at, values, "sum") if accumulate else write(ctx, x, at, values)
+
+
+@lowering("index_select")
+def index_select(ctx: Context, x: Array, dim: int, index: Array) -> Array:
+    x, axis = along(x, dim)
+    # The CPU has a kernel of its own for dimension 1, with another exception.
+    index = in_bounds(ctx, index.ravel(), x.shape[axis], RuntimeError if axis == 1 else IndexError)
+    return read(x, on_axis(axis, index)).reshape(ctx.out.shape)
+
+
+@lowering("gather")
+def gather(ctx: Context, x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
+    x, axis = along(x, dim)
+    index = in_bounds(ctx, jnp.atleast_1d(index), x.shape[axis], RuntimeError)
+    covered = tuple(WHOLE if other == axis else slice(size) for other, size in enumerate(index.shape))
+    return read_along(x[covered], index, axis).reshape(ctx.out.shape)
+
+
+@lowering("take")
+def take(ctx: Context, x: Array, index: Array) -> Array:
+    return index_tensor(ctx, x.ravel(), [index])
+
+
+@lowering("put")
+def put(ctx: Context, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
+    return index_put(ctx, x.ravel(), [index.ravel()], source.ravel(), accumulate).reshape(x.shape)
+
+
+def _ranks(mask: Array) -> Array:
+    """For each true element of a flat mask, how many come before it."""
+    return lax.cumsum(mask.astype(position_dtype(mask.size))) - 1
+
+
+def _compact(values: Array, mask: Array, result: Array) -> Array:
+    """Overwrites the start of `result` with the `values` that a flat mask selects, as far as they fit."""
+    return result.at[jnp.where(mask, _ranks(mask), len(result))].set(values, mode="drop")
+
+
+@lowering("masked_scatter")
+def masked_scatter(ctx: Context, x: Array, mask: Array, source: Array) -> Array:
+    mask = jnp.broadcast_to(mask, ctx.out.shape)
+    ranks = _ranks(mask.ravel())
+    needed = ranks[-1] + 1
+    message = f"{ctx.name}: the mask selects {{value}} elements, but the source has only {source.size}"
+    ctx.check(needed > source.size, needed, RuntimeError, message)
+    if source.size == 0:
+        return x
+    return jnp.where(mask, read(source.ravel(), (jnp.clip(ranks, 0, source.size - 1),)).reshape(mask.shape), x)
+
+
+@lowering("masked_scatter_backward")
+def masked_scatter_backward(ctx: Context, grad: Array, mask: Array, sizes: Sequence[int]) -> Array:
+    grad, mask = jnp.broadcast_arrays(grad, mask)
+    return _compact(grad.ravel(), mask.ravel(), jnp.zeros(ctx.out.size, grad.dtype)).reshape(sizes)
+
+
+@lowering("nonzero_static")
+def nonzero_static(ctx: Context, x: Array, size: int, fill_value: int) -> Array:
+    if x.size == 0:
+        return jnp.asarray(fill_value)
+    flat = jnp.arange(x.size, dtype=position_dtype(x.size))
+    found = _compact(flat, cast(x, jnp.bool_).ravel(), jnp.full(size, -1, flat.dtype))
+    coordinates = jnp.stack(jnp.unravel_index(found, x.shape), axis=1).astype(jnp.int64)
+    return jnp.where(found[:, None] < 0, fill_value, coordinates)

@@ -1,0 +1,219 @@
+"""Sums, products, extremes, moments and norms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.axes import Dims, along, extent, reduced_axes
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
+from lazyxla._lowering.ordering import first_true
+from lazyxla._lowering.registry import lowering
+
+
+def divide_exactly(x: Array, divisor: Any) -> Array:
+    """Divides by a scalar. XLA would multiply by its reciprocal, and the mean of 41 ones would not be 1."""
+    divisor = lax.optimization_barrier(jnp.broadcast_to(cast(divisor, x.real.dtype), x.shape))
+    return lax.complex(x.real / divisor, x.imag / divisor) if is_complex(x.dtype) else x / divisor
+
+
+def _squared_magnitude(x: Array) -> Array:
+    return jnp.square(x.real) + jnp.square(x.imag) if is_complex(x.dtype) else jnp.square(x)
+
+
+@lowering("sum.dim_IntList")
+def sum_(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: Any = None) -> Array:
+    x = widen(cast(x, ctx.out.dtype))
+    return jnp.sum(x, reduced_axes(x, dims), x.dtype, keepdims=keepdim)
+
+
+@lowering("sum")
+def sum_all(ctx: Context, x: Array, dtype: Any) -> Array:
+    return sum_(ctx, x, None, False)
+
+
+@lowering("nansum")
+def nansum(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: Any) -> Array:
+    return sum_(ctx, jnp.where(jnp.isnan(x), jnp.zeros_like(x), x), dims, keepdim)
+
+
+@lowering("count_nonzero", "count_nonzero.dim_IntList")
+def count_nonzero(ctx: Context, x: Array, dims: Dims) -> Array:
+    return sum_(ctx, cast(x, jnp.bool_), dims, False)
+
+
+@lowering("trace")
+def trace(ctx: Context, x: Array) -> Array:
+    return sum_(ctx, jnp.diagonal(x), None, False)
+
+
+@lowering("prod.dim_int")
+def prod(ctx: Context, x: Array, dim: int | None, keepdim: bool, dtype: Any = None) -> Array:
+    x = widen(cast(x, ctx.out.dtype))
+    return jnp.prod(x, reduced_axes(x, dim), x.dtype, keepdims=keepdim)
+
+
+@lowering("prod")
+def prod_all(ctx: Context, x: Array, dtype: Any) -> Array:
+    return prod(ctx, x, None, False)
+
+
+def _mean(x: Array, axes: Sequence[int], keepdim: bool) -> Array:
+    return divide_exactly(jnp.sum(x, axes, keepdims=keepdim), extent(x, axes))
+
+
+@lowering("mean.dim")
+def mean(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: Any = None) -> Array:
+    return _mean(cast(x, opmath(ctx.out.dtype)), reduced_axes(x, dims), keepdim)
+
+
+@lowering("mean")
+def mean_all(ctx: Context, x: Array, dtype: Any) -> Array:
+    return mean(ctx, x, None, False)
+
+
+def _truth_axes(x: Array, dims: Dims) -> tuple[int, ...]:
+    """Unlike the other reductions, `any` and `all` reduce nothing over an empty list."""
+    return () if isinstance(dims, Sequence) and not dims else reduced_axes(x, dims)
+
+
+@lowering("any", "any.dim", "any.dims", "_is_any_true")
+def any_(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return jnp.any(cast(x, jnp.bool_), _truth_axes(x, dims), keepdims=keepdim)
+
+
+@lowering("all", "all.dim", "all.dims", "_is_all_true")
+def all_(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return jnp.all(cast(x, jnp.bool_), _truth_axes(x, dims), keepdims=keepdim)
+
+
+def _extreme(ctx: Context, x: Array, dims: Dims, keepdim: bool, largest: bool) -> Array:
+    x, axes = widen(x), reduced_axes(x, dims)
+    extreme = (jnp.max if largest else jnp.min)(x, axes, keepdims=keepdim)
+    if ctx.platform == "cpu" and is_float(x.dtype):
+        # XLA:CPU's vectorised extremes drop NaN. A sum of magnitudes is its fastest way to find one.
+        return jnp.where(jnp.isnan(jnp.sum(jnp.abs(x), axes, keepdims=keepdim)), jnp.nan, extreme)
+    return extreme
+
+
+@lowering("amax", "max")
+def amax(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return _extreme(ctx, x, dims, keepdim, largest=True)
+
+
+@lowering("amin", "min")
+def amin(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return _extreme(ctx, x, dims, keepdim, largest=False)
+
+
+@lowering("aminmax", "_aminmax", "_aminmax.dim")
+def aminmax(ctx: Context, x: Array, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
+    return amin(ctx, x, dim, keepdim), amax(ctx, x, dim, keepdim)
+
+
+def _first_extreme(ctx: Context, x: Array, dim: int | None, largest: bool) -> tuple[Array, Array]:
+    """The extreme and its first position, where NaN beats every number."""
+    x, axis = along(widen(x), dim)
+    extreme = _extreme(ctx, x, axis, True, largest)
+    if ctx.platform == "cpu":
+        # Plain reductions are vectorised on XLA:CPU, and four times as fast as one over pairs.
+        position = first_true((x == extreme) | jnp.isnan(x), axis)
+    else:
+        position = (jnp.argmax if largest else jnp.argmin)(x, axis)
+    return extreme.reshape(ctx.out.shape), position.reshape(ctx.out.shape)
+
+
+@lowering("max.dim")
+def max_dim(ctx: Context, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return _first_extreme(ctx, x, dim, largest=True)
+
+
+@lowering("min.dim")
+def min_dim(ctx: Context, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return _first_extreme(ctx, x, dim, largest=False)
+
+
+@lowering("argmax")
+def argmax(ctx: Context, x: Array, dim: int | None, keepdim: bool) -> Array:
+    return _first_extreme(ctx, x, dim, largest=True)[1]
+
+
+@lowering("argmin")
+def argmin(ctx: Context, x: Array, dim: int | None, keepdim: bool) -> Array:
+    return _first_extreme(ctx, x, dim, largest=False)[1]
+
+
+@lowering("logsumexp")
+def logsumexp(ctx: Context, x: Array, dims: Dims, keepdim: bool) -> Array:
+    x, axes = widen(x if is_inexact(x.dtype) else cast(x, ctx.out.dtype)), reduced_axes(x, dims)
+    peak = jnp.max(x.real, axes, keepdims=True, initial=-jnp.inf)
+    peak = jnp.where(jnp.isfinite(peak), peak, 0)
+    return (jnp.log(jnp.sum(jnp.exp(x - peak), axes, keepdims=True)) + peak).reshape(ctx.out.shape)
+
+
+@lowering("var.correction")
+def var(ctx: Context, x: Array, dims: Dims, correction: Array | None, keepdim: bool) -> Array:
+    x, axes = widen(x), reduced_axes(x, dims)
+    count = extent(x, axes)
+    # Measured from its first element, a constant slice has a variance of exactly zero, however its mean rounds.
+    x = x - x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    squares = _squared_magnitude(x - jnp.mean(x, axes, keepdims=True))
+    freedom = jnp.maximum(count - (1 if correction is None else correction), 0)
+    return divide_exactly(jnp.sum(squares, axes, keepdims=keepdim), freedom)
+
+
+@lowering("std.correction")
+def std(ctx: Context, x: Array, dims: Dims, correction: Array | None, keepdim: bool) -> Array:
+    return jnp.sqrt(var(ctx, x, dims, correction, keepdim))
+
+
+@lowering("var_mean.correction")
+def var_mean(ctx: Context, x: Array, dims: Dims, correction: Array | None, keepdim: bool) -> tuple[Array, Array]:
+    return var(ctx, x, dims, correction, keepdim), _mean(widen(x), reduced_axes(x, dims), keepdim)
+
+
+@lowering("std_mean.correction")
+def std_mean(ctx: Context, x: Array, dims: Dims, correction: Array | None, keepdim: bool) -> tuple[Array, Array]:
+    variance, average = var_mean(ctx, x, dims, correction, keepdim)
+    return jnp.sqrt(variance), average
+
+
+@lowering("linalg__powsum", static=("ord",))
+def power_sum(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool, dtype: Any = None) -> Array:
+    x = widen(x if dtype is None else cast(x, dtype))
+    powers = _squared_magnitude(x) if order == 2 else jnp.abs(x) ** float(order)
+    return jnp.sum(powers, reduced_axes(x, dims), keepdims=keepdim)
+
+
+@lowering("linalg_vector_norm", static=("ord",))
+def vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool, dtype: Any = None) -> Array:
+    x, axes = widen(x if dtype is None else cast(x, dtype)), reduced_axes(x, dims)
+    if order == 0:
+        return jnp.sum(x != 0, axes, x.real.dtype, keepdims=keepdim)
+    # The norm of one element is its magnitude, even if its power overflows.
+    if order == 1 or extent(x, axes) == 1:
+        return jnp.sum(jnp.abs(x), axes, keepdims=keepdim)
+    if math.isinf(order):
+        return _extreme(ctx, jnp.abs(x), axes, keepdim, largest=order > 0)
+    total = power_sum(ctx, x, order, axes, keepdim)
+    return jnp.sqrt(total) if order == 2 else total ** (1 / order)
+
+
+@lowering("norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype", static=("p",))
+def norm(ctx: Context, x: Array, p: float | None, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Array:
+    return vector_norm(ctx, x, 2 if p is None else p, dims, keepdim, dtype)
+
+
+def limit_norm(ctx: Context, x: Array, order: float, axes: Sequence[int], limit: Array) -> Array:
+    """Scales down each slice over `axes` whose norm is above `limit`."""
+    x = widen(x)
+    size = vector_norm(ctx, x, order, axes, keepdim=True)
+    return jnp.where(size > limit, x * (limit / (size + 1e-7)), x)
+
+
+@lowering("renorm", static=("p",), checked=("maxnorm",))
+def renorm(ctx: Context, x: Array, p: float, dim: int, maxnorm: Array) -> Array:
+    return limit_norm(ctx, x, p, [axis for axis in range(x.ndim) if axis != dim % x.ndim], maxnorm)

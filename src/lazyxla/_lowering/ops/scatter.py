@@ -1,0 +1,78 @@
+"""Writing along one dimension: element by element (`scatter*`) or slice by slice (`index_*`)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.axes import along, positions
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, is_inexact, widen
+from lazyxla._lowering.registry import lowering
+from lazyxla._lowering.subscripts import Subscript, combine, identity, in_bounds, on_axis, write
+
+_ALIASES = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
+
+
+def _update(ctx: Context, x: Array, at: Subscript, values: Array, reduction: str | None, include_self: bool) -> Array:
+    """Writes `values`, or reduces them into `x`. Places that `at` does not name keep their value."""
+    if reduction is None:
+        return write(ctx, x, at, values).reshape(ctx.out.shape)
+    fold = "sum" if reduction == "mean" else _ALIASES.get(reduction, reduction)
+    result = combine(x if include_self else write(ctx, x, at, identity(fold, x.dtype)), at, values, fold)
+    if reduction == "mean":
+        count = jnp.maximum(combine(jnp.full(x.shape, include_self, jnp.int32), at, 1, "sum"), 1)
+        result = result / count.astype(result.dtype) if is_inexact(x.dtype) else result // count
+    return result.reshape(ctx.out.shape)
+
+
+@lowering("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+def scatter(
+    ctx: Context, x: Array, dim: int, index: Array, source: Any, reduction: str | None = None, include_self: bool = True
+) -> Array:
+    if index.size == 0:
+        return x
+    x, axis = along(x, dim)
+    index = in_bounds(ctx, jnp.atleast_1d(index), x.shape[axis], RuntimeError)
+    source = cast(source, x.dtype)
+    if source.ndim:
+        source = lax.slice(source, (0,) * source.ndim, index.shape)
+    at = tuple(index if other == axis else positions(index.shape, other) for other in range(x.ndim))
+    return _update(ctx, x, at, source, reduction, include_self)
+
+
+@lowering("scatter_add")
+def scatter_add(ctx: Context, x: Array, dim: int, index: Array, source: Array) -> Array:
+    return scatter(ctx, x, dim, index, source, "sum")
+
+
+@lowering("index_copy", "index_reduce")
+def index_update(
+    ctx: Context,
+    x: Array,
+    dim: int,
+    index: Array,
+    source: Array,
+    reduction: str | None = None,
+    include_self: bool = True,
+    error: type[Exception] = IndexError,
+) -> Array:
+    x, axis = along(x, dim)
+    at = on_axis(axis, in_bounds(ctx, index.ravel(), x.shape[axis], error))
+    return _update(ctx, x, at, source, reduction, include_self)
+
+
+@lowering("index_add")
+def index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alpha: Array) -> Array:
+    # In these cases the CPU calls `scatter_add`, and so raises its exception.
+    scatters = x.ndim > 1 and dim % x.ndim in (0, x.ndim - 1) and index.dtype == jnp.int64
+    source = widen(source)
+    scaled = source * cast(alpha, source.dtype)
+    return index_update(ctx, x, dim, index, scaled, "sum", error=RuntimeError if scatters else IndexError)
+
+
+@lowering("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(ctx: Context, x: Array, dim: int, index: Array, value: Array) -> Array:
+    x, axis = along(x, dim)
+    at = on_axis(axis, in_bounds(ctx, index.ravel(), x.shape[axis], IndexError, wrap=True))
+    return write(ctx, x, at, value).reshape(ctx.out.shape)

@@ -1,0 +1,36 @@
+"""PyTorch's order of numbers, in which NaN is the largest and the two zeros are equal."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.axes import positions
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import is_float, widen
+
+
+def order_key(x: Array, descending: bool = False) -> Array:
+    """Integers that ascend as `x` does, or as it descends. Unlike XLA's float comparisons, they see denormals."""
+    if is_float(x.dtype):
+        x = widen(x)
+        integer = jnp.iinfo(f"int{8 * x.dtype.itemsize}")
+        bits = lax.bitcast_convert_type(x, integer.dtype)
+        magnitude = bits & integer.max
+        key = jnp.where(jnp.isnan(x), integer.max, jnp.where(bits < 0, -magnitude, magnitude))
+        return -key if descending else key
+    key = x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
+    return ~key if descending else key
+
+
+def argsort(ctx: Context, x: Array, axis: int, descending: bool = False) -> Array:
+    """The positions that sort `x`, with ties in their first order."""
+    key, position = order_key(x, descending), positions(x.shape, axis)
+    if ctx.platform == "cpu" and key.dtype == position.dtype == jnp.int32:
+        # XLA:CPU sorts one array over three times as fast as a pair.
+        packed = key.astype(jnp.int64) << 32 | position.astype(jnp.int64)
+        return lax.sort(packed, dimension=axis, is_stable=False).astype(jnp.int32)
+    return lax.sort((key, position), dimension=axis, is_stable=True, num_keys=1)[1]
+
+
+def first_true(mask: Array, axis: int) -> Array:
+    """The first position along `axis` at which `mask` holds, or the last if none does. Keeps the axis."""
+    return jnp.where(mask, positions(mask.shape, axis), mask.shape[axis] - 1).min(axis, keepdims=True)

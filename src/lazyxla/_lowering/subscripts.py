@@ -1,0 +1,81 @@
+"""Reading and writing an array at run-time indices, which XLA would clamp in silence."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from lazyxla._lowering.axes import position_dtype
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, is_inexact, widen
+
+#: A NumPy subscript of whole slices and of arrays that are in bounds.
+Subscript = tuple[slice | Array, ...]
+
+WHOLE = slice(None)
+
+
+def in_bounds(ctx: Context, index: Array, size: int, error: type[Exception], *, wrap: bool = False) -> Array:
+    """Checks `index` against `size`, and returns it within [0, size). With `wrap`, it may count from the end."""
+    index = cast(index, jnp.int64)
+    bad = (index < (-size if wrap else 0)) | (index >= size)
+    ctx.check(bad, index, error, f"{ctx.name}: index {{value}} is out of bounds for a dimension of size {size}")
+    if wrap:
+        index = jnp.where(index < 0, index + size, index)
+    return jnp.where(bad, 0, index).astype(position_dtype(size))
+
+
+def on_axis(axis: int, index: Array) -> Subscript:
+    return (*[WHOLE] * axis, index)
+
+
+def read(x: Array, at: Subscript) -> Array:
+    return x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def read_along(x: Array, index: Array, axis: int) -> Array:
+    """`torch.gather`, for an `index` that is in bounds."""
+    return jnp.take_along_axis(x, index, axis, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def write(ctx: Context, x: Array, at: Subscript, values: Any) -> Array:
+    """`x` with `values` at `at`. Of several writes to one place, the last wins."""
+    values = cast(values, x.dtype)
+    # XLA:CPU applies updates in order; the other platforms race.
+    if ctx.platform != "cpu" and values.size > 1:
+        at = _without_overwritten(x, at)
+    return x.at[at].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def _without_overwritten(x: Array, at: Subscript) -> Subscript:
+    """Sends each write that a later one replaces out of bounds."""
+    indices = {axis: index for axis, index in enumerate(at) if not isinstance(index, slice)}
+    shape = jnp.broadcast_shapes(*(index.shape for index in indices.values()))
+    count = math.prod(shape)
+    if count <= 1:
+        return at
+    places = tuple(indices.values())
+    turn = jnp.arange(count, dtype=position_dtype(count)).reshape(shape)
+    last_turn = combine(jnp.zeros([x.shape[axis] for axis in indices], turn.dtype), places, turn, "amax")
+    axis = min(indices)
+    return (*at[:axis], jnp.where(read(last_turn, places) == turn, indices[axis], x.shape[axis]), *at[axis + 1 :])
+
+
+_COMBINERS = {"sum": "add", "prod": "multiply", "amax": "max", "amin": "min"}
+_BOOLEAN_COMBINERS = _COMBINERS | {"sum": "max", "prod": "min"}
+
+
+def combine(x: Array, at: Subscript, values: Any, reduction: str) -> Array:
+    """`x` with `values` folded in at `at`, in the dtype that PyTorch computes in. Places past the end are skipped."""
+    x = widen(x)
+    method = (_BOOLEAN_COMBINERS if x.dtype == jnp.bool_ else _COMBINERS)[reduction]
+    return getattr(x.at[at], method)(cast(values, x.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def identity(reduction: str, dtype: Any) -> Array:
+    """The value that `reduction` leaves others unchanged by."""
+    if reduction in ("sum", "prod") or dtype == jnp.bool_:
+        return jnp.asarray(reduction in ("prod", "amin"), dtype)
+    lowest, highest = (-jnp.inf, jnp.inf) if is_inexact(dtype) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    return jnp.asarray(lowest if reduction == "amax" else highest, dtype)
