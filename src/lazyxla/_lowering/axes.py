@@ -17,6 +17,10 @@ def reduced_axes(x: Array, dims: Dims) -> tuple[int, ...]:
     return tuple(sorted(dim % x.ndim for dim in named) if named and x.ndim else range(x.ndim))
 
 
+def other_axes(x: Array, dim: int) -> tuple[int, ...]:
+    return tuple(axis for axis in range(x.ndim) if axis != dim % x.ndim)
+
+
 def extent(x: Array, axes: Sequence[int]) -> int:
     """How many elements a reduction over `axes` combines."""
     return math.prod(x.shape[axis] for axis in axes)

@@ -34,6 +34,11 @@ def read(x: Array, at: Subscript) -> Array:
     return x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def read_or_zero(x: Array, at: Subscript | Array) -> Array:
+    """Reads zero for places past the end, which `combine` skips."""
+    return x.at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
 def read_along(x: Array, index: Array, axis: int) -> Array:
     """`torch.gather`, for an `index` that is in bounds."""
     return jnp.take_along_axis(x, index, axis, mode="promise_in_bounds", wrap_negative_indices=False)

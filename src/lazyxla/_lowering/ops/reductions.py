@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import Dims, along, extent, reduced_axes
+from lazyxla._lowering.axes import Dims, along, extent, other_axes, reduced_axes
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
 from lazyxla._lowering.ordering import first_true
@@ -216,4 +216,4 @@ def limit_norm(ctx: Context, x: Array, order: float, axes: Sequence[int], limit:
 
 @lowering("renorm", static=("p",), checked=("maxnorm",))
 def renorm(ctx: Context, x: Array, p: float, dim: int, maxnorm: Array) -> Array:
-    return limit_norm(ctx, x, p, [axis for axis in range(x.ndim) if axis != dim % x.ndim], maxnorm)
+    return limit_norm(ctx, x, p, other_axes(x, dim), maxnorm)

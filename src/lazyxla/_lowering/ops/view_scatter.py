@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import pad_axis, positions
+from lazyxla._lowering.axes import other_axes, pad_axis, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.registry import Unsupported, lowering
@@ -36,7 +36,7 @@ def slice_scatter(
 def slice_backward(
     ctx: Context, grad: Array, sizes: Sequence[int], dim: int, start: Array, end: Array, step: int
 ) -> Array:
-    if grad.ndim != len(sizes):
+    if grad.ndim != len(sizes) or any(grad.shape[axis] != sizes[axis] for axis in other_axes(grad, dim)):
         raise Unsupported("a gradient that is broadcast over the slice")
     return slice_scatter(ctx, _zeros(ctx), grad, dim, start, end, step)
 

@@ -1,0 +1,132 @@
+"""Sums, means and maxima over bags of a table's rows."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from lazyxla._lowering.axes import positions
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import widen
+from lazyxla._lowering.ops.segments import segment_ids
+from lazyxla._lowering.registry import Unsupported, lowering
+from lazyxla._lowering.subscripts import combine, in_bounds, read, read_or_zero
+
+SUM, MEAN, MAX = range(3)
+
+
+def _check_offsets(ctx: Context, offsets: Array, size: int) -> None:
+    bad = (offsets > jnp.append(offsets[1:], size)) | ((jnp.arange(offsets.size) == 0) & (offsets != 0))
+    message = f"{ctx.name}: offsets must rise from 0 to at most {size}, but one is {{value}}"
+    ctx.check(bad, offsets, RuntimeError, message)
+
+
+def _bag_maxima(rows: Array, indices: Array, bags: Array, sizes: Array) -> tuple[Array, Array]:
+    """Each bag's maximum and the first index that has it, or zeros for an empty bag."""
+    count, shape = len(rows), (len(sizes), rows.shape[1])
+    turn = jnp.arange(count, dtype=bags.dtype)
+    # The CPU starts from a bag's first row and takes any that is greater, so NaN wins only if it comes first.
+    opens_bag = read_or_zero(combine(jnp.full(len(sizes), count, turn.dtype), (bags,), turn, "amin"), bags) == turn
+    key = jnp.where(jnp.isnan(rows), jnp.where(opens_bag[:, None], jnp.inf, -jnp.inf).astype(rows.dtype), rows)
+    best = combine(jnp.full(shape, -jnp.inf, rows.dtype), (bags,), key, "amax")
+    candidates = jnp.where(key == read_or_zero(best, bags), turn[:, None], count)
+    winner = combine(jnp.full(shape, count, turn.dtype), (bags,), candidates, "amin")
+    return jnp.take_along_axis(rows, winner, 0, mode="fill", fill_value=0), read_or_zero(indices, winner)
+
+
+@lowering("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    ctx: Context,
+    weight: Array,
+    indices: Array,
+    offsets: Array,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Array | None,
+    include_last_offset: bool,
+    padding_idx: int,
+) -> tuple[Array, ...]:
+    """Returns the bags, then what the gradient needs: each index's bag, the bags' sizes and their maxima's rows."""
+    _check_offsets(ctx, offsets, indices.size)
+    if indices.size == 0 or ctx.out.size == 0:
+        return tuple(jnp.zeros(out.shape, out.dtype) for out in ctx.outs)
+    indices = in_bounds(ctx, indices.ravel(), len(weight), RuntimeError)
+    count = ctx.out.shape[0]
+    owners = segment_ids(offsets, indices.size)
+    bags = jnp.where(indices == padding_idx, count, owners)
+    sizes = combine(jnp.zeros(count, bags.dtype), (bags,), 1, "sum")
+    rows = widen(read(weight, (indices,)))
+    if per_sample_weights is not None:
+        rows *= widen(per_sample_weights).reshape(-1, 1)
+    if mode == MAX:
+        result, winners = _bag_maxima(rows, indices, bags, sizes)
+    else:
+        result, winners = combine(jnp.zeros(ctx.out.shape, rows.dtype), (bags,), rows, "sum"), sizes
+    if mode == MEAN:
+        result /= jnp.maximum(sizes, 1).astype(result.dtype)[:, None]
+    if mode == SUM:
+        # The CPU leaves out what a sum's gradient can do without.
+        return result, owners[: ctx.outs[1].size], jnp.asarray(0), jnp.asarray(0)
+    return result, owners, sizes, winners
+
+
+@lowering("_embedding_bag_dense_backward")
+def embedding_bag_dense_backward(
+    ctx: Context,
+    grad: Array,
+    indices: Array,
+    bags: Array,
+    sizes: Array,
+    winners: Array,
+    num_weights: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    per_sample_weights: Array | None,
+    padding_idx: int,
+) -> Array:
+    grad, indices = widen(grad), indices.ravel()
+    total = jnp.zeros(ctx.out.shape, grad.dtype)
+    if grad.size == 0 or indices.size == 0:
+        return total
+    if mode == MAX:
+        winners = jnp.where(sizes[:, None] > 0, winners, num_weights)
+        return combine(total, (winners, positions(grad.shape, 1)), grad, "sum")
+    if scale_grad_by_freq:
+        raise Unsupported("the CPU divides by the frequencies of other rows than CUDA does")
+    if mode == MEAN:
+        grad /= jnp.maximum(sizes, 1).astype(grad.dtype)[:, None]
+    rows = read_or_zero(grad, bags)
+    if per_sample_weights is not None:
+        rows *= widen(per_sample_weights).reshape(-1, 1)
+    return combine(total, (jnp.where(indices == padding_idx, num_weights, indices),), rows, "sum")
+
+
+@lowering("_embedding_bag_backward")
+def embedding_bag_backward(
+    ctx: Context,
+    grad: Array,
+    indices: Array,
+    offsets: Array,
+    bags: Array,
+    sizes: Array,
+    winners: Array,
+    num_weights: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Array | None,
+    padding_idx: int,
+) -> Array:
+    if sparse:
+        raise Unsupported("a sparse gradient")
+    bags = segment_ids(offsets, indices.size)
+    return embedding_bag_dense_backward(
+        ctx, grad, indices, bags, sizes, winners, num_weights, scale_grad_by_freq, mode, per_sample_weights, padding_idx
+    )
+
+
+@lowering("_embedding_bag_per_sample_weights_backward")
+def embedding_bag_per_sample_weights_backward(
+    ctx: Context, grad: Array, weight: Array, indices: Array, offsets: Array, bags: Array, mode: int, padding_idx: int
+) -> Array:
+    products = widen(read_or_zero(grad, segment_ids(offsets, indices.size))) * widen(read_or_zero(weight, indices))
+    return jnp.where(indices == padding_idx, 0, products.sum(1))

@@ -1,0 +1,53 @@
+"""Copying sliding windows out of an array, and adding them back."""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.axes import pad_axis, positions
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import widen
+from lazyxla._lowering.registry import lowering
+from lazyxla._lowering.subscripts import combine, on_axis
+
+Pair = Sequence[int]
+
+
+def _window_count(size: int, kernel: int, dilation: int, padding: int, stride: int) -> int:
+    return (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+
+
+@lowering("im2col")
+def im2col(ctx: Context, x: Array, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Array:
+    for axis in (-2, -1):
+        count = _window_count(x.shape[axis], kernel[axis], dilation[axis], padding[axis], stride[axis])
+        span = (count - 1) * stride[axis] + 1
+        x = pad_axis(x, axis, padding[axis], padding[axis])
+        starts = range(0, kernel[axis] * dilation[axis], dilation[axis])
+        x = jnp.stack([lax.slice_in_dim(x, start, start + span, stride[axis], axis) for start in starts], -3)
+    return x.reshape(ctx.out.shape)
+
+
+@lowering("col2im")
+def col2im(ctx: Context, x: Array, size: Pair, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Array:
+    counts = list(map(_window_count, size, kernel, dilation, padding, stride))
+    x = widen(x).reshape(-1, *kernel, *counts)
+    for axis in (-1, -2):
+        slack = size[axis] - (counts[axis] - 1) * stride[axis] - 1
+        starts = (tap * dilation[axis] - padding[axis] for tap in range(kernel[axis]))
+        taps = zip(jnp.unstack(x, axis=-3), starts)
+        x = functools.reduce(jnp.add, (pad_axis(tap, axis, at, slack - at, stride[axis] - 1) for tap, at in taps))
+    return x.reshape(ctx.out.shape)
+
+
+@lowering("unfold_backward")
+def unfold_backward(ctx: Context, grad: Array, sizes: Sequence[int], dim: int, size: int, step: int) -> Array:
+    if not sizes:
+        return widen(grad).sum()
+    axis = dim % len(sizes)
+    grad = jnp.moveaxis(grad, -1, axis + 1)
+    windows = grad.shape[axis : axis + 2]
+    at = on_axis(axis, positions(windows, 0).astype(jnp.int64) * step + positions(windows, 1))
+    return combine(jnp.zeros(sizes, grad.dtype), at, grad, "sum")
