@@ -1,47 +1,31 @@
 """Convolutions of one to three dimensions, plain and transposed, with their gradients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import widen
+from lazyxla._lowering.dtypes import is_inexact, widen
+from lazyxla._lowering.ops.correlation import Correlation, Ints, MatrixCorrelation
 from lazyxla._lowering.registry import lowering
 
-Ints = Sequence[int]
+
+def _correlation(ctx: Context, weight: Array, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> Correlation:
+    taps = weight.shape[2:]
+    stride, padding, dilation = (tuple(values) * (len(taps) // len(values)) for values in (stride, padding, dilation))
+    # The GPU's libraries have no integer convolutions.
+    form = MatrixCorrelation if ctx.platform == "cpu" or not is_inexact(weight.dtype) else Correlation
+    return form(taps, stride, [(width, width) for width in padding], dilation, groups)
 
 
-@dataclass(frozen=True)
-class Convolution:
-    """The three bilinear maps between an input, a kernel and an output."""
-
-    stride: Ints
-    padding: Ints
-    dilation: Ints
-    groups: int
-
-    def output(self, x: Array, kernel: Array) -> Array:
-        padding = [(p, p) for p in self.padding]
-        return lax.conv_general_dilated(
-            x, kernel, self.stride, padding, rhs_dilation=self.dilation, feature_group_count=self.groups
-        )
-
-    def input(self, y: Array, kernel: Array, shape: Ints) -> Array:
-        import jax
-
-        return jax.linear_transpose(lambda x: self.output(x, kernel), jnp.zeros(shape, y.dtype))(y)[0]
-
-    def kernel(self, x: Array, y: Array, shape: Ints) -> Array:
-        import jax
-
-        return jax.linear_transpose(lambda k: self.output(x, k), jnp.zeros(shape, y.dtype))(y)[0]
+def _channels_last(x: Array) -> Array:
+    """XLA cancels this against the opposite move after the op before, so a whole network runs channels-last."""
+    return jnp.moveaxis(widen(x), 1, -1)
 
 
-def _convolution(rank: int, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> Convolution:
-    stride, padding, dilation = (tuple(v) * (rank // len(v)) for v in (stride, padding, dilation))
-    return Convolution(stride, padding, dilation, groups)
+def _taps_first(weight: Array) -> Array:
+    return jnp.moveaxis(widen(weight), (0, 1), (-1, -2))
 
 
 @lowering("convolution", "_convolution")
@@ -58,10 +42,13 @@ def convolution(
     groups: int,
     *cudnn_flags: bool,
 ) -> Array:
-    conv = _convolution(weight.ndim - 2, stride, padding, dilation, groups)
-    x, weight = widen(x), widen(weight)
-    y = conv.input(x, weight, ctx.out.shape) if transposed else conv.output(x, weight)
-    return y if bias is None else y + widen(bias).reshape(-1, *[1] * (y.ndim - 2))
+    maps = _correlation(ctx, weight, stride, padding, dilation, groups)
+    x, kernel = _channels_last(x), _taps_first(weight)
+    if x.size == 0:
+        y = _channels_last(jnp.zeros(ctx.out.shape, x.dtype))
+    else:
+        y = maps.input(x, kernel, ctx.out.shape[2:]) if transposed else maps.output(x, kernel)
+    return jnp.moveaxis(y if bias is None else y + widen(bias), -1, 1)
 
 
 @lowering("convolution_backward")
@@ -79,11 +66,17 @@ def convolution_backward(
     groups: int,
     output_mask: Sequence[bool],
 ) -> tuple[Array | None, ...]:
-    conv = _convolution(weight.ndim - 2, stride, padding, dilation, groups)
-    grad, x, weight = widen(grad), widen(x), widen(weight)
-    if transposed:
-        grads = conv.output(grad, weight), conv.kernel(grad, x, weight.shape)
-    else:
-        grads = conv.input(grad, weight, x.shape), conv.kernel(x, grad, weight.shape)
-    results = (*grads, grad.sum((0, *range(2, grad.ndim))))
-    return tuple(None if out is None else result for out, result in zip(ctx.outs, results))
+    if x.size == 0 or grad.size == 0:
+        return tuple(None if out is None else jnp.zeros(out.shape, out.dtype) for out in ctx.outs)
+    maps = _correlation(ctx, weight, stride, padding, dilation, groups)
+    grad, x, kernel = _channels_last(grad), _channels_last(x), _taps_first(weight)
+    grad_x = grad_weight = grad_bias = None
+    # The CPU returns some gradients that were not asked for, so the results decide and not the mask.
+    if ctx.outs[0] is not None:
+        grad_x = maps.output(grad, kernel) if transposed else maps.input(grad, kernel, x.shape[1:-1])
+        grad_x = jnp.moveaxis(grad_x, -1, 1)
+    if ctx.outs[1] is not None:
+        grad_weight = jnp.moveaxis(maps.kernel(grad, x) if transposed else maps.kernel(x, grad), (-1, -2), (0, 1))
+    if ctx.outs[2] is not None:
+        grad_bias = grad.sum(tuple(range(grad.ndim - 1)))
+    return grad_x, grad_weight, grad_bias
