@@ -1,5 +1,6 @@
 """How the operands of an elementwise op reach the dtype that it computes in."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,17 @@ def rounded(x: Array, dtype: DTypeLike) -> Array:
 def operand(x: Array, dtype: DTypeLike) -> Array:
     """As `rounded`, but a number is not rounded to a half type on the way."""
     return cast(x, opmath(dtype)) if jnp.ndim(x) == 0 else rounded(x, dtype)
+
+
+def in_double(formula: Callable[..., Array]) -> Callable[..., Array]:
+    """Evaluates a formula that cancels in float64, and rounds to the dtype of its arrays."""
+
+    @functools.wraps(formula)
+    def evaluate(*args: Any) -> Array:
+        dtype = next(arg.dtype for arg in args if isinstance(arg, Array))
+        return cast(formula(*(cast(arg, jnp.float64) if isinstance(arg, Array) else arg for arg in args)), dtype)
+
+    return evaluate
 
 
 def pointwise(

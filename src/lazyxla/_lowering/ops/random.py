@@ -11,6 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
 from lazyxla._lowering.ops import bitstream
+from lazyxla._lowering.ops.activations import leaky_relu
 from lazyxla._lowering.ops.elementwise import operand, pointwise, rounded
 from lazyxla._lowering.registry import Unsupported, lowering
 
@@ -202,3 +203,15 @@ def dropout(ctx: Context, x: Array, p: Array, train: bool | None) -> tuple[Array
         raise Unsupported
     kept, x = coins(ctx, 1 - p, jnp.float32), widen(x)
     return masked_scale(x, cast(kept, x.dtype), cast(jnp.where(p == 1, 0, 1 / (1 - p)), x.dtype)), kept
+
+
+@draws("rrelu_with_noise", checked=("lower", "upper"))
+def rrelu(
+    ctx: Context, x: Array, noise: Array, lower: Array, upper: Array, training: bool, generator: None
+) -> tuple[Array, Array | None]:
+    x = widen(x)
+    if not training:
+        return leaky_relu(x, cast((lower + upper) / 2, x.dtype)), None
+    slopes = cast(lower, x.dtype) + cast(upper - lower, x.dtype) * bitstream.uniform(ctx.seed, x.shape, x.dtype)
+    slopes = jnp.where(x <= 0, slopes, 1)
+    return x * slopes, slopes
