@@ -6,9 +6,9 @@ from jax import Array
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
-from lazyxla._lowering.ops.matmul import contract, linear
+from lazyxla._lowering.ops.matmul import contract, linear, product, row_major
 from lazyxla._lowering.ops.norms import layer_norm
-from lazyxla._lowering.ops.softmax import safe_softmax_with_logsumexp, softmax
+from lazyxla._lowering.ops.softmax import safe_softmax_terms, softmax
 from lazyxla._lowering.registry import lowering
 
 # The `mask_type` of a [batch, key] mask. The other types broadcast against the scores as they are.
@@ -24,9 +24,18 @@ def _by_key_head(x: Array, key: Array) -> Array:
     return x.reshape(*key.shape[:2], -1, x.shape[-1])
 
 
+def _match(query: Array, key: Array) -> Array:
+    """The dot product of each query's row with each key's."""
+    return contract("bhqe,bhke->bhqk", _by_key_head(query, key), key).reshape(*query.shape[:3], -1)
+
+
 def _scores(query: Array, key: Array, is_causal: bool, mask: Array | None, scale: Array | None) -> Array:
-    scores = contract("bhqe,bhke->bhqk", _by_key_head(query, key), key).reshape(*query.shape[:3], -1)
-    scores *= _scale(query, scale)
+    scale = _scale(query, scale)
+    if scale.dtype == query.dtype:
+        # There are usually fewer queries to scale than scores, but a narrow float would be rounded again.
+        scores = _match(query * scale, key)
+    else:
+        scores = _match(query, key) * scale
     if is_causal:
         scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
     return scores if mask is None else scores + cast(mask, scores.dtype)
@@ -38,9 +47,11 @@ def _mix(weights: Array, rows: Array) -> Array:
     return mixed.reshape(*weights.shape[:3], -1)
 
 
-def _mix_transposed(weights: Array, rows: Array, key: Array) -> Array:
+def _mix_transposed(ctx: Context, weights: Array, rows: Array, key: Array) -> Array:
     """For each key, the weighted sum of the queries' rows."""
-    return contract("bhqk,bhqe->bhke", _by_key_head(cast(weights, rows.dtype), key), _by_key_head(rows, key))
+    # Transposing the rows and the result moves less than transposing the weights.
+    columns = row_major(ctx, _by_key_head(rows, key).mT)
+    return row_major(ctx, product(columns, _by_key_head(cast(weights, rows.dtype), key))).mT
 
 
 @lowering("_scaled_dot_product_flash_attention_for_cpu", static=("dropout_p",))
@@ -54,8 +65,8 @@ def attention(
     mask: Array | None,
     scale: Array | None,
 ) -> tuple[Array, Array]:
-    weights, logsumexp = safe_softmax_with_logsumexp(_scores(query, key, is_causal, mask, scale), -1)
-    return _mix(weights, value), logsumexp.squeeze(-1)
+    weights, total, logsumexp = safe_softmax_terms(_scores(query, key, is_causal, mask, scale), -1)
+    return _mix(weights, value) / total, logsumexp.squeeze(-1)
 
 
 @lowering("_scaled_dot_product_flash_attention_for_cpu_backward", static=("dropout_p",))
@@ -73,10 +84,11 @@ def attention_backward(
     scale: Array | None,
 ) -> tuple[Array, Array, Array]:
     weights = jnp.exp(_scores(query, key, is_causal, mask, scale) - logsumexp[..., None])
-    grad_weights = contract("bhqe,bhke->bhqk", _by_key_head(grad, key), value).reshape(weights.shape)
     expected = (widen(grad) * widen(output)).sum(-1, keepdims=True)
-    grad_scores = weights * (grad_weights - expected) * _scale(query, scale)
-    return _mix(grad_scores, key), _mix_transposed(grad_scores, query, key), _mix_transposed(weights, grad, key)
+    grad_scores = weights * (_match(grad, value) - expected)
+    grad_query, grad_key = _mix(grad_scores, key), _mix_transposed(ctx, grad_scores, query, key)
+    scale = _scale(query, scale)
+    return grad_query * scale, grad_key * scale, _mix_transposed(ctx, weights, grad, key)
 
 
 @lowering("_native_multi_head_attention")

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
@@ -21,6 +21,15 @@ def contract(spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a, b, preferred_element_type=opmath(a.dtype))
 
 
+def row_major(ctx: Context, a: Array) -> Array:
+    """Keeps a transpose from being folded into the product whose left operand is `a`.
+
+    XLA:CPU gives a product with a transposed left operand, such as every weight gradient, to Eigen. Copying the
+    operand and using YNNPACK is up to twice as fast. An operand that is not transposed is not copied.
+    """
+    return lax.optimization_barrier(a) if ctx.platform == "cpu" and a.ndim > 1 else a
+
+
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`torch.nn.functional.linear`."""
     y = contract("...i,oi->...o", x, weight)
@@ -35,7 +44,7 @@ def _blend(x: Array, update: Array, beta: Array, alpha: Array) -> Array:
 
 @lowering("mm", "bmm", "mv", "dot")
 def mm(ctx: Context, a: Array, b: Array) -> Array:
-    return product(a, b)
+    return product(row_major(ctx, a), b)
 
 
 @lowering("_int_mm")
@@ -50,7 +59,7 @@ def vdot(ctx: Context, a: Array, b: Array) -> Array:
 
 @lowering("addmm", "baddbmm", "addmv", specialized=_FACTORS)
 def addmm(ctx: Context, x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> Array:
-    return _blend(x, product(a, b), beta, alpha)
+    return _blend(x, mm(ctx, a, b), beta, alpha)
 
 
 @lowering("_addmm_activation", specialized=_FACTORS)

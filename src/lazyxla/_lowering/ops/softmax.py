@@ -23,14 +23,14 @@ def softmax(x: Array, dim: int) -> Array:
     return weights / _total(weights, dim)
 
 
-def safe_softmax_with_logsumexp(x: Array, dim: int) -> tuple[Array, Array]:
-    """Both are zero for a row that is all minus infinity."""
+def safe_softmax_terms(x: Array, dim: int) -> tuple[Array, Array, Array]:
+    """Softmax's numerator and denominator, and the logsumexp. A row that is all minus infinity gets 0, 1 and 0."""
     peak = _peak(x, dim)
     peak = jnp.where(peak == -jnp.inf, 0, peak)
     weights = jnp.exp(x - peak)
     total = _total(weights, dim)
     total = jnp.where(total == 0, 1, total)
-    return weights / total, peak + jnp.log(total)
+    return weights, total, peak + jnp.log(total)
 
 
 @lowering("_softmax")
@@ -40,7 +40,8 @@ def plain_softmax(ctx: Context, x: Array, dim: int, half_to_float: bool) -> Arra
 
 @lowering("_safe_softmax")
 def safe_softmax(ctx: Context, x: Array, dim: int, dtype: DTypeLike | None) -> Array:
-    return safe_softmax_with_logsumexp(widen(cast(x, ctx.out.dtype)), dim)[0]
+    weights, total, _ = safe_softmax_terms(widen(cast(x, ctx.out.dtype)), dim)
+    return weights / total
 
 
 @lowering("_log_softmax")
