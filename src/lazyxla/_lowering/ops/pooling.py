@@ -142,6 +142,10 @@ def adaptive_avg_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDty
 # Maxima
 
 
+def _planes(rank: int, x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
+
+
 def _located(rank: int, x: Array) -> Located:
     space = x.shape[-rank:]
     if math.prod(space) >= _NOWHERE:
@@ -182,8 +186,31 @@ def adaptive_max_pool(rank: int, ctx: Context, x: Array, output_size: Ints) -> L
     return values, positions
 
 
-def _planes(rank: int, x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
+def _fractional_starts(samples: Array, inputs: int, outputs: int, size: int) -> Array:
+    """Where each plane's windows begin along one axis. Each step is rounded to the samples' type, as on the CPU."""
+    info = jnp.finfo(samples.dtype)
+
+    def rounded(value: Any) -> Array:
+        return lax.reduce_precision(value, info.nexp, info.nmant)
+
+    step = widen(np.array(inputs - size, samples.dtype) / np.array(max(outputs - 1, 1), samples.dtype))
+    offsets = rounded(jnp.arange(outputs, dtype=step.dtype)) + widen(samples)[:, None]
+    starts = rounded(rounded(offsets) * step).astype(jnp.int32)
+    return jnp.where(np.arange(outputs) < outputs - 1, starts - starts[:, :1], inputs - size)
+
+
+@_pooling("fractional_max_pool{}d")
+def fractional_max_pool(rank: int, ctx: Context, x: Array, size: Ints, output_size: Ints, samples: Array) -> Located:
+    values, positions = _located(rank, x.reshape(-1, *x.shape[-rank:]))
+    samples = samples.reshape(-1, rank)[: len(values)]
+    if rank == 2:  # Width comes first in two dimensions, and last in three.
+        samples = samples[:, ::-1]
+    for axis in range(-rank, 0):
+        starts = _fractional_starts(samples[:, axis], x.shape[axis], ctx.out.shape[axis], size[axis])
+        index = starts[..., None] + jnp.arange(size[axis], dtype=jnp.int32)
+        windows = jax.vmap(functools.partial(jnp.take, axis=axis, mode="clip"))
+        values, positions = _maximum((windows(values, index), windows(positions, index)), axis)
+    return values.reshape(ctx.out.shape), positions.reshape(ctx.out.shape)
 
 
 @_pooling(
@@ -196,3 +223,17 @@ def max_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct,
     grad, indices = _planes(rank, widen(grad)), _planes(rank, rest[-1])
     zeros = _planes(rank, jnp.zeros(x.shape, grad.dtype))
     return jax.vmap(lambda plane, at, values: plane.at[at].add(values))(zeros, indices, grad).reshape(x.shape)
+
+
+@_pooling("max_unpool{}d")
+def max_unpool(rank: int, ctx: Context, x: Array, indices: Array, *sizes: Ints) -> Array:
+    volume = math.prod(ctx.out.shape[-rank:])
+    message = f"max_unpool{rank}d: found an invalid max index: {{value}} (output planes have {volume} elements)"
+    ctx.check((indices < 0) | (indices >= volume), indices, RuntimeError, message)
+
+    def unpool(values: Array, at: Array) -> Array:
+        # Overlapping windows repeat an index. The last one wins, which a plain scatter does not promise.
+        source = jnp.full(volume, -1).at[at].max(jnp.arange(len(at)))
+        return jnp.where(source < 0, 0, values[source])
+
+    return jax.vmap(unpool)(_planes(rank, x), _planes(rank, indices)).reshape(ctx.out.shape)

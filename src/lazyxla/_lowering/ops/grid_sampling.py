@@ -1,0 +1,116 @@
+"""Sampling an image or a volume at the points of a grid, and making such grids."""
+
+import enum
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import widen
+from lazyxla._lowering.ops.resampling import cubic_weights
+from lazyxla._lowering.registry import lowering
+
+_Interpolation = enum.IntEnum("_Interpolation", ["LINEAR", "NEAREST", "CUBIC"], start=0)
+_Padding = enum.IntEnum("_Padding", ["ZEROS", "BORDER", "REFLECTION"], start=0)
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """One axis of the input. Its branches are written out so that their derivatives are PyTorch's at the edges."""
+
+    size: int
+    padding: int
+    align_corners: bool
+    #: Where a NaN lands when it is brought inside.
+    nan: int
+
+    def taps(self, coordinate: Array, interpolation: int) -> list[tuple[Array, Array]]:
+        """The positions that a coordinate between -1 and 1 reads, and their weights."""
+        if self.align_corners:
+            point = (coordinate + 1) * ((self.size - 1) / 2)
+        else:
+            point = (coordinate + 1) * (self.size / 2) - 0.5
+        if interpolation == _Interpolation.CUBIC:
+            whole = jnp.floor(point)
+            return [(self._inside(whole + tap), weight) for tap, weight in enumerate(cubic_weights(point - whole), -1)]
+        point = self._inside(point)
+        if interpolation == _Interpolation.NEAREST:
+            return [(jnp.round(point), jnp.ones_like(point))]
+        whole = jnp.floor(point)
+        return [(whole, 1 - (point - whole)), (whole + 1, point - whole)]
+
+    def _inside(self, point: Array) -> Array:
+        if self.padding == _Padding.ZEROS:
+            return point
+        if self.padding == _Padding.REFLECTION:
+            point = self._reflected(point)
+        last = self.size - 1
+        return jnp.where(point <= 0, 0, jnp.where(point >= last, last, jnp.where(jnp.isnan(point), self.nan, point)))
+
+    def _reflected(self, point: Array) -> Array:
+        low, span = (0.0, self.size - 1) if self.align_corners else (-0.5, self.size)
+        if span == 0:
+            return jnp.zeros_like(point)
+        offset = jnp.fmod(jnp.where(point < low, low - point, point - low), 2 * span)
+        return jnp.where(offset <= span, offset, 2 * span - offset) + low
+
+
+def _sample(x: Array, grid: Array, interpolation: int, padding: int, align_corners: bool) -> Array:
+    batch, channels, *space = x.shape
+    planar = len(space) == 2
+    pixels = jnp.moveaxis(x, 1, -1).reshape(batch, math.prod(space), channels)
+    axes = [_Axis(size, padding, align_corners, 0 if planar else size - 1) for size in space]
+
+    def term(corner: Sequence[tuple[Array, Array]]) -> Array:
+        inside, row = jnp.array(True), jnp.int32(0) if pixels.shape[1] < 2**31 else jnp.int64(0)
+        for size, (position, _) in zip(space, corner):
+            inside &= (position >= 0) & (position < size)
+            row = row * size + jnp.where(inside, position, 0).astype(row.dtype)
+        values = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))(pixels, row)
+        weight = functools.reduce(operator.mul, (weight for _, weight in corner))
+        # A point that is not finite gives NaN in an image, and zero in a volume.
+        weight = weight if planar else jnp.where(inside, weight, 0)
+        return jnp.where(inside[..., None], values, 0) * weight[..., None]
+
+    taps = [axis.taps(grid[..., -1 - index], interpolation) for index, axis in enumerate(axes)]
+    return jnp.moveaxis(functools.reduce(operator.add, map(term, itertools.product(*taps))), -1, 1)
+
+
+@lowering("grid_sampler_2d", "grid_sampler_3d")
+def grid_sampler(ctx: Context, x: Array, grid: Array, interpolation: int, padding: int, align_corners: bool) -> Array:
+    return _sample(widen(x), widen(grid), interpolation, padding, align_corners)
+
+
+@lowering("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def grid_sampler_backward(
+    ctx: Context,
+    grad: Array,
+    x: Array,
+    grid: Array,
+    interpolation: int,
+    padding: int,
+    align_corners: bool,
+    output_mask: Sequence[bool],
+) -> tuple[Array | None, Array]:
+    _, pull_back = jax.vjp(lambda *both: _sample(*both, interpolation, padding, align_corners), widen(x), widen(grid))
+    grad_x, grad_grid = pull_back(widen(grad))
+    return None if ctx.outs[0] is None else grad_x, grad_grid
+
+
+@lowering("affine_grid_generator")
+def affine_grid_generator(ctx: Context, theta: Array, size: Sequence[int], align_corners: bool) -> Array:
+    matrix, space = widen(theta), size[2:]
+    columns = jnp.moveaxis(matrix, -1, 0).reshape(len(space) + 1, len(theta), *[1] * len(space), len(space))
+    grid = columns[-1]
+    for column, count, trailing in zip(columns, reversed(space), itertools.count(1)):
+        line = np.linspace(-1, 1, count) * ((count > 1) if align_corners else (count - 1) / count)
+        grid += column * lax.expand_dims(widen(line.astype(theta.dtype)), range(1, trailing + 1))
+    return grid
