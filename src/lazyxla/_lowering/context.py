@@ -16,8 +16,8 @@ class Check(NamedTuple):
     message: str
     integral: bool
 
-    def exception(self, value: float) -> Exception:
-        return self.error(self.message.replace("{value}", str(int(value)) if self.integral else f"{value:g}"))
+    def describe(self, value: float) -> str:
+        return self.message.replace("{value}", str(int(value)) if self.integral else f"{value:g}")
 
 
 @dataclass

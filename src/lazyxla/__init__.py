@@ -1,0 +1,28 @@
+"""PyTorch on the XLA compiler. Importing this package registers the lazy `xla` device."""
+
+from lazyxla import metrics
+from lazyxla._api import compile, device, fork_rng, get_rng_state, manual_seed, save, set_rng_state, to_cpu, to_device
+from lazyxla._device import registration as _registration  # noqa: F401
+from lazyxla._device.steps import after_step, step, sync, wait
+from lazyxla._errors import CompileError, LoweringWarning
+from lazyxla._version import __version__
+
+__all__ = [
+    "CompileError",
+    "LoweringWarning",
+    "__version__",
+    "after_step",
+    "compile",
+    "device",
+    "fork_rng",
+    "get_rng_state",
+    "manual_seed",
+    "metrics",
+    "save",
+    "set_rng_state",
+    "step",
+    "sync",
+    "to_cpu",
+    "to_device",
+    "wait",
+]

@@ -1,0 +1,1 @@
+"""The `xla` device: plain tensors whose kernels record ops into the graph."""

@@ -1,0 +1,59 @@
+"""Runs an op on the CPU, for any op or arguments that have no lowering."""
+
+from typing import Any
+
+import torch
+
+from lazyxla import _torch_private
+from lazyxla._device import host, indices, memory, rng, schemas, storage
+from lazyxla._device.layout import layout_of
+from lazyxla._diagnostics.registry import counters
+from lazyxla._graph.node import flatten
+from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._runtime import transfer
+from lazyxla._torch_private import OpOverload, tree_map_only
+
+
+def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    schema = _torch_private.schema(op)
+    bound = schemas.bind(op, args, kwargs)
+    lowering = LOWERINGS.get(_torch_private.full_name(schema))
+    names = [argument.name for argument in schema.arguments if schemas.is_written(argument)]
+    written = flatten([bound[name] for name in (*names, *(lowering.mutates if lowering else ()))])
+    tensors = {id(value): value for value in flatten(list(bound.values())) if isinstance(value, torch.Tensor)}
+    for tensor in tensors.values():
+        if tensor.dim() > 0 or not tensor.is_cpu or any(tensor is other for other in written):
+            storage.locate(tensor)
+    counters[schema.name] += 1
+
+    tensors = {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu}
+    host.compute(tensors.values())
+    copies = {key: _download(tensor) for key, tensor in tensors.items()}
+    bound = tree_map_only(torch.Tensor, lambda tensor: copies.get(id(tensor), tensor), bound)
+    if bound.get("device") is not None:
+        indices.check(bound["device"])
+        bound["device"] = torch.device("cpu")
+    if "generator" in bound:
+        bound["generator"] = torch.default_generator.clone_state().manual_seed(rng.draw(bound["generator"]))
+    cpu_args, cpu_kwargs = schemas.split(op, bound)
+    with _torch_private.plain_dispatch():
+        results = op(*cpu_args, **cpu_kwargs)
+
+    for tensor in written:
+        copy = copies[id(tensor)]
+        if copy.shape != tensor.shape:
+            memory.restride(tensor, layout_of(copy))
+        if copy.numel():
+            storage.write(tensor, transfer.upload(copy, layout_of(tensor).data))
+    originals = {id(copies[id(tensor)]): tensor for tensor in written}
+    return tree_map_only(
+        torch.Tensor, lambda result: originals[id(result)] if id(result) in originals else host.upload(result), results
+    )
+
+
+def _download(tensor: torch.Tensor) -> torch.Tensor:
+    copy = host.download(tensor)
+    if not layout_of(tensor).overlaps_itself:
+        return copy
+    # The CPU refuses to write to an expanded tensor, so it has to see one.
+    return copy[tuple(slice(None if step else 1) for step in tensor.stride())].expand(tensor.shape)

@@ -1,0 +1,70 @@
+"""Registers kernels with PyTorch's dispatcher."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from lazyxla import _torch_private
+from lazyxla._device.layout import Symbolic
+from lazyxla._lowering.registry import qualify
+from lazyxla._torch_private import OpOverload
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DEVICE_KEY, AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
+
+#: The kernel of each op at the device's key.
+REGISTERED: dict[str, Callable[..., Any]] = {}
+
+_libraries: dict[str, torch.library.Library] = {}
+
+#: Takes over a call in which a kernel met a dynamic size. Such sizes exist only once this has been set.
+on_symbolic: Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def library(namespace: str) -> torch.library.Library:
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    return _libraries[namespace]
+
+
+def register(name: str, function: Callable[..., Any], key: str = DEVICE_KEY) -> None:
+    name = qualify(name)
+    library(name.partition("::")[0]).impl(name, function, key)
+    if key == DEVICE_KEY:
+        REGISTERED[name] = function
+
+
+def decomposition(*names: str) -> Callable[[Function], Function]:
+    """Makes a function the device's kernel for these overloads. It runs below autograd, on every call."""
+
+    def add(function: Function) -> Function:
+        for name in names:
+            register(name, _for_fixed_sizes(qualify(name), function))
+        return function
+
+    return add
+
+
+def composite(*names: str) -> Callable[[Function], Function]:
+    """Replaces PyTorch's decomposition of these CompositeImplicit ops. Autograd sees the ops that it calls."""
+
+    def add(function: Function) -> Function:
+        for name in names:
+            register(name, function, AUTOGRAD_KEY)
+            register(name, function)
+        return function
+
+    return add
+
+
+def _for_fixed_sizes(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Symbolic:
+            pass
+        return on_symbolic(_torch_private.find_op(name), args, kwargs)
+
+    return kernel

@@ -1,0 +1,80 @@
+"""`torch.xla`: what PyTorch's own code asks of a device's module, after the pattern of `torch.cuda`."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from lazyxla._device import indices, rng, steps
+from lazyxla._runtime import platform
+
+#: Checkpointing saves the random state only if this is set, and the state exists before the runtime does.
+_initialized = True
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return platform.is_started()
+
+
+def _is_in_bad_fork() -> bool:
+    return platform.is_forked()
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: Any) -> None:
+    indices.check(device)
+
+
+class device(contextlib.nullcontext[None]):
+    """Selects a device for a block. There is only one, so this just checks it."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+        if device != -1:
+            indices.check(device)
+
+
+def synchronize(device: Any = None) -> None:
+    """Runs everything that is pending and waits for it."""
+    indices.check(device)
+    steps.sync(wait=True)
+
+
+def manual_seed(seed: int) -> None:
+    rng.default.seed(int(seed))
+
+
+manual_seed_all = manual_seed
+
+
+def initial_seed() -> int:
+    return rng.default.initial_seed
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    indices.check(device)
+    return rng.default.save()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    indices.check(device)
+    rng.default.restore(new_state)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.bfloat16, torch.float16]
+
+
+def is_bf16_supported() -> bool:
+    return True

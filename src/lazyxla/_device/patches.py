@@ -1,0 +1,148 @@
+"""Every patch of PyTorch, each with its reason. None changes what CPU tensors compute."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from lazyxla import _torch_private
+from lazyxla._device import guard, indices, kernels, module, storage
+from lazyxla._runtime import platform, size_limit
+
+Places = Sequence[tuple[Any, str]]
+
+_PATCHES: list[tuple[Places, Callable[..., Any]]] = []
+
+
+def _patch(*places: tuple[Any, str]) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a callable by the decorated function, which gets the original as its first argument."""
+    return lambda replacement: _PATCHES.append((places, replacement))
+
+
+def apply() -> None:
+    for places, replacement in _PATCHES:
+        patched = _bind(replacement, getattr(*places[0]))
+        for owner, name in places:
+            setattr(owner, name, patched)
+    # Ahead of PyTorch's own entry, which would allocate the storage in C++, where the device has no allocator.
+    torch.serialization.register_package(19, lambda memory: None, _restore_storage)
+    # There is no pinned memory, and no need of it: transfers copy.
+    kernels.register("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+
+
+def _bind(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    return patched
+
+
+@_patch(*_torch_private.RUN_BACKWARD)
+def _run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Autograd's device thread would still be in the guard at exit, and abort. The guard also hides hooks' errors."""
+    size_limit.note_backward()
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            return original(*args, **kwargs)
+    except (SystemError, RuntimeError):
+        error = guard.take_error()
+        if error is None:
+            raise
+    raise error
+
+
+@_patch((torch.accelerator, "synchronize"))
+def _synchronize(original: Callable[..., Any], device: Any = None, /) -> None:
+    """A guard written in Python has no hook for it."""
+    module.synchronize(device)
+
+
+def _is_ours(tensor: Tensor) -> bool:
+    return storage.is_xla(tensor) and not _torch_private.has_python_dispatch(tensor)
+
+
+@_patch(*_torch_private.REDUCE_TENSOR)
+def _reduce(original: Callable[..., Any], tensor: Tensor, protocol: int) -> Any:
+    """PyTorch takes xla tensors to have no storage, so `torch.save` and `copy.copy` would lose their aliasing."""
+    if not _is_ours(tensor):
+        return original(tensor, protocol)
+    torch.utils.hooks.warn_if_has_hooks(tensor)
+    return _torch_private.rebuild_recipe(tensor)
+
+
+@_patch((Tensor, "__deepcopy__"))
+def _deepcopy(original: Callable[..., Any], tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """For the same reason, copies of tensors that share a storage would not share one."""
+    is_new = id(tensor) not in memo
+    result = original(tensor, memo)
+    if is_new and _is_ours(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+        memory = copy.deepcopy(tensor.untyped_storage(), memo)
+        with torch.no_grad():
+            result.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return result
+
+
+# The methods of a storage allocate or touch memory in C++, which the device does not have.
+
+
+def _storage_method(*places: tuple[Any, str]) -> Callable[[Callable[..., Any]], None]:
+    def add(ours: Callable[..., Any]) -> None:
+        def choose(original: Callable[..., Any], memory: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+            return (ours if memory.device.type == "xla" else original)(memory, *args, **kwargs)
+
+        _patch(*places)(choose)
+
+    return add
+
+
+def _bytes(memory: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+
+
+@_storage_method((UntypedStorage, "resize_"))
+def _resize_storage(memory: UntypedStorage, nbytes: int) -> UntypedStorage:
+    if nbytes < 0:
+        raise RuntimeError(f"A storage cannot have {nbytes} bytes")
+    storage.resize(memory, nbytes)
+    return memory
+
+
+@_storage_method((UntypedStorage, "clone"))
+def _clone_storage(memory: UntypedStorage) -> UntypedStorage:
+    return storage.clone(memory)
+
+
+@_storage_method((UntypedStorage, "new"))
+def _new_storage(memory: UntypedStorage) -> UntypedStorage:
+    return torch.empty(0, device=memory.device).untyped_storage()
+
+
+@_storage_method(*_torch_private.WRITE_STORAGE)
+def _write_storage(memory: UntypedStorage, *args: Any) -> Any:
+    return getattr(memory.cpu(), _torch_private.WRITE_STORAGE[0][1])(*args)
+
+
+@_storage_method(*_torch_private.READ_STORAGE)
+def _read_storage(memory: UntypedStorage, *args: Any) -> UntypedStorage:
+    staged = UntypedStorage(memory.nbytes())
+    getattr(staged, _torch_private.READ_STORAGE[0][1])(*args)
+    return memory.copy_(staged)
+
+
+@_patch((UntypedStorage, "to"))
+def _move_storage(original: Callable[..., Any], memory: UntypedStorage, *, device: Any, **kwargs: Any) -> Any:
+    if torch.device(device).type != "xla":
+        return original(memory, device=device, **kwargs)
+    return _restore_storage(memory, str(device))
+
+
+def _restore_storage(memory: UntypedStorage, location: str) -> UntypedStorage | None:
+    if location.partition(":")[0] != "xla":
+        return None
+    indices.check(location)
+    platform.name()
+    return _bytes(memory).to("xla").untyped_storage()

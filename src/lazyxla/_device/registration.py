@@ -1,0 +1,53 @@
+"""Makes `xla` a PyTorch device. Importing this module does it, and starts no runtime."""
+
+import importlib
+import pkgutil
+from typing import Any
+
+from lazyxla import _lowering, _torch_private
+from lazyxla._device import fallback, guard, kernels, module, patches, rewrites, schemas, steps
+from lazyxla._device.layout import Symbolic
+from lazyxla._device.recorder import recording_kernel
+from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._torch_private import OpOverload
+
+# C++ keeps only pointers to them.
+_guard, _hooks = guard.Guard(), guard.Hooks()
+
+
+def register_lowering(name: str) -> None:
+    """Makes the device record the op of this lowering, and its in-place and `out=` forms."""
+    if not _torch_private.is_op(name):
+        return  # One of the engine's own, or an op that this version of PyTorch lacks.
+    if schemas.decomposes_above_autograd(name):
+        raise ValueError(f"{name} is CompositeImplicit, and a lowering would cost it its gradient")
+    derived = schemas.other_forms(_torch_private.schema(_torch_private.find_op(name)))
+    for form in [name, *(form for form in derived if form not in LOWERINGS)]:
+        if form not in kernels.REGISTERED and not schemas.decomposes_above_autograd(form):
+            kernels.register(form, recording_kernel(form, name))
+
+
+def _fall_back(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return fallback.run_on_cpu(op, *args, **kwargs)
+    except Symbolic:
+        pass
+    return kernels.on_symbolic(op, args, kwargs)
+
+
+def _register() -> None:
+    taken = _torch_private.backend_name()
+    if taken != "privateuseone":
+        raise ImportError(f"lazyxla needs PyTorch's one slot for an outside device, but {taken!r} has taken it")
+    _torch_private.register_backend("xla", module, _hooks, _guard)
+    kernels.library("_").fallback(_fall_back, kernels.DEVICE_KEY)
+    _lowering.load()
+    for family in pkgutil.iter_modules(rewrites.__path__):
+        importlib.import_module(f"{rewrites.__name__}.{family.name}")
+    for name in LOWERINGS:
+        register_lowering(name)
+    patches.apply()
+    steps.end_steps_at_optimizers()
+
+
+_register()

@@ -1,0 +1,1 @@
+"""Kernels written in PyTorch ops, a file for each op family."""

@@ -1,0 +1,46 @@
+"""The device's random state: one 64-bit integer on the host, which each random op takes and advances."""
+
+import threading
+
+import torch
+
+_MODULUS = 1 << 64
+#: The odd constant of SplitMix64, which visits every state before it repeats.
+_STEP = 0x9E3779B97F4A7C15
+
+
+class Stream:
+    def __init__(self, state: int) -> None:
+        self._lock = threading.Lock()
+        self.seed(state)
+
+    def seed(self, state: int) -> None:
+        if not -_MODULUS // 2 <= state < _MODULUS:
+            raise RuntimeError(f"A seed must fit in 64 bits, but got {state}")
+        self.initial_seed = self.state = state % _MODULUS
+
+    def draw(self) -> int:
+        """A seed for one op, as a signed 64-bit integer."""
+        with self._lock:
+            self.state = state = (self.state + _STEP) % _MODULUS
+        return state - _MODULUS // 2
+
+    def save(self) -> torch.Tensor:
+        return torch.tensor(list(self.state.to_bytes(8, "little")), dtype=torch.uint8, device="cpu")
+
+    def restore(self, saved: torch.Tensor) -> None:
+        if not isinstance(saved, torch.Tensor) or saved.dtype != torch.uint8 or saved.shape != (8,):
+            raise RuntimeError("The xla random state is a uint8 tensor of 8 elements, as get_rng_state returns")
+        self.state = int.from_bytes(bytes(saved.tolist()), "little")
+
+
+default = Stream(torch.initial_seed())
+
+
+def draw(generator: torch.Generator | None) -> int:
+    if generator is None:
+        return default.draw()
+    stream = getattr(generator, "stream", None)
+    if stream is None:
+        raise RuntimeError(f"Expected a 'xla' device type for generator but found '{generator.device.type}'")
+    return stream.draw()

@@ -1,0 +1,83 @@
+"""What an op's schema says about its arguments, and which overloads are forms of one another."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lazyxla import _torch_private
+from lazyxla._torch_private import Argument, OpOverload, Schema, full_name, overload_schemas
+
+_DTYPES = {code: dtype for code, dtype in enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])}
+
+
+def is_written(argument: Argument) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def holds_tensors(argument: Argument) -> bool:
+    return "Tensor" in str(argument.type)
+
+
+def holds_numbers(argument: Argument) -> bool:
+    """Whether the argument is a `Scalar` or a `float`, or a list of Scalars."""
+    return "number" in str(argument.type) or str(argument.type) in ("float", "Optional[float]", "complex")
+
+
+def default_of(argument: Argument) -> Any:
+    value = argument.default_value
+    if value is not None and "ScalarType" in str(argument.real_type):  # type: ignore[attr-defined]
+        return _DTYPES[value]
+    if value is not None and "MemoryFormat" in str(argument.real_type):  # type: ignore[attr-defined]
+        return torch.contiguous_format
+    return value
+
+
+def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument by name, in the schema's order, with the defaults filled in."""
+    arguments = _torch_private.schema(op).arguments
+    given = dict(zip((argument.name for argument in arguments), args)) | kwargs
+    return {item.name: given[item.name] if item.name in given else default_of(item) for item in arguments}
+
+
+def split(op: OpOverload, bound: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `bind`."""
+    arguments = _torch_private.schema(op).arguments
+    args = [bound[argument.name] for argument in arguments if not argument.kwarg_only]
+    return args, {argument.name: bound[argument.name] for argument in arguments if argument.kwarg_only}
+
+
+def decomposes_above_autograd(name: str) -> bool:
+    """Whether a device kernel for this op would cost it its gradient."""
+    return _torch_private.has_kernel(name, "CompositeImplicitAutograd") and not _torch_private.has_kernel(name, "CPU")
+
+
+def other_forms(functional: Schema) -> Iterator[str]:
+    """The in-place and `out=` overloads of an op that writes none of its arguments."""
+    if any(map(is_written, functional.arguments)):
+        return
+    wanted = _signature(functional.arguments)
+    base = functional.name.removesuffix("_functional")
+    in_place = base.replace("::__", "::__i") if base.endswith("__") else f"{base}_"
+    for form in overload_schemas(in_place):
+        if _signature(form.arguments) == wanted and sum(map(is_written, form.arguments)) == len(functional.returns):
+            yield full_name(form)
+    for form in overload_schemas(functional.name):
+        inputs = [argument for argument in form.arguments if not argument.is_out]
+        if _signature(inputs) == wanted and len(form.arguments) - len(inputs) == len(functional.returns) > 0:
+            yield full_name(form)
+
+
+def with_generator(op: OpOverload) -> OpOverload | None:
+    """The overload of a random op that takes a generator, which may be the op itself."""
+    own = _torch_private.schema(op)
+    wanted = _signature([argument for argument in own.arguments if argument.name != "generator"])
+    for form in overload_schemas(own.name):
+        others = [argument for argument in form.arguments if argument.name != "generator"]
+        if len(others) < len(form.arguments) and _signature(others) == wanted:
+            return _torch_private.find_op(full_name(form))
+    return None
+
+
+def _signature(arguments: list[Argument]) -> list[tuple[str, bool]]:
+    return [(str(argument.type), argument.kwarg_only) for argument in arguments]

@@ -1,0 +1,203 @@
+"""Lazy state on the storage.
+
+A tensor is a plain tensor with its own sizes, strides and offset. Its storage holds `(node, layout)`: the
+current value of all of its bytes, and the dense layout in which that value lies. Reading a tensor takes a
+view of that node, and writing one repoints the storage at a new node. Nothing else is needed for aliasing.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from lazyxla import _torch_private
+from lazyxla._device import scalars
+from lazyxla._device.layout import LAYOUTS, TABLE_LIMIT, Layout, Symbolic, contiguous, layout_of
+from lazyxla._graph.node import Node, Op, Spec, intern
+from lazyxla._graph.tape import record
+from lazyxla._graph.window import find_window
+from lazyxla._torch_private import claim_bytes, create_empty_tensor
+
+DEVICE = create_empty_tensor((0,), torch.uint8).device
+
+_OFFSET = scalars.CONSTANT_INTEGER[int]
+
+
+def new_tensor(layout: Layout, node: Node | None) -> torch.Tensor:
+    """A tensor on a new storage. Without a node its values are unspecified, and read as zeros."""
+    tensor = create_empty_tensor(layout.shape, layout.dtype)
+    storage: Any = tensor.untyped_storage()
+    claim_bytes(storage, DEVICE, layout.nbytes)
+    if layout.is_contiguous:
+        storage._xla = (node, layout)
+        return tensor
+    _torch_private.set_storage(tensor, storage, 0, layout.shape, layout.stride)
+    storage._xla = (node, layout) if layout.is_dense else (None, contiguous((layout.extent,), layout.dtype))
+    if not layout.is_dense and node is not None:
+        write(tensor, node)
+    return tensor
+
+
+def from_node(node: Node) -> torch.Tensor:
+    return new_tensor(_contiguous_layout(node.op.data), node)
+
+
+def is_xla(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "xla"
+
+
+def contents(tensor: torch.Tensor) -> tuple[Node | None, Any]:
+    return tensor.untyped_storage()._xla  # type: ignore[attr-defined]
+
+
+def set_contents(tensor: torch.Tensor, node: Node | None, layout: Any) -> None:
+    storage: Any = tensor.untyped_storage()
+    old = storage._xla[0]
+    if old is not None and node is not None:
+        node.replaces = old.replaces if old.value is None else id(old)
+    storage._xla = (node, layout)
+
+
+def locate(tensor: torch.Tensor) -> tuple[Node | None, Layout, Layout, int]:
+    """The storage's node and layout, and the tensor's layout and offset."""
+    try:
+        node, base = contents(tensor)
+    except AttributeError:
+        raise wrong_device(tensor) from None
+    layout, offset = layout_of(tensor), tensor.storage_offset()
+    if type(base) is not Layout or type(offset) is not int:
+        raise Symbolic
+    if layout.numel and offset * layout.dtype.itemsize + layout.nbytes > base.nbytes:
+        raise RuntimeError(f"A tensor of shape {list(layout.shape)} does not fit its storage of {base.nbytes} bytes")
+    return node, base, layout, offset
+
+
+def read(tensor: torch.Tensor) -> tuple[Layout, Node]:
+    """The tensor's layout, and a node with its value. A 0-d CPU tensor is taken as well, as on CUDA."""
+    try:
+        layout = LAYOUTS[tensor.shape, tensor.stride(), tensor.dtype]
+        node, base = tensor.untyped_storage()._xla  # type: ignore[attr-defined]
+    except (KeyError, TypeError, AttributeError):
+        if tensor.is_cpu and tensor.dim() == 0:
+            layout = layout_of(tensor)
+            return layout, convert(scalars.number(tensor.item()), layout)
+        base = None
+    if base is None or layout is not base or node is None:
+        node, base, layout, offset = locate(tensor)
+        node = view(node, base, layout, offset)
+    if tensor.is_neg() or tensor.is_conj():
+        node = resolve_flags(node, tensor)
+    return layout, node
+
+
+def view(node: Node | None, base: Layout, layout: Layout, offset: int) -> Node:
+    if node is None or layout.numel == 0:
+        return zeros(layout)
+    if base.dtype != layout.dtype:
+        node, base = reinterpret(node, base, layout.dtype, base.nbytes)
+    op, moves = _view_op(base, layout, offset)
+    if op is None:
+        return node
+    return record(op, (node, Node(_OFFSET, (), offset)) if moves else (node,))
+
+
+def write(tensor: torch.Tensor, value: Node) -> None:
+    """Gives the tensor, and so every tensor that shares those bytes, this value, broadcast and cast."""
+    node, base, layout, offset = locate(tensor)
+    if layout.numel == 0:
+        return
+    if value.op.data is not layout.data:
+        value = convert(value, layout)
+    if tensor.is_neg() or tensor.is_conj():
+        value = resolve_flags(value, tensor)
+    if layout.is_dense and layout.nbytes == base.nbytes:
+        set_contents(tensor, value, layout)
+    else:
+        set_contents(tensor, update(node, base, layout, offset, value), base)
+
+
+def update(node: Node | None, base: Layout, layout: Layout, offset: int, value: Node) -> Node:
+    """The storage's value after a write through a view."""
+    node = zeros(base) if node is None else node
+    if base.dtype == layout.dtype:
+        return record(_update_op(base, layout, offset), (node, Node(_OFFSET, (), offset), value))
+    node, row = reinterpret(node, base, layout.dtype, base.nbytes)
+    node, row = reinterpret(update(node, row, layout, offset, value), row, base.dtype, base.nbytes)
+    return view(node, row, base, 0)
+
+
+def reinterpret(node: Node, base: Layout, dtype: torch.dtype, nbytes: int) -> tuple[Node, Layout]:
+    """The storage as one row of `dtype` that has at least `nbytes` bytes."""
+    row = contiguous((-(-nbytes // dtype.itemsize),), dtype)
+    return record(engine_op("xla::reinterpret", (base.data, base.stride), row.data), (node,)), row
+
+
+def resize(storage: Any, nbytes: int) -> None:
+    """Changes the size of a storage in place, keeping the bytes that remain."""
+    node, base = storage._xla
+    if type(base) is not Layout:
+        raise Symbolic
+    if nbytes == base.nbytes:
+        return
+    dtype = base.dtype if nbytes % base.dtype.itemsize == 0 else torch.uint8
+    if node is None or nbytes == 0 or base.nbytes == 0:
+        storage._xla = (None, contiguous((nbytes // dtype.itemsize,), dtype))
+    else:
+        storage._xla = reinterpret(node, base, dtype, nbytes)
+    _torch_private.release_bytes(storage, DEVICE)
+    claim_bytes(storage, DEVICE, nbytes)
+
+
+def zeros(layout: Layout) -> Node:
+    return record(engine_op("xla::zeros", (), layout.data), ())
+
+
+def convert(node: Node, layout: Layout) -> Node:
+    return record(engine_op("xla::convert", (node.op.data,), layout.data), (node,))
+
+
+def resolve_flags(node: Node, tensor: torch.Tensor) -> Node:
+    """Applies the tensor's conjugate and negative bits, each of which is its own inverse."""
+    return record(engine_op("xla::resolve", (node.op.data, tensor.is_conj(), tensor.is_neg()), node.op.data), (node,))
+
+
+def wrong_device(tensor: torch.Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"Expected all tensors to be on the same device, but found at least two devices, {DEVICE} and {tensor.device}!"
+    )
+
+
+@functools.lru_cache(TABLE_LIMIT)
+def engine_op(name: str, args: tuple[Any, ...], result: Op) -> Op:
+    """One of the engine's own ops. Data ops give the types of its inputs and of its result."""
+    return intern(name, tuple(arg.spec if isinstance(arg, Op) else arg for arg in args), (result.spec,))
+
+
+@functools.lru_cache(TABLE_LIMIT)
+def _contiguous_layout(data: Op) -> Layout:
+    spec: Spec = data.spec
+    return contiguous(spec.shape, spec.dtype)
+
+
+@functools.lru_cache(TABLE_LIMIT)
+def _view_op(base: Layout, layout: Layout, offset: int) -> tuple[Op | None, bool]:
+    """The op that reads a view, or None if it is the base itself, and whether the op takes the offset."""
+    if base.shape == layout.shape and all(a == b or n == 1 for n, a, b in zip(base.shape, base.stride, layout.stride)):
+        return None, False
+    window = find_window(base.numel, layout.shape, layout.stride, offset)
+    start = 0 if window.is_whole else _OFFSET
+    return engine_op("xla::view", (base.data, base.stride, window, start), layout.data), not window.is_whole
+
+
+@functools.lru_cache(TABLE_LIMIT)
+def _update_op(base: Layout, layout: Layout, offset: int) -> Op:
+    window = find_window(base.numel, layout.shape, layout.stride, offset)
+    return engine_op("xla::update_view", (base.data, base.stride, window, _OFFSET, layout.data), base.data)
+
+
+def clone(memory: Any) -> torch.UntypedStorage:
+    """A new storage with the same contents. Values never change, so the two share theirs until one is written."""
+    other: Any = create_empty_tensor((0,), torch.uint8).untyped_storage()
+    claim_bytes(other, DEVICE, memory.nbytes())
+    other._xla = memory._xla
+    return other

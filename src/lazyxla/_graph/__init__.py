@@ -1,0 +1,1 @@
+"""The recorded graph. It knows neither the dispatcher nor JAX."""

@@ -1,0 +1,27 @@
+"""Python numbers as leaves of the graph. Their values are no part of the cache key."""
+
+import enum
+from typing import Any
+
+from lazyxla._graph.node import NUMBER, Op, Spec, intern
+
+
+class Binding(enum.Enum):
+    """When a number is compiled in as a constant. One that is then seen to change becomes an argument."""
+
+    NEVER = enum.auto()
+    AT_FIRST = enum.auto()
+    IF_SIMPLE = enum.auto()
+
+    def starts_constant(self, value: Any) -> bool:
+        if self is Binding.IF_SIMPLE:
+            return bool(value.imag == 0 and abs(value) <= 4 and (2 * value.real) % 1 == 0)
+        return self is Binding.AT_FIRST
+
+
+def number_op(dtype: Any, binding: Binding) -> Op:
+    return intern(NUMBER, (binding,), (Spec((), dtype, weak=True),))
+
+
+def binding_of(op: Op) -> Binding:
+    return op.args[0]

@@ -1,0 +1,73 @@
+"""The pending nodes, in the order in which they were recorded.
+
+The tape holds its nodes weakly, so work whose result the program has dropped vanishes from it.
+Recording takes no lock: appending to a list is atomic, and a cut only touches the part that it saw.
+"""
+
+from collections.abc import Callable, Sequence
+from weakref import ref
+
+from lazyxla._graph.node import Node, Op
+
+_entries: list[ref[Node]] = []
+#: The op of each node recorded since the last step, dead ones included.
+history: list[Op] = []
+#: Nodes with no result, which exist to check their inputs and run with the next program.
+effects: list[Node] = []
+
+#: `on_long_history` is called before each op that is recorded while `history` is this long.
+watch_from = 0
+on_long_history: Callable[[Op], None]
+
+
+def record(op: Op, inputs: Sequence[Node]) -> Node:
+    if len(history) >= watch_from:
+        on_long_history(op)
+    node = Node(op, inputs)
+    _entries.append(ref(node))
+    history.append(op)
+    return node
+
+
+def record_all(op: Op, inputs: Sequence[Node]) -> list[Node]:
+    """Records an op with any number of results, and returns a node for each."""
+    if op.spec is not None:
+        return [record(op, inputs)]
+    if len(history) >= watch_from:
+        on_long_history(op)
+    whole = (Node(op, inputs),)
+    picks = [Node(pick, whole) for pick in op.picks]
+    if not picks:
+        effects.extend(whole)
+    # In one step, so that no cut sees the node without its picks.
+    _entries.extend([ref(whole[0]), *map(ref, picks)])
+    history.append(op)
+    return picks
+
+
+def pending() -> list[Node]:
+    """The live nodes that have not run, inputs first. Forgets the others."""
+    seen = _entries[:]
+    nodes = [node for entry in seen if (node := entry()) is not None and node.value is None]
+    if len(nodes) < len(seen):
+        _entries[: len(seen)] = list(map(ref, nodes))
+    return nodes
+
+
+def is_empty() -> bool:
+    return not _entries
+
+
+def ancestors(targets: Sequence[Node]) -> list[Node]:
+    """The pending nodes that `targets` and the effects need, inputs first."""
+    needed = {*targets, *effects}
+    nodes = pending()
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.inputs)
+    # An op's other results come with it, or it would have to run again for them.
+    return [node for node in nodes if node in needed or (_is_pick(node) and node.inputs[0] in needed)]
+
+
+def _is_pick(node: Node) -> bool:
+    return len(node.inputs) == 1 and node.inputs[0].op.spec is None

@@ -1,0 +1,19 @@
+"""Every use of a private JAX name."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.interpreters import pxla
+from jax._src.lax import lax as lax_internal
+
+
+def weaken(x: Any) -> jax.Array:
+    """`x` with a weak type, so that it promotes as a Python number does."""
+    dtype = jax.numpy.result_type(x)
+    return lax_internal._convert_element_type(x, dtype, weak_type=dtype != np.bool_)
+
+
+def put(host: np.ndarray[Any, Any], sharding: jax.sharding.Sharding, device: Any) -> jax.Array:
+    """`jax.device_put` for one device, at a seventh of its cost. The result may alias `host`."""
+    return pxla.batched_device_put(jax.core.ShapedArray(host.shape, host.dtype), sharding, [host], [device])

@@ -1,0 +1,119 @@
+"""The engine's own ops, which read and write a storage through a view."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lazyxla._graph.window import Window, storage_order
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, is_complex
+from lazyxla._lowering.registry import lowering
+
+
+@lowering("xla::zeros")
+def zeros(ctx: Context) -> Array:
+    return jnp.zeros(ctx.out.shape, ctx.out.dtype)
+
+
+@lowering("xla::convert")
+def convert(ctx: Context, x: Array) -> Array:
+    """Broadcasts and casts, as every lowering's result is."""
+    return x
+
+
+@lowering("xla::resolve")
+def resolve(ctx: Context, x: Array, conjugate: bool, negate: bool) -> Array:
+    x = jnp.conj(x) if conjugate else x
+    return -x if negate else x
+
+
+@lowering("xla::reinterpret")
+def reinterpret(ctx: Context, base: Array, stride: Sequence[int]) -> Array:
+    """The storage as one row of the result's dtype, cut or filled with zeros to the result's length."""
+    row, dtype, (length,) = _row(base, stride), ctx.out.dtype, ctx.out.shape
+    if row.dtype == dtype:
+        return _fit(row, length)
+    if is_complex(row.dtype):
+        row = jnp.stack([row.real, row.imag], -1).reshape(-1)
+    if not is_complex(dtype):
+        return _bitcast(row, dtype, length)
+    pairs = _bitcast(row, jnp.finfo(dtype).dtype, 2 * length).reshape(length, 2)
+    return lax.complex(pairs[:, 0], pairs[:, 1])
+
+
+@lowering("xla::view")
+def view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offset: Any) -> Array:
+    row = _row(base, stride)
+    if window.extents is None:
+        return row.at[_positions(window, offset)].get(mode="promise_in_bounds")
+    part = row.reshape(window.extents)
+    if not window.is_whole:
+        part = lax.dynamic_slice(part, _starts(window, offset), _spans(window), allow_negative_indices=False)
+        part = lax.slice(part, [0] * part.ndim, part.shape, window.steps)
+    return _from_row(part, window.distinct, window.stride)
+
+
+@lowering("xla::update_view")
+def update_view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offset: Any, new: Array) -> Array:
+    row = _row(base, stride)
+    new = lax.slice(new, [0] * new.ndim, window.distinct)
+    if window.extents is None:
+        row = row.at[_positions(window, offset)].set(new, mode="promise_in_bounds")
+        return _from_row(row, base.shape, stride)
+    part = _row(new, window.stride).reshape(window.sizes)
+    if not window.is_whole:
+        whole, starts = row.reshape(window.extents), _starts(window, offset)
+        if any(step > 1 for step in window.steps):
+            gaps = [(0, 0, step - 1) for step in window.steps]
+            written = lax.pad(jnp.ones(part.shape, bool), False, gaps)
+            old = lax.dynamic_slice(whole, starts, _spans(window), allow_negative_indices=False)
+            part = jnp.where(written, lax.pad(part, jnp.zeros((), part.dtype), gaps), old)
+        part = lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
+    return _from_row(part, base.shape, stride)
+
+
+def _row(x: Array, stride: Sequence[int]) -> Array:
+    return x.transpose(storage_order(tuple(stride))).reshape(-1)
+
+
+def _from_row(row: Array, shape: Sequence[int], stride: Sequence[int]) -> Array:
+    order = storage_order(tuple(stride))
+    return row.reshape([shape[dim] for dim in order]).transpose([order.index(dim) for dim in range(len(order))])
+
+
+def _spans(window: Window) -> list[int]:
+    return [(size - 1) * step + 1 for size, step in zip(window.sizes, window.steps)]
+
+
+def _starts(window: Window, offset: Array) -> list[Array]:
+    assert window.extents is not None
+    offset = cast(offset, jnp.int64)
+    return [
+        jnp.zeros_like(offset) if span == extent else offset // math.prod(window.extents[axis + 1 :]) % extent
+        for axis, (extent, span) in enumerate(zip(window.extents, _spans(window)))
+    ]
+
+
+def _positions(window: Window, offset: Array) -> Array:
+    shape = tuple(window.distinct)
+    terms = (lax.broadcasted_iota(jnp.int64, shape, dim) * stride for dim, stride in enumerate(window.stride))
+    return sum(terms, cast(offset, jnp.int64))
+
+
+def _fit(row: Array, length: int) -> Array:
+    return lax.pad(row, jnp.zeros((), row.dtype), [(0, length - row.size, 0)])
+
+
+def _bitcast(row: Array, dtype: np.dtype[Any], length: int) -> Array:
+    if dtype == jnp.bool_:
+        return _bitcast(row, np.dtype(np.uint8), length) != 0
+    if row.dtype == jnp.bool_:
+        row = row.astype(jnp.uint8)
+    if row.dtype.itemsize >= dtype.itemsize:
+        return _fit(lax.bitcast_convert_type(row, dtype).reshape(-1), length)
+    group = dtype.itemsize // row.dtype.itemsize
+    return lax.bitcast_convert_type(_fit(row, length * group).reshape(length, group), dtype)

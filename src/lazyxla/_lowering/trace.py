@@ -1,0 +1,110 @@
+"""Turns a recorded op into a JAX function, once for each op."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from lazyxla import _jax_private, _settings
+from lazyxla._graph.node import Constant, Like, Op, Spec, flatten, map_entries
+from lazyxla._lowering.context import Check, Context
+from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
+from lazyxla._lowering.registry import LOWERINGS
+
+
+@contextlib.contextmanager
+def jax_scope(platform: str) -> Iterator[None]:
+    """JAX as the lowerings expect it, whatever the user's own JAX code has configured."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        # Accelerators multiply float32 in fewer bits unless told otherwise.
+        jax.default_matmul_precision(None if platform == "cpu" else "highest"),
+    ):
+        yield
+
+
+def abstract(spec: Spec) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(spec.shape, TO_NUMPY[spec.dtype])
+
+
+class Lowered:
+    """A lowering with its constant arguments bound. `call` takes the inputs and gives `(results, check values)`."""
+
+    def __init__(self, name: str, args: tuple[Any, ...], outs: tuple[Any, ...], platform: str) -> None:
+        self.name, self.args, self.wanted, self.platform = name, args, outs, platform
+        self.checks: list[Check] = []
+        #: The results that the lowering gives, laid out as in `Op.outs`.
+        self.outs = outs
+
+        def op(*inputs: Array) -> tuple[list[Array], list[Array]]:
+            return self._apply(inputs)
+
+        op.__name__ = name.partition("::")[2].replace(".", "_")
+        self.call = jax.jit(op)
+
+    def trace(self) -> None:
+        """Runs the lowering on abstract values, which fills in `outs` and `checks`."""
+        with jax_scope(self.platform):
+            self.call.trace(*(abstract(arg) for arg in flatten(self.args) if isinstance(arg, Spec)))
+
+    def _apply(self, inputs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        lowering = LOWERINGS[self.name]
+        remaining = iter(inputs)
+
+        def fill(arg: Any) -> Any:
+            if isinstance(arg, Spec):
+                return _jax_private.weaken(next(remaining)) if arg.weak else next(remaining)
+            if isinstance(arg, Constant):
+                return jnp.asarray(arg.value)
+            if isinstance(arg, Like):
+                return abstract(arg.spec)
+            return TO_NUMPY[arg] if isinstance(arg, torch.dtype) else arg
+
+        args = _as_lists(map_entries(fill, self.args))
+        context = Context(self.name, self.platform, tuple(_as_lists(map_entries(abstract, self.wanted))))
+        if lowering.random:
+            context.seed = cast(args.pop(), jnp.uint64)
+        results = lowering.function(context, *args)
+        if not lowering.traced_shapes:
+            results = _conform(_entries(results, len(self.wanted)), self.wanted)
+        elif not isinstance(results, tuple):
+            results = (results,)
+        self.outs = map_entries(lambda x: Spec(x.shape, TO_TORCH[x.dtype]), results)
+        checks = context.checks if _settings.value_checks.get() else []
+        self.checks = [check for check, _ in checks]
+        return [cast(x, x.dtype) for x in flatten(results)], [value for _, value in checks]
+
+
+def _as_lists(entries: Sequence[Any]) -> list[Any]:
+    return [_as_lists(entry) if type(entry) is tuple else entry for entry in entries]
+
+
+def _entries(results: Any, count: int) -> Sequence[Any]:
+    if count == 0:
+        return ()
+    return results if isinstance(results, tuple) or (count > 1 and isinstance(results, list)) else (results,)
+
+
+def _conform(results: Any, wanted: Any) -> Any:
+    if results is None or wanted is None:
+        return None
+    if isinstance(wanted, Spec):
+        dtype = TO_NUMPY[wanted.dtype]
+        if wanted.nbytes == 0:
+            return jnp.zeros(wanted.shape, dtype)
+        return jnp.broadcast_to(cast(results, dtype), wanted.shape)
+    return tuple(_conform(result, entry) for result, entry in zip(results, wanted, strict=True))
+
+
+def lowered(op: Op, platform: str) -> Lowered:
+    if op.lowered is None:
+        op.lowered = Lowered(op.name, op.args, op.outs, platform)
+    return op.lowered

@@ -1,0 +1,1 @@
+"""Compiles cuts of the graph, runs them, and moves data to and from the device."""

@@ -1,0 +1,54 @@
+"""The compiled programs of this process, by the structure of their graphs."""
+
+from collections import OrderedDict
+from typing import Any
+
+from lazyxla import _settings
+from lazyxla._diagnostics.registry import counters, timed
+from lazyxla._errors import CompileError
+from lazyxla._graph.cut import Cut
+from lazyxla._graph.numbers import binding_of
+from lazyxla._runtime import platform
+from lazyxla._runtime.program import Program
+
+#: Each program, and whether it already replaced one whose constants changed.
+_programs: OrderedDict[Any, tuple[Program, bool]] = OrderedDict()
+
+
+def size() -> int:
+    return len(_programs)
+
+
+def program_for(cut: Cut) -> Program:
+    nodes = cut.nodes
+    found = _programs.get(cut.key)
+    if found is None:
+        numbers = ((slot, nodes[slot]) for slot in cut.numbers)
+        constants = {slot: node.value for slot, node in numbers if binding_of(node.op).starts_constant(node.value)}
+        return _compile(cut, constants, is_replacement=False)
+
+    program, is_replacement = found
+    unchanged = {slot: value for slot, value in program.constants.items() if nodes[slot].value == value}
+    if len(unchanged) < len(program.constants):
+        # Constants that change one after another must not cost a compile each.
+        return _compile(cut, {} if is_replacement else unchanged, is_replacement=True)
+    _programs.move_to_end(cut.key)
+    counters["CachedCompile"] += 1
+    return program
+
+
+def _compile(cut: Cut, constants: dict[int, Any], is_replacement: bool) -> Program:
+    platform.current()
+    limit = _settings.cache_size.get()
+    program = Program(cut, constants)
+    try:
+        with timed("CompileTime"):
+            program.compile()
+    except Exception as error:
+        raise CompileError(f"XLA could not compile the pending graph, which is left as it was: {error}") from error
+    counters["UncachedCompile"] += 1
+    _programs[cut.key] = (program, is_replacement)
+    _programs.move_to_end(cut.key)
+    while len(_programs) > limit:
+        _programs.popitem(last=False)
+    return program

@@ -1,0 +1,124 @@
+"""Runs pending nodes, with a bounded number of programs in flight."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from lazyxla import _settings
+from lazyxla._diagnostics.registry import metrics
+from lazyxla._graph import tape
+from lazyxla._graph.cut import Cut
+from lazyxla._graph.node import Node
+from lazyxla._runtime import cache, interrupts, platform
+from lazyxla._runtime.run import Failure, Run, failure_of, spread
+
+#: Held while the graph is cut and launched. Recording does not need it.
+lock = threading.RLock()
+
+_in_flight: deque[Run] = deque()
+#: The value of a node that has run but has no array: it failed, or no one holds it.
+_GONE = object()
+
+
+def run_all() -> Run | None:
+    """Launches everything that is pending as one program."""
+    return _run(tape.pending)
+
+
+def compute(targets: Sequence[Node]) -> None:
+    """Runs what `targets` need, waits for them, and raises the error of any that failed."""
+    if any(node.value is None for node in targets):
+        _run(lambda: tape.ancestors(targets))
+    for node in targets:
+        if node.origin is not None:
+            wait(node.origin[0])
+            if failure := failure_of(node):
+                raise failure.exception()
+
+
+def wait(run: Run | None = None) -> None:
+    """Waits for `run` and those before it, or for every run."""
+    while not (run and run.is_finished) and _in_flight:
+        _finish_oldest()
+
+
+def _finish_oldest() -> None:
+    platform.current()
+    with lock:
+        if _in_flight:
+            _in_flight[0].finish()
+            _in_flight.popleft()
+
+
+def _run(select: Callable[[], list[Node]]) -> Run | None:
+    with lock:
+        cut = Cut(select())
+        if Run.any_failed and (failure := _abandon_dependents_of_failures(cut)):
+            del cut
+            _run(select)
+            raise failure.exception()
+        if not cut.nodes:
+            return None
+        run = _launch(cut)
+        del cut
+        if run.failure:
+            raise run.failure.exception()
+        limit = _settings.max_steps_in_flight.get()
+        while len(_in_flight) > limit:
+            _finish_oldest()
+        return run
+
+
+def _launch(cut: Cut) -> Run:
+    platform.current()
+    program = cache.program_for(cut)
+    arguments = program.arguments(cut)
+    origins = [cut.nodes[slot].origin for slot in program.arrays]
+    run, started = Run(), time.perf_counter_ns()
+    # From here on donated inputs are gone, and the nodes must get their results.
+    with interrupts.deferred():
+        try:
+            *results, findings = program(arguments)
+        except Exception as error:
+            run.fail(Failure.of(error))
+            results = [_GONE] * len(program.outputs)  # type: ignore[list-item]
+        else:
+            run.start(program, findings, origins, started)
+            _in_flight.append(run)
+        for position, (slot, result) in enumerate(zip(program.outputs, results)):
+            _settle(cut.nodes[slot], result, (run, position))
+        for node in cut.nodes:
+            if node.value is None:
+                node.value, node.inputs = _GONE, ()
+        _drop_finished_effects()
+    metrics["TensorsGraphSize"].add(len(cut.nodes))
+    metrics["InputOutputAliasCount"].add(program.donated)
+    return run
+
+
+def _settle(node: Node, value: object, origin: tuple[Run, int]) -> None:
+    node.op, node.inputs, node.origin = node.op.data, (), origin
+    # Last, because other threads take it as the sign that the node is computed.
+    node.value = value
+
+
+def _drop_finished_effects() -> None:
+    seen = len(tape.effects)
+    tape.effects[:seen] = [node for node in tape.effects[:seen] if node.value is None]
+
+
+def _abandon_dependents_of_failures(cut: Cut) -> Failure | None:
+    """Marks as failed, without running them, the nodes that use a failed value. Returns the first such failure."""
+    inputs = {slot: failure for slot in cut.arrays if (failure := failure_of(cut.nodes[slot]))}
+    if not inputs:
+        return None
+    first = next(iter(inputs.values()))
+    run = Run()
+    run.inherited = spread(inputs, cut.steps())
+    with interrupts.deferred():
+        for slot in run.inherited:
+            if cut.nodes[slot].value is None:
+                _settle(cut.nodes[slot], _GONE, (run, slot))
+        _drop_finished_effects()
+    return first

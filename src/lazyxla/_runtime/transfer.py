@@ -1,0 +1,53 @@
+"""Copies between CPU tensors and device arrays. Neither side ever aliases the other's memory."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from lazyxla import _jax_private
+from lazyxla._diagnostics.registry import metrics
+from lazyxla._graph.node import Node, Op
+from lazyxla._lowering.dtypes import TO_NUMPY
+from lazyxla._runtime import executor, platform, size_limit
+
+HostArray = np.ndarray[Any, Any]
+
+#: NumPy itself lacks bfloat16 and the 8-bit floats, so their bits travel as integers.
+_CARRIERS = {dtype: torch.int16 if dtype.itemsize == 2 else torch.uint8 for dtype in TO_NUMPY if dtype.itemsize <= 2}
+
+
+def upload(source: torch.Tensor, op: Op) -> Node:
+    """A computed node with the values of `source`, broadcast and cast to the type of the data op `op`."""
+    start = time.perf_counter_ns()
+    target = platform.current()
+    # On the CPU platform this copy, which no one else sees, becomes the device's buffer.
+    private = torch.empty(op.spec.shape, dtype=op.spec.dtype, device="cpu").copy_(source.detach())
+    with jax.enable_x64(True):
+        array = _jax_private.put(_as_numpy(private), target.sharding, target.device)
+    size_limit.note_upload(private.nbytes)
+    metrics["OutboundData"].add(private.nbytes)
+    metrics["TransferToDeviceTime"].add(time.perf_counter_ns() - start)
+    return Node(op, (), array)
+
+
+def download(node: Node, result: torch.Tensor, select: Callable[[HostArray], HostArray] | None = None) -> None:
+    """Copies the node's value, or the part that `select` takes, to a CPU tensor. Computes it if it is pending."""
+    executor.compute([node])
+    start = time.perf_counter_ns()
+    platform.current()
+    value = np.asarray(node.value)
+    np.copyto(_as_numpy(result), select(value) if select else value)
+    metrics["InboundData"].add(result.nbytes)
+    metrics["TransferFromDeviceTime"].add(time.perf_counter_ns() - start)
+
+
+def _as_numpy(tensor: torch.Tensor) -> HostArray:
+    """The memory of a CPU tensor. Unlike `Tensor.numpy`, DLPack leaves the tensor resizable."""
+    carrier = _CARRIERS.get(tensor.dtype)
+    if carrier is None:
+        return np.from_dlpack(tensor)
+    return np.from_dlpack(tensor.view(carrier)).view(TO_NUMPY[tensor.dtype])

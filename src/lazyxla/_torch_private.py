@@ -1,0 +1,154 @@
+"""Every use of a private PyTorch name."""
+
+import contextlib
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload as OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+_C: Any = torch._C
+_aten = torch.ops.aten
+
+Schema = torch._C.FunctionSchema
+Argument = torch._C.Argument
+HooksBase: Any = _C._acc.PrivateUse1Hooks
+DeviceGuardBase: Any = _C._acc.DeviceGuard
+PRIVATE_USE = _C._autograd.DeviceType.PrivateUse1
+
+#: A contiguous tensor on the device, over a storage of no bytes.
+create_empty_tensor: Callable[[Sequence[int], torch.dtype], torch.Tensor] = _C._acc.create_empty_tensor
+backend_name: Callable[[], str] = _C._get_privateuse1_backend_name
+set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
+set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
+
+
+def register_backend(name: str, module: Any, hooks: Any, guard: Any) -> None:
+    torch.utils.rename_privateuse1_backend(name)
+    torch._register_device_module(name, module)
+    _C._acc.register_python_privateuseone_hook(hooks)
+    _C._acc.register_python_privateuseone_device_guard(guard)
+
+
+# Ops and the dispatcher
+
+
+def schema(op: OpOverload) -> Schema:
+    return op._schema
+
+
+def overload_schemas(qualified_name: str) -> list[Schema]:
+    """The schemas of "aten::add" and the like that the dispatcher knows, leaving out TorchScript's own."""
+    return [found for found in _C._jit_get_schemas_for_operator(qualified_name) if is_op(full_name(found))]
+
+
+def full_name(found: Schema) -> str:
+    return f"{found.name}.{found.overload_name}" if found.overload_name else found.name
+
+
+def find_op(name: str) -> OpOverload:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def is_op(name: str) -> bool:
+    return bool(_C._dispatch_has_kernel(name))
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def kernel_at(op: OpOverload, key: str) -> Callable[..., Any]:
+    """The kernel that `op` has for another dispatch key, callable on the device's tensors."""
+    return functools.partial(op._handle.redispatch_boxed, _C.DispatchKeySet(getattr(_C.DispatchKey, key)))
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any]:
+    """PyTorch's own C++ decomposition of a CompositeImplicit op."""
+    return functools.partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+
+
+@contextlib.contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Hides the enclosed ops from autograd, autocast, functorch and the user's modes."""
+    with (
+        _disable_current_modes(),
+        _C.DisableTorchFunction(),
+        _C._DisablePythonDispatcher(),
+        _C._DisableAutocast(),
+        _C._DisableFuncTorch(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def fake_mode() -> Any:
+    """A context whose CPU tensors have shapes and strides but no data."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+# Tensors and storages
+
+_set_storage = kernel_at(_aten.set_.source_Storage_storage_offset, "CPU")
+_resize_meta = kernel_at(_aten.resize_.default, "Meta")
+_storage_at = _C._construct_storage_from_data_pointer
+_NO_MEMORY = 1 << 62
+
+
+def set_storage(
+    tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Sequence[int], stride: Sequence[int]
+) -> None:
+    """Points `tensor` at a storage that is large enough. The CPU's kernel touches no data."""
+    _set_storage(tensor, storage, offset, shape, stride)
+
+
+if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+
+    def claim_bytes(storage: Any, device: torch.device, nbytes: int) -> None:
+        """Gives a storage of no bytes a size, and an address that is unique but maps no memory."""
+        storage._swap_data_ptr_(_storage_at(_NO_MEMORY | id(storage) << 14, device, nbytes))
+
+    def release_bytes(storage: Any, device: torch.device) -> None:
+        storage._swap_data_ptr_(_storage_at(0, device, 0))
+
+else:  # Before torch 2.12 a storage can only grow, and has no address.
+
+    def claim_bytes(storage: Any, device: torch.device, nbytes: int) -> None:
+        window = create_empty_tensor((0,), torch.uint8)
+        _set_storage(window, storage, 0, (0,), (1,))
+        _resize_meta(window, (nbytes,))
+
+    def release_bytes(storage: Any, device: torch.device) -> None:
+        pass
+
+
+def rebuild_recipe(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """How to pickle `tensor` over its storage, as PyTorch does for CPU and CUDA tensors."""
+    geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.requires_grad)
+    hooks: Any = OrderedDict()
+    metadata = torch._utils.get_tensor_metadata(tensor)
+    extra = (metadata,) if metadata else ()
+    if tensor.dtype in torch.storage._new_dtypes():
+        return torch._utils._rebuild_tensor_v3, (tensor.untyped_storage(), *geometry, hooks, tensor.dtype, *extra)
+    return torch._utils._rebuild_tensor_v2, (tensor._typed_storage(), *geometry, hooks, *extra)
+
+
+#: The private callables that `_device.patches` wraps, as the places that hold each.
+RUN_BACKWARD = [(torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward")]
+REDUCE_TENSOR = [(torch.Tensor, "_reduce_ex_internal")]
+WRITE_STORAGE = [(torch.UntypedStorage, "_write_file")]
+READ_STORAGE = [(torch.UntypedStorage, "_set_from_file")]
+
+
+def has_python_dispatch(tensor: torch.Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))

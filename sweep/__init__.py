@@ -1,0 +1,1 @@
+"""Runs PyTorch's OpInfo database on the device, against the CPU."""

@@ -1,0 +1,151 @@
+"""Runs one entry of the database in one mode and dtype."""
+
+import random
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import lazyxla
+from sweep import judge
+from sweep.modes import MODES, Arguments, Skip, moved
+
+#: Their values are unspecified, or lie in bytes that no tensor of the sample covers.
+_UNSPECIFIED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+#: They need CUDA or sparse tensors.
+_OTHER_DEVICES = (
+    "jiterator",
+    "sparse.",
+    "to_sparse",
+    "torch.ops.aten._efficient_",
+    "torch.ops.aten._flash_",
+    "torch._scaled_mm",
+)
+
+ENTRIES = {
+    f"{entry.name}.{entry.variant_test_name}".rstrip("."): entry
+    for entry in op_db
+    if not entry.name.startswith(_OTHER_DEVICES)
+}
+
+
+class Case(NamedTuple):
+    name: str
+    mode: str
+    dtype: str
+
+
+class Outcome(NamedTuple):
+    #: "device", "slow" (right, but by a fallback or a read), "wrong", "raises", "crashes" or "skipped".
+    verdict: str
+    detail: str = ""
+
+
+def run(case: Case, samples: int, seed: int = 0) -> Outcome:
+    entry, dtype = ENTRIES[case.name], getattr(torch, case.dtype)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", lazyxla.LoweringWarning)
+        if case.mode == "errors":
+            return _run_errors(entry, samples, seed)
+        needs_grad = case.mode.endswith("gradients")
+        supported = entry.supported_backward_dtypes("cpu") if needs_grad else entry.supported_dtypes("cpu")
+        if dtype not in supported or (needs_grad and not entry.supports_autograd):
+            return Outcome("skipped")
+        torch.manual_seed(seed)
+        chosen = _choose(list(entry.sample_inputs("cpu", dtype, requires_grad=needs_grad)), samples, seed)
+        if case.mode == "noncontiguous":
+            chosen = [sample.noncontiguous() for sample in chosen]
+        return _run_samples(entry, case.mode, chosen)
+
+
+def _choose(items: list[Any], count: int, seed: int) -> list[Any]:
+    return random.Random(seed).sample(items, count) if len(items) > count else items
+
+
+def _call(entry: Any, mode: str, sample: Any, device: str, arguments: Arguments | None = None) -> Any:
+    arguments = arguments or (sample.input, sample.args, sample.kwargs)
+    return MODES[mode](entry, *moved(arguments, device, entry), sample)
+
+
+def _slow_counts() -> dict[str, int]:
+    metrics = lazyxla.metrics
+    counts = {name: count for name, count in metrics.counters().items() if name.startswith(("aten::", "ExactShape"))}
+    return counts | {"executions": metrics.executions()}
+
+
+def _run_samples(entry: Any, mode: str, samples: list[Any]) -> Outcome:
+    calls = []
+    before = _slow_counts()
+    for sample in samples:
+        try:
+            want = _call(entry, mode, sample, "cpu")
+        except Exception:
+            continue
+        lazyxla.manual_seed(42)
+        try:
+            got = _call(entry, mode, sample, "xla")
+        except Skip:
+            continue
+        except Exception as error:
+            return Outcome("raises", f"{_summary(error)} on {_describe(sample)}")
+        is_random = lazyxla.get_rng_state() != 42 and sample.kwargs.get("dropout_p") != 0
+        calls.append((sample, got, want, is_random))
+    slow = [name for name, count in _slow_counts().items() if count > before.get(name, 0)]
+    if not calls:
+        return Outcome("skipped")
+
+    try:
+        # One program for all the samples.
+        results = lazyxla.to_cpu([got for _, got, _, _ in calls])
+    except Exception as error:
+        return Outcome("raises", _summary(error))
+    for got, (sample, _, want, is_random) in zip(results, calls):
+        try:
+            _judge(entry, mode, sample, got, want, only_types=is_random or entry.name in _UNSPECIFIED)
+        except AssertionError as error:
+            return Outcome("wrong", f"{_summary(error)} on {_describe(sample)}")
+    return Outcome("slow", ", ".join(slow)) if slow else Outcome("device")
+
+
+def _judge(entry: Any, mode: str, sample: Any, got: Any, want: Any, only_types: bool) -> None:
+    def invariants(result: Any) -> Any:
+        if mode.endswith("gradients") or entry.name not in judge.INVARIANTS:
+            return result
+        return judge.INVARIANTS[entry.name](*(result if isinstance(result, tuple) else [result]))
+
+    def in_float64() -> Any:
+        arguments = judge.widened((sample.input, sample.args, sample.kwargs))
+        return invariants(_call(entry, mode, sample, "cpu", arguments))
+
+    judge.same_types(got, want)
+    if not only_types:
+        judge.same_values(invariants(got), invariants(want), in_float64)
+
+
+def _run_errors(entry: Any, samples: int, seed: int) -> Outcome:
+    if entry.error_inputs_func is None:
+        return Outcome("skipped")
+    mistakes = _choose(list(entry.error_inputs("cpu")), 4 * samples, seed)
+    for mistake in mistakes:
+        sample, raised = mistake.sample_input, []
+        for device in ("cpu", "xla"):
+            try:
+                lazyxla.to_cpu(_call(entry, "values", sample, device))
+                raised.append("nothing")
+            except Exception as error:
+                raised.append(type(error).__name__)
+        if raised[0] != raised[1]:
+            return Outcome(
+                "wrong", f"raised {raised[1]}, not {raised[0]} ({mistake.error_regex}) on {_describe(sample)}"
+            )
+    return Outcome("device" if mistakes else "skipped")
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:260]}"
+
+
+def _describe(sample: Any) -> str:
+    return " ".join(sample.summary().split()).removeprefix("SampleInput").replace('device="cpu", ', "")[:300]
