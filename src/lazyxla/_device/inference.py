@@ -56,6 +56,8 @@ def _results(op: OpOverload, bound: dict[str, Any]) -> Any:
 
 
 def _run_on_cpu(op: OpOverload, bound: dict[str, Any]) -> Any:
+    if "check_errors" in bound:
+        bound = bound | {"check_errors": False}  # The stand-ins are singular matrices.
     if any(argument.name == "generator" for argument in _torch_private.schema(op).arguments):
         bound = bound | {"generator": torch.default_generator.clone_state()}
     try:
