@@ -45,6 +45,9 @@ def cast(x: Any, dtype: DTypeLike) -> Array:
     if is_float(x.dtype) and jnp.issubdtype(dtype, jnp.integer) and jnp.dtype(dtype).itemsize < 4:
         # XLA saturates, where PyTorch wraps around.
         x = lax.convert_element_type(x, jnp.int64)
+    if x.dtype == jnp.bool_ and is_inexact(dtype):
+        # XLA turns a product with a converted mask into a choice, where NaN times False is NaN in PyTorch.
+        x = lax.convert_element_type(x, jnp.uint8)
     return lax.convert_element_type(x, dtype)
 
 
