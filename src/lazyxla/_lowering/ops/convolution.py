@@ -11,12 +11,13 @@ from lazyxla._lowering.ops.correlation import Correlation, Ints, MatrixCorrelati
 from lazyxla._lowering.registry import lowering
 
 
-def _correlation(ctx: Context, weight: Array, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> Correlation:
+def _correlation(ctx: Context, weight: Array, transposed: bool, groups: int, *per_axis: Ints) -> Correlation:
     taps = weight.shape[2:]
-    stride, padding, dilation = (tuple(values) * (len(taps) // len(values)) for values in (stride, padding, dilation))
+    stride, padding, dilation, extra = (tuple(values) * (len(taps) // len(values or taps)) for values in per_axis)
+    edges = [(width, width - extra[axis] if transposed else width) for axis, width in enumerate(padding)]
     # The GPU's libraries have no integer convolutions.
     form = MatrixCorrelation if ctx.platform == "cpu" or not is_inexact(weight.dtype) else Correlation
-    return form(taps, stride, [(width, width) for width in padding], dilation, groups)
+    return form(taps, stride, edges, dilation, groups)
 
 
 def _channels_last(x: Array) -> Array:
@@ -42,7 +43,7 @@ def convolution(
     groups: int,
     *cudnn_flags: bool,
 ) -> Array:
-    maps = _correlation(ctx, weight, stride, padding, dilation, groups)
+    maps = _correlation(ctx, weight, transposed, groups, stride, padding, dilation, output_padding)
     x, kernel = _channels_last(x), _taps_first(weight)
     if x.size == 0:
         y = _channels_last(jnp.zeros(ctx.out.shape, x.dtype))
@@ -68,7 +69,7 @@ def convolution_backward(
 ) -> tuple[Array | None, ...]:
     if x.size == 0 or grad.size == 0:
         return tuple(None if out is None else jnp.zeros(out.shape, out.dtype) for out in ctx.outs)
-    maps = _correlation(ctx, weight, stride, padding, dilation, groups)
+    maps = _correlation(ctx, weight, transposed, groups, stride, padding, dilation, output_padding)
     grad, x, kernel = _channels_last(grad), _channels_last(x), _taps_first(weight)
     grad_x = grad_weight = grad_bias = None
     # The CPU returns some gradients that were not asked for, so the results decide and not the mask.

@@ -20,6 +20,8 @@ from lazyxla._lowering.registry import lowering
 
 _Interpolation = enum.IntEnum("_Interpolation", ["LINEAR", "NEAREST", "CUBIC"], start=0)
 _Padding = enum.IntEnum("_Padding", ["ZEROS", "BORDER", "REFLECTION"], start=0)
+#: A position whose neighbours are both outside the input.
+_OUTSIDE = -2
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class _Axis:
     size: int
     padding: int
     align_corners: bool
-    #: Where a NaN lands when it is brought inside.
-    nan: int
+    #: Images and volumes have their own kernels, which differ over points that are not finite.
+    planar: bool
 
     def taps(self, coordinate: Array, interpolation: int) -> list[tuple[Array, Array]]:
         """The positions that a coordinate between -1 and 1 reads, and their weights."""
@@ -42,6 +44,8 @@ class _Axis:
             whole = jnp.floor(point)
             return [(self._inside(whole + tap), weight) for tap, weight in enumerate(cubic_weights(point - whole), -1)]
         point = self._inside(point)
+        if not self.planar:
+            point = jnp.where(jnp.isfinite(point), point, _OUTSIDE)
         if interpolation == _Interpolation.NEAREST:
             return [(jnp.round(point), jnp.ones_like(point))]
         whole = jnp.floor(point)
@@ -53,7 +57,8 @@ class _Axis:
         if self.padding == _Padding.REFLECTION:
             point = self._reflected(point)
         last = self.size - 1
-        return jnp.where(point <= 0, 0, jnp.where(point >= last, last, jnp.where(jnp.isnan(point), self.nan, point)))
+        point = jnp.where(jnp.isnan(point), 0 if self.planar else last, point)
+        return jnp.where(point <= 0, 0, jnp.where(point >= last, last, point))
 
     def _reflected(self, point: Array) -> Array:
         low, span = (0.0, self.size - 1) if self.align_corners else (-0.5, self.size)
@@ -65,9 +70,8 @@ class _Axis:
 
 def _sample(x: Array, grid: Array, interpolation: int, padding: int, align_corners: bool) -> Array:
     batch, channels, *space = x.shape
-    planar = len(space) == 2
     pixels = jnp.moveaxis(x, 1, -1).reshape(batch, math.prod(space), channels)
-    axes = [_Axis(size, padding, align_corners, 0 if planar else size - 1) for size in space]
+    axes = [_Axis(size, padding, align_corners, planar=len(space) == 2) for size in space]
 
     def term(corner: Sequence[tuple[Array, Array]]) -> Array:
         inside, row = jnp.array(True), jnp.int32(0) if pixels.shape[1] < 2**31 else jnp.int64(0)
@@ -76,8 +80,6 @@ def _sample(x: Array, grid: Array, interpolation: int, padding: int, align_corne
             row = row * size + jnp.where(inside, position, 0).astype(row.dtype)
         values = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))(pixels, row)
         weight = functools.reduce(operator.mul, (weight for _, weight in corner))
-        # A point that is not finite gives NaN in an image, and zero in a volume.
-        weight = weight if planar else jnp.where(inside, weight, 0)
         return jnp.where(inside[..., None], values, 0) * weight[..., None]
 
     taps = [axis.taps(grid[..., -1 - index], interpolation) for index, axis in enumerate(axes)]
@@ -100,6 +102,8 @@ def grid_sampler_backward(
     align_corners: bool,
     output_mask: Sequence[bool],
 ) -> tuple[Array | None, Array]:
+    if x.ndim == 5:  # Unlike the forward kernel, this one never brings a NaN inside.
+        grad = jnp.where(jnp.isnan(grid).any(-1)[:, None], 0, grad)
     _, pull_back = jax.vjp(lambda *both: _sample(*both, interpolation, padding, align_corners), widen(x), widen(grid))
     grad_x, grad_grid = pull_back(widen(grad))
     return None if ctx.outs[0] is None else grad_x, grad_grid

@@ -22,6 +22,7 @@ Ints = Sequence[int]
 Located = tuple[Array, Array]
 
 _NOWHERE = np.iinfo(np.int32).max
+_MAX_UNROLLED_WINDOW = 27
 
 
 def _pooling(*names: str, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -69,6 +70,15 @@ def _reduce_window(operands: Any, identity: Any, combine: Callable[..., Any], wi
     leading = [_Sliding(1, 1, 1, 1, 0, 1)] * (jax.tree.leaves(operands)[0].ndim - len(windows))
     size, stride, edges, dilation = zip(*((w.size, w.stride, w.edges, w.dilation) for w in leading + windows))
     return lax.reduce_window(operands, identity, combine, size, stride, edges, window_dilation=dilation)
+
+
+def _shifted(x: Array, fill: Any, windows: list[_Sliding]) -> list[Array]:
+    """The same element of every window, for each element of a window."""
+    parts = [lax.pad(x, fill, [(0, 0, 0)] * (x.ndim - len(windows)) + [(*window.edges, 0) for window in windows])]
+    for axis, window in enumerate(windows, -len(windows)):
+        starts = np.arange(window.outputs) * window.stride
+        parts = [take(part, starts + tap * window.dilation, axis) for part in parts for tap in range(window.size)]
+    return parts
 
 
 def _adaptive(rank: int, x: Any, y: Any) -> list[Taps]:
@@ -175,7 +185,12 @@ def max_pool(
     rank: int, ctx: Context, x: Array, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> Located:
     windows = _sliding(rank, x, ctx.out, size, stride, padding, dilation)
-    return _reduce_window(_located(rank, x), _nothing(x.dtype), _greater, windows)
+    candidates = _located(rank, x)
+    if ctx.platform != "cpu" or math.prod(window.size for window in windows) > _MAX_UNROLLED_WINDOW:
+        return _reduce_window(candidates, _nothing(x.dtype), _greater, windows)
+    # XLA:CPU does not vectorise a window reduction of two operands.
+    values, positions = (_shifted(part, fill, windows) for part, fill in zip(candidates, _nothing(x.dtype)))
+    return functools.reduce(_greater, zip(values, positions))
 
 
 @_pooling("adaptive_max_pool{}d")

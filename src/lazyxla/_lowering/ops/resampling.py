@@ -28,6 +28,7 @@ class _Axis:
     align_corners: bool
     scale_factor: float | None
     real: type[np.floating[Any]]
+    backward: bool
 
     @property
     def step(self) -> Any:
@@ -75,7 +76,13 @@ def cubic_weights(fraction: Any) -> tuple[Any, ...]:
 
 
 def _nearest(axis: _Axis) -> Taps:
-    return axis.pick(axis.floor(axis.positions()))
+    index = axis.floor(axis.positions())
+    if axis.outputs not in (axis.inputs, 2 * axis.inputs):
+        return axis.pick(index)
+    repeated = np.arange(axis.outputs) * axis.inputs // axis.outputs
+    if not axis.backward and not np.array_equal(index, repeated):
+        raise Unsupported("only some of the CPU's kernels ignore a scale factor that is close to 1 or 2")
+    return axis.pick(repeated)
 
 
 def _nearest_exact(axis: _Axis) -> Taps:
@@ -96,7 +103,7 @@ def _cubic(axis: _Axis) -> Taps:
 
 def _antialiased(radius: int, kernel: Callable[[Floats], Floats], axis: _Axis) -> Taps:
     """Stretches the kernel over as many inputs as an output covers."""
-    if axis.inputs == axis.outputs:
+    if axis.inputs == axis.outputs and not axis.backward:
         return axis.pick(np.arange(axis.outputs))
     stretch, centre = max(axis.step, 1), axis.positions(0.5)
     start, stop = ((centre + side * radius * stretch + 0.5).astype(np.int64) for side in (-1, 1))
@@ -132,24 +139,26 @@ _MODES: dict[str, Callable[[_Axis], Taps]] = {
 }
 
 
-def _axes(inputs: Ints, outputs: Ints, dtype: Any, options: Sequence[Any]) -> list[_Axis]:
+def _axes(inputs: Ints, outputs: Ints, dtype: Any, options: Sequence[Any], backward: bool) -> list[_Axis]:
     """`options` are `align_corners`, which the nearest modes lack, and a scale factor for each axis."""
     rank = len(inputs) - 2
     align_corners = len(options) > rank and options[0]
     real = np.float64 if dtype == jnp.float64 else np.float32
-    return [_Axis(i, o, align_corners, scale, real) for i, o, scale in zip(inputs[2:], outputs[2:], options[-rank:])]
+    axes = zip(inputs[2:], outputs[2:], options[-rank:])
+    return [_Axis(before, after, align_corners, scale, real, backward) for before, after, scale in axes]
 
 
 def upsample(mode: Callable[[_Axis], Taps], ctx: Context, x: Array, output_size: Ints, *options: Any) -> Array:
     if not is_float(x.dtype) and mode not in (_nearest, _nearest_exact):
         raise Unsupported("the CPU blends bytes in a fixed-point arithmetic that depends on the processor")
-    return apply_all(widen(x), [mode(axis) for axis in _axes(x.shape, ctx.out.shape, x.dtype, options)])
+    axes = _axes(x.shape, ctx.out.shape, x.dtype, options, backward=False)
+    return apply_all(widen(x), [mode(axis) for axis in axes])
 
 
 def upsample_backward(
     mode: Callable[[_Axis], Taps], ctx: Context, grad: Array, output_size: Ints, input_size: Ints, *options: Any
 ) -> Array:
-    axes = _axes(input_size, grad.shape, grad.dtype, options)
+    axes = _axes(input_size, grad.shape, grad.dtype, options, backward=True)
     return apply_all(widen(grad), [mode(axis).transposed() for axis in axes])
 
 

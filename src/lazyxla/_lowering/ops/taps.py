@@ -10,7 +10,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 #: Up to this many taps are written out one by one, which XLA fuses into one loop. More are reduced.
-MAX_UNROLLED = 8
+_MAX_UNROLLED = 8
 
 
 def along(values: Any, axis: int) -> Any:
@@ -64,25 +64,15 @@ class Taps:
                 result *= along(self.weight[:, tap].astype(x.dtype), axis)
             return result if self.used[:, tap].all() else jnp.where(along(self.used[:, tap], axis), result, 0)
 
-        outputs, width = self.index.shape
-        if np.array_equal(self.index.ravel(), np.arange(self.inputs)) and self.is_plain():
-            return split(x, axis, outputs).sum(axis, dtype=x.dtype)
-        if (
-            np.array_equal(self.index.ravel(), np.arange(self.inputs).repeat(outputs // self.inputs))
-            and self.is_plain()
-        ):
+        (outputs, width), flat = self.index.shape, self.index.ravel()
+        plain = self.used.all() and (self.weight == 1).all()
+        if plain and width == 1 and np.array_equal(flat, np.arange(self.inputs).repeat(outputs // self.inputs)):
             return jnp.repeat(x, outputs // self.inputs, axis)
-        if width > MAX_UNROLLED:
-            return terms(slice(None)).sum(axis, dtype=x.dtype)
-        return sum(map(terms, range(1, width)), terms(0))
-
-    def is_plain(self) -> bool:
-        return bool(self.used.all() and (self.weight == 1).all())
-
-
-def split(x: Array, axis: int, parts: int) -> Array:
-    axis %= x.ndim
-    return x.reshape(*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :])
+        if width <= _MAX_UNROLLED:
+            return sum(map(terms, range(1, width)), terms(0))
+        if plain and np.array_equal(flat, np.arange(self.inputs)):
+            return x.reshape(*x.shape[:axis], outputs, width, *x.shape[axis:][1:]).sum(axis)
+        return terms(slice(None)).sum(axis)
 
 
 def apply_all(x: Array, taps: Sequence[Taps]) -> Array:
