@@ -43,7 +43,7 @@ def _put_where(x: Array, axis: int, mask: Array, values: Array, accumulate: bool
     return jnp.where(mask, x + values if accumulate else values, x)
 
 
-@lowering("index_put", "_index_put_impl", "_unsafe_index_put")
+@lowering("index_put", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put")
 def index_put(ctx: Context, x: Array, indices: Indices, values: Any, accumulate: bool, unsafe: bool = False) -> Array:
     values = cast(values, x.dtype)
     (axis, first), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]

@@ -61,6 +61,13 @@ def prod_all(ctx: Context, x: Array, dtype: Any) -> Array:
     return prod(ctx, x, None, False)
 
 
+@lowering("hash_tensor")
+def hash_tensor(ctx: Context, x: Array, dims: Dims, keepdim: bool, mode: int) -> Array:
+    """The only mode is the exclusive or of the elements' bits, once widened to 64."""
+    bits = lax.bitcast_convert_type(cast(x, jnp.float64 if is_float(x.dtype) else jnp.int64), jnp.uint64)
+    return lax.reduce_xor(bits, reduced_axes(x, dims)).reshape(ctx.out.shape)
+
+
 def _mean(x: Array, axes: Sequence[int], keepdim: bool) -> Array:
     return divide_exactly(jnp.sum(x, axes, keepdims=keepdim), extent(x, axes))
 

@@ -6,7 +6,7 @@ from jax import Array, lax
 from lazyxla._lowering.axes import pad_axis, position_dtype, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
-from lazyxla._lowering.registry import Unsupported, lowering
+from lazyxla._lowering.registry import lowering
 from lazyxla._lowering.subscripts import Subscript, combine, identity, read_or_zero
 
 _FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "max": "amax", "min": "amin", "amax": "amax", "amin": "amin"}
@@ -29,10 +29,8 @@ def _offsets(ctx: Context, lengths: Array, size: int | None) -> Array:
     return offsets
 
 
-@lowering("repeat_interleave.Tensor")
-def repeat_interleave(ctx: Context, repeats: Array, output_size: int | None) -> Array:
-    if output_size is None:
-        raise Unsupported("without `output_size`, the size depends on the values")
+@lowering("lazyxla::repeat_interleave")
+def repeat_interleave(ctx: Context, repeats: Array, output_size: int) -> Array:
     return segment_ids(_offsets(ctx, repeats, output_size)[:-1], output_size)
 
 
@@ -44,7 +42,7 @@ def _segments(offsets: Array, data: Array) -> tuple[Subscript, Array]:
     return at, jnp.expand_dims(jnp.diff(offsets), range(offsets.ndim, data.ndim))
 
 
-@lowering("segment_reduce")
+@lowering("lazyxla::segment_reduce")
 def segment_reduce(
     ctx: Context,
     data: Array,
