@@ -5,7 +5,10 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.ops.elementwise import pointwise, rounded
+from lazyxla._lowering.registry import lowering
 
 # Piecewise linear. Each comparison is turned so that NaN takes the CPU's branch.
 
@@ -78,7 +81,7 @@ def hardswish(x: Array) -> Array:
 
 @pointwise("hardswish_backward")
 def hardswish_backward(grad: Array, x: Array) -> Array:
-    return jnp.where(x <= -3, 0, jnp.where(x < 3, grad * (x / 3 + 0.5), grad))
+    return jnp.where(x <= -3, 0, jnp.where(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
 # Smooth
@@ -91,7 +94,7 @@ def sigmoid(x: Array) -> Array:
 
 @pointwise("sigmoid_backward")
 def sigmoid_backward(grad: Array, result: Array) -> Array:
-    return grad * jnp.conj((1 - result) * result)
+    return grad * jnp.conj(1 - result) * jnp.conj(result)
 
 
 @pointwise("tanh_backward")
@@ -104,9 +107,21 @@ def silu(x: Array) -> Array:
     return x / (1 + jnp.exp(-x))
 
 
+@pointwise("silu_backward")
+def silu_backward(grad: Array, x: Array) -> Array:
+    gate = sigmoid(x)
+    return grad * jnp.conj(gate * (1 + x * (1 - gate)))
+
+
 @pointwise("mish")
 def mish(x: Array) -> Array:
     return x * jnp.tanh(jnp.log1p(jnp.exp(x)))
+
+
+@pointwise("mish_backward")
+def mish_backward(grad: Array, x: Array) -> Array:
+    gate = jnp.tanh(jnp.log1p(jnp.exp(x)))
+    return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
 
 
 @pointwise("softplus")
@@ -143,7 +158,7 @@ def celu(x: Array, alpha: Array) -> Array:
 @pointwise("elu_backward", checked=("alpha",))
 def elu_backward(grad: Array, alpha: Array, scale: Array, input_scale: Array, x_is_result: bool, x: Array) -> Array:
     below = x + alpha * scale if x_is_result else alpha * scale * jnp.exp(x * input_scale)
-    return grad * jnp.where(x <= 0, input_scale * below, scale)
+    return grad * jnp.where(x > 0, scale, input_scale * below)
 
 
 GELU_SLOPE = math.sqrt(2 / math.pi)
@@ -181,10 +196,10 @@ def glu(x: Array, dim: int) -> Array:
     return value * sigmoid(gate)
 
 
-@pointwise("glu_backward")
-def glu_backward(grad: Array, x: Array, dim: int) -> Array:
-    value, gate = jnp.split(x, 2, dim)
-    opened = sigmoid(gate)
+@lowering("glu_backward")
+def glu_backward(ctx: Context, grad: Array, x: Array, dim: int) -> Array:
+    value, gate = jnp.split(widen(x), 2, dim)
+    grad, opened = widen(grad), rounded(sigmoid(gate), x.dtype)
     return jnp.concatenate([grad * opened, sigmoid_backward(grad * value, opened)], dim)
 
 

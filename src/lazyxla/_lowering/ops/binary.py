@@ -7,18 +7,17 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, widen
-from lazyxla._lowering.ops.elementwise import operand, pointwise, rounded
+from lazyxla._lowering.ops.elementwise import operand, pointwise, quotient, rounded
 from lazyxla._lowering.ops.unary import exp2
 from lazyxla._lowering.registry import lowering
 
 FORMULAS: dict[str, Callable[..., Array]] = {
-    "_add_relu.Tensor _add_relu.Scalar": lambda x, y, alpha: jnp.maximum(x + alpha * y, 0),
     "add.Tensor add.Scalar": lambda x, y, alpha: x + alpha * y,
     "addcdiv": lambda x, y, z, value: x + value * y / z,
     "addcmul": lambda x, y, z, value: x + value * y * z,
     "atan2": jnp.arctan2,
     "copysign.Tensor copysign.Scalar": jnp.copysign,
-    "div.Tensor div.Scalar": jnp.true_divide,
+    "div.Tensor div.Scalar": quotient,
     "gcd": jnp.gcd,
     "hypot": jnp.hypot,
     "lcm": jnp.lcm,
@@ -95,8 +94,9 @@ def floor_divide(ctx: Context, x: Array, y: Array) -> Array:
     if not is_inexact(x.dtype):
         return lax.div(x, y) - borrow
     # Python's algorithm: `floor(x / y)` is one too large where the quotient rounds up to an integer.
-    quotient = jnp.round((x - rest) / y - borrow)
-    return jnp.where(y == 0, x / y, jnp.where(quotient == 0, jnp.copysign(quotient, x / y), quotient))
+    nearly = quotient(x - rest, y) - borrow
+    whole = jnp.floor(nearly) + (nearly - jnp.floor(nearly) > 0.5)
+    return jnp.where(y == 0, x / y, jnp.where(whole == 0, jnp.copysign(whole, x / y), whole))
 
 
 @lowering("div.Tensor_mode", "div.Scalar_mode")
@@ -105,12 +105,12 @@ def divide(ctx: Context, x: Array, y: Array, rounding_mode: str | None) -> Array
         return floor_divide(ctx, x, y)
     x, y = rounded(x, ctx.out.dtype), operand(y, ctx.out.dtype)
     if rounding_mode is None:
-        return x / y
+        return quotient(x, y)
     refuse_zero(ctx, y)
     if not is_inexact(x.dtype):
         return lax.div(*jnp.broadcast_arrays(x, y))
     # The CPU rounds a quotient of two tensors to their half type before it truncates.
-    return jnp.trunc(x / y if y.size == 1 else rounded(x / y, ctx.out.dtype))
+    return jnp.trunc(quotient(x, y) if y.size == 1 else rounded(quotient(x, y), ctx.out.dtype))
 
 
 # Powers

@@ -23,6 +23,15 @@ def operand(x: Array, dtype: DTypeLike) -> Array:
     return cast(x, opmath(dtype)) if jnp.ndim(x) == 0 else rounded(x, dtype)
 
 
+def quotient(x: Array, y: Array) -> Array:
+    """`x / y`, correctly rounded, for results that a program may go on to round.
+
+    XLA multiplies by the reciprocal of a broadcast divisor, so that 41 / 41 falls short of 1. It leaves alone a
+    divisor that depends on `x`.
+    """
+    return x / jnp.where(jnp.isnan(x), x, y)
+
+
 def in_double(formula: Callable[..., Array]) -> Callable[..., Array]:
     """Evaluates a formula that cancels in float64, and rounds to the dtype of its arrays."""
 

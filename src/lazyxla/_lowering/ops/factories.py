@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, opmath
-from lazyxla._lowering.ops.elementwise import rounded
+from lazyxla._lowering.ops.elementwise import quotient, rounded
 from lazyxla._lowering.registry import lowering
 
 # Sizes and tensor options are already reflected in `ctx.out`, so most of these take them as `*options`.
@@ -31,7 +31,7 @@ def ones(ctx: Context, *options: Any) -> Array:
 
 
 @lowering("full")
-@lowering("fill_.Scalar", "fill_.Tensor", "full_like", like=("self",))
+@lowering("fill.Scalar", "fill_.Scalar", "fill_.Tensor", "full_like", like=("self",))
 def full(ctx: Context, size_or_template: Any, value: Array, *options: Any) -> Array:
     return filled(ctx, value)
 
@@ -77,7 +77,7 @@ def evenly_spaced(start: Array, end: Array, steps: int) -> Array:
     """Counts from the nearer end, so that both ends are exact."""
     if steps == 1:
         return start[None]
-    step = (end - start) / (steps - 1)
+    step = quotient(end - start, cast(steps - 1, start.dtype))
     index = lax.iota(jnp.int64, steps)
     rising, falling = cast(index, start.dtype), cast(steps - 1 - index, start.dtype)
     return jnp.where(index < steps // 2, start + step * rising, end - step * falling)

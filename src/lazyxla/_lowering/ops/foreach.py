@@ -45,16 +45,10 @@ def for_each_unscaled(op: str, ctx: Context, tensors: list[Array], other: Any) -
     return for_each(op, ctx, tensors, other, jnp.asarray(1))
 
 
-def for_each_weighted(op: str, ctx: Context, x: list[Array], y: list[Array], z: list[Array], values: Array) -> Any:
-    return for_each(op, ctx, x, y, z, list(values))
-
-
 for overloads, op in PER_TENSOR.items():
     lowering(*(f"_foreach_{overload}" for overload in overloads.split()))(partial(for_each, op))
 for op in ("add", "sub"):
     lowering(f"_foreach_{op}.Scalar", f"_foreach_{op}.ScalarList")(partial(for_each_unscaled, f"{op}.Tensor"))
-for op in ("addcdiv", "addcmul"):
-    lowering(f"_foreach_{op}.Tensor")(partial(for_each_weighted, op))
 lowering("_foreach_pow.Scalar", specialized=("exponent",))(partial(for_each, "pow.Tensor_Scalar"))
 
 

@@ -205,7 +205,7 @@ def dropout(ctx: Context, x: Array, p: Array, train: bool | None) -> tuple[Array
     return masked_scale(x, cast(kept, x.dtype), cast(jnp.where(p == 1, 0, 1 / (1 - p)), x.dtype)), kept
 
 
-@draws("rrelu_with_noise", checked=("lower", "upper"))
+@draws("rrelu_with_noise", "rrelu_with_noise_", checked=("lower", "upper"))
 def rrelu(
     ctx: Context, x: Array, noise: Array, lower: Array, upper: Array, training: bool, generator: None
 ) -> tuple[Array, Array | None]:

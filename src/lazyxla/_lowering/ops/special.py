@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.scipy import special
 
@@ -60,9 +60,8 @@ def lgamma(x: Array) -> Array:
 
 
 @pointwise("mvlgamma")
-@in_double
 def mvlgamma(x: Array, order: int) -> Array:
-    return lgamma(x[..., None] - np.arange(order) / 2).sum(-1) + order * (order - 1) * math.log(math.pi) / 4
+    return lgamma(x[..., None] - lax.iota(x.dtype, order) / 2).sum(-1) + order * (order - 1) * math.log(math.pi) / 4
 
 
 @pointwise("digamma")
@@ -97,7 +96,7 @@ def zeta(s: Array, q: Array) -> Array:
     derivative = last * s / base
     for k, divisor in enumerate(EULER_MACLAURIN):
         total += derivative / divisor
-        derivative *= (s + 2 * k + 1) / base * (s + 2 * k + 2) / base
+        derivative = derivative * (s + 2 * k + 1) / base * (s + 2 * k + 2) / base
     total = jnp.where(pole, math.inf, jnp.where((q < 0) & (s != jnp.floor(s)), math.nan, total))
     return jnp.where(s == 1, math.inf, jnp.where(s < 1, math.nan, total))
 
@@ -116,20 +115,29 @@ def polygamma(order: int, x: Array) -> Array:
     return (factorial if order % 2 else -factorial) * zeta(jnp.full_like(x, order + 1), x)
 
 
-def incomplete_gamma(function: Callable[[Array, Array], Array], at_zero: int, a: Array, x: Array) -> Array:
+#: XLA's series take about `sqrt(a)` terms, so above this `a` an asymptotic form takes over.
+LARGE_SHAPE = 1e5
+
+
+def temme(upper: bool, a: Array, x: Array) -> Array:
+    """The first term of DLMF 8.12.3 and 8.12.4."""
+    excess = (x - a) / a
+    central = jnp.abs(excess) < 1e-3
+    near_eta = excess * (1 - excess / 3 + 7 * excess**2 / 36)
+    eta = jnp.where(central, near_eta, jnp.sign(excess) * jnp.sqrt(2 * (excess - jnp.log1p(excess))))
+    rest = jnp.where(central, eta / 12 - 1 / 3, 1 / excess - 1 / eta) * jnp.exp(-a * eta**2 / 2)
+    side = 1 if upper else -1
+    return lax.erfc(side * eta * jnp.sqrt(a / 2)) / 2 + side * rest / jnp.sqrt(2 * math.pi * a)
+
+
+@in_double
+def incomplete_gamma(upper: bool, a: Array, x: Array) -> Array:
     undefined = ~((a >= 0) & (x >= 0)) | ((a == 0) & (x == 0)) | (jnp.isinf(a) & jnp.isinf(x))
-    empty, complete = (x == 0) | jnp.isinf(a), (a == 0) | jnp.isinf(x)
-    a, x = (jnp.where(undefined | empty | complete, 1, value) for value in (a, x))
-    return jnp.where(undefined, math.nan, jnp.where(empty, at_zero, jnp.where(complete, 1 - at_zero, function(a, x))))
+    empty, complete, large = (x == 0) | jnp.isinf(a), (a == 0) | jnp.isinf(x), a > LARGE_SHAPE
+    tame = (jnp.where(undefined | empty | complete | large, 1, value) for value in (a, x))
+    value = jnp.where(large, temme(upper, a, x), (lax.igammac if upper else lax.igamma)(*tame))
+    return jnp.where(undefined, math.nan, jnp.where(empty, upper, jnp.where(complete, not upper, value)))
 
 
-@pointwise("igamma")
-@in_double
-def igamma(a: Array, x: Array) -> Array:
-    return incomplete_gamma(lax.igamma, 0, a, x)
-
-
-@pointwise("igammac")
-@in_double
-def igammac(a: Array, x: Array) -> Array:
-    return incomplete_gamma(lax.igammac, 1, a, x)
+pointwise("igamma")(partial(incomplete_gamma, False))
+pointwise("igammac")(partial(incomplete_gamma, True))

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, widen
-from lazyxla._lowering.ops.elementwise import pointwise
+from lazyxla._lowering.ops.elementwise import pointwise, quotient
 from lazyxla._lowering.registry import lowering
 
 
@@ -25,6 +25,15 @@ def logarithm(base: int, x: Array) -> Array:
 def exp2(x: Array) -> Array:
     # `jnp.exp2` goes through `exp`, and misses the powers of two.
     return jnp.exp(x * math.log(2)) if is_complex(x.dtype) else jnp.power(2, x)
+
+
+def hyperbolic(near_zero: Callable[[Array], Array], parity: int, x: Array) -> Array:
+    """XLA halves by adding to the exponent, which costs digits at large arguments."""
+    if is_complex(x.dtype):
+        return near_zero(x)
+    root = jnp.exp(jnp.abs(x) / 2)
+    far = root / 2 * root
+    return jnp.where(jnp.abs(x) < 4, near_zero(x), jnp.where(x < 0, parity, 1) * (far + parity / (4 * far)))
 
 
 def sign(x: Array) -> Array:
@@ -47,7 +56,7 @@ FORMULAS: dict[str, Callable[[Array], Array]] = {
     "bitwise_not": lax.bitwise_not,
     "ceil": jnp.ceil,
     "cos": lax.cos,
-    "cosh": lax.cosh,
+    "cosh": partial(hyperbolic, lax.cosh, 1),
     "deg2rad": jnp.deg2rad,
     "exp": lax.exp,
     "exp2": exp2,
@@ -67,7 +76,7 @@ FORMULAS: dict[str, Callable[[Array], Array]] = {
     "sign": sign,
     "sin": lax.sin,
     "sinc": sinc,
-    "sinh": lax.sinh,
+    "sinh": partial(hyperbolic, lax.sinh, -1),
     "sqrt": lax.sqrt,
     "tan": lax.tan,
     "tanh": lax.tanh,
@@ -95,7 +104,7 @@ def round_decimals(x: Array, decimals: int) -> Array:
     if decimals == 0:
         return jnp.round(x)
     scale = cast(10.0 ** abs(decimals), x.dtype)
-    return jnp.round(x * scale) / scale if decimals > 0 else jnp.round(x / scale) * scale
+    return quotient(jnp.round(x * scale), scale) if decimals > 0 else jnp.round(quotient(x, scale)) * scale
 
 
 @lowering("frexp.Tensor")
