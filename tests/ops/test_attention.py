@@ -1,0 +1,76 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import matches_cpu
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def heads(count, length):
+    return torch.randn(2, length, count, 4).transpose(1, 2).requires_grad_()
+
+
+@pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+def test_masks_and_grouped_heads(backend):
+    def attend(query, key, value, mask):
+        with sdpa_kernel(backend):
+            results = [
+                F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **options)
+                for options in ({"attn_mask": mask}, {"is_causal": True, "scale": 0.3})
+            ]
+        return results, results[0].stride(), torch.autograd.grad((results[0] * results[1]).sum(), (query, key, value))
+
+    mask = torch.tensor([[True, False, True, True, False], [False] * 5, [True] * 5])
+    matches_cpu(attend, heads(4, 3), heads(2, 5), heads(2, 5), mask)
+
+
+def test_takes_the_form_that_the_cpu_takes():
+    def forms(device):
+        x = torch.ones(2, 2, 4, 4, device=device, requires_grad=True)
+        calls = [(x, x, x, mask) for mask in (None, x, x.detach(), x.detach()[0], x.detach()[0, 0, :1])]
+        calls += [(x[0], x[0], x[0]), (x.mT, x, x), (x, x, x[..., :2]), (x, x[:1], x[:1]), (x, x[:, :1], x[:, :1])]
+        calls += [(x[:, :, :0], x, x), (x, x, x, None, 0.5)]
+        return ["Flash" in F.scaled_dot_product_attention(*call).grad_fn.name() for call in calls]
+
+    assert forms("xla") == forms("cpu")
+
+
+def test_no_enabled_form_raises():
+    x = torch.ones(2, 4, 4, device="xla")
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), pytest.raises(RuntimeError, match="No available kernel"):
+        F.scaled_dot_product_attention(x, x, x)
+
+
+PADDING = torch.tensor([[False, False, False], [False, False, True]])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_fused_inference_paths(options):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options).eval()
+
+    def infer(x, padding):
+        layer.to(x.device)
+        future = torch.ones(3, 3, dtype=torch.bool, device=x.device).triu(1)
+        attended = layer.self_attn(x, x, x, padding), layer.self_attn(x, x, x, average_attn_weights=False)
+        return layer(x), layer(x, future, padding), layer(x, None, padding), attended
+
+    matches_cpu(infer, torch.randn(2, 3, 8), PADDING)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "positions",
+    [
+        ~PADDING,
+        pytest.param(PADDING, marks=pytest.mark.xfail(reason="the CPU's nested tensor leaves zeros in the padding")),
+    ],
+)
+def test_encoder_with_padding(positions):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+
+    def infer(x, padding, positions):
+        return encoder.to(x.device)(x, src_key_padding_mask=padding) * positions[..., None]
+
+    matches_cpu(infer, torch.randn(2, 3, 8), PADDING, positions)

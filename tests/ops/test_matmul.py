@@ -1,0 +1,42 @@
+import torch
+import torch.nn.functional as F
+from harness import late_compiles, matches_cpu
+
+
+def test_zero_beta_ignores_nan():
+    def products(x, a):
+        return [
+            torch.addmm(x, a[0], a[1], beta=0),
+            torch.baddbmm(x, a, a, beta=0.0),
+            torch.addbmm(x, a, a, beta=0),
+            torch.addmv(x[0], a[0], a[1, 0], beta=0),
+            torch.addr(x, a[0, 0], a[0, 1], beta=0),
+        ]
+
+    matches_cpu(products, torch.full((3, 3), torch.nan), torch.randn(2, 3, 3))
+
+
+def test_narrow_floats_accumulate_in_float32():
+    ones = torch.ones(2, 1000, dtype=torch.bfloat16)
+    matches_cpu(lambda x: (x @ x.T, x @ x[0], x[0] @ x[1]), ones, rtol=0, atol=0)
+
+
+def test_exact_dtypes_and_empty_contraction():
+    def products(large, small, empty):
+        flags = small > 100
+        return large @ large, small @ small, torch.addr(flags, flags[0], flags[1]), empty @ empty.T
+
+    small = torch.randint(256, (3, 3), dtype=torch.uint8)
+    matches_cpu(products, torch.randint(2**30, (3, 3)), small, torch.ones(2, 0))
+
+
+def test_bilinear_gradients():
+    def gradients(*operands):
+        return torch.autograd.grad(F.bilinear(*operands).square().sum(), operands)
+
+    matches_cpu(gradients, *(torch.randn(shape, requires_grad=True) for shape in [(5, 2), (5, 3), (4, 2, 3)]))
+
+
+def test_changing_factors_stop_compiling():
+    x = torch.randn(2, 2, device="xla")
+    assert late_compiles(lambda step: torch.addmm(x, x, x, beta=step / 2, alpha=step / 3).cpu(), warm_up=4) == 0

@@ -1,0 +1,15 @@
+import torch
+from harness import matches_cpu
+
+
+def test_rows_that_are_not_finite():
+    x = torch.randn(4, 7000)
+    x[0, 17], x[1], x[2, 5], x[3, ::2] = torch.nan, -torch.inf, torch.inf, -torch.inf
+    matches_cpu(lambda x: (x.softmax(1), x.log_softmax(1), torch.ops.aten._safe_softmax(x, 1)), x)
+
+
+def test_scalar():
+    def with_gradient(x):
+        return x.softmax(0), torch.autograd.grad(x.log_softmax(-1) + x.softmax(0), x)
+
+    matches_cpu(with_gradient, torch.tensor(3.0, requires_grad=True))
