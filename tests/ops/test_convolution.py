@@ -18,6 +18,7 @@ CASES = {
     "empty batch": ((0, 4, 5), (3, 4, 2), {}),
     "transposed": ((2, 4, 3, 4), (4, 2, 4, 3), {"stride": 2, "padding": 1, "output_padding": (1, 0), "groups": 2}),
     "transposed and dilated": ((2, 2, 4), (2, 4, 3), {"dilation": 3, "output_padding": 2}),
+    "transposed to one channel": ((1, 2, 4, 3), (2, 1, 3, 4), {"stride": 2, "padding": 1, "output_padding": 1}),
 }
 
 
@@ -51,7 +52,7 @@ def test_second_derivatives(case):
     check(case, torch.float64, order=2)
 
 
-@pytest.mark.parametrize("case", ["dense", "grouped"])
+@pytest.mark.parametrize("case", ["dense", "grouped", "transposed", "transposed to one channel"])
 def test_integers(case):
     check(case, torch.int64, order=0)
 

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from lazyxla._lowering.dtypes import is_inexact
+
 Ints = Sequence[int]
 Edges = Sequence[tuple[int, int]]
 
@@ -94,12 +96,15 @@ class MatrixCorrelation(Correlation):
 
     def input(self, y: Array, kernel: Array, space: Ints) -> Array:
         """Inputs a stride apart meet the same taps, so each such phase is a plain convolution of the output."""
-        dilated = any(stride > 1 and dilation > 1 for stride, dilation in zip(self.stride, self.dilation))
-        narrow = kernel.shape[-2] * self.groups < _MIN_DEPTH
-        if dilated or narrow or math.prod(self.stride) > _MAX_PHASES:
-            return super().input(y, kernel, space)
         swapped = kernel.reshape(*kernel.shape[:-1], self.groups, -1).swapaxes(-1, -3)
         swapped = swapped.reshape(*self.taps, -1, self.groups * kernel.shape[-2])
+        dilated = any(stride > 1 and dilation > 1 for stride, dilation in zip(self.stride, self.dilation))
+        if dilated or swapped.shape[-1] < _MIN_DEPTH or math.prod(self.stride) > _MAX_PHASES:
+            if is_inexact(y.dtype):
+                return super().input(y, kernel, space)
+            # JAX does not transpose integer functions. With the zeros written out there is a single phase.
+            spread = lax.pad(y, y.dtype.type(0), [(0, 0, stride - 1) for stride in (1, *self.stride, 1)])
+            return replace(self, stride=[1] * len(space))._phase(spread, swapped, [0] * len(space), space)
         steps = [-(-size // stride) for size, stride in zip(space, self.stride)]
 
         def interleaved(phase: tuple[int, ...]) -> Array:
