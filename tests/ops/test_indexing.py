@@ -169,6 +169,18 @@ def test_sizes_given_in_advance_stay_on_the_device():
     matches_cpu(expand, torch.tensor([0, 2, 0, 3, 0]))
 
 
+def test_calls_too_large_to_infer_on_the_cpu(monkeypatch):
+    def gather(x, lengths, offsets):
+        return (
+            torch.repeat_interleave(lengths, output_size=3),
+            torch.segment_reduce(x, "max", lengths=lengths),
+            F.embedding_bag(offsets % 3, x, offsets, mode="mean", include_last_offset=True),
+        )
+
+    monkeypatch.setattr("lazyxla._device.inference.MAX_ELEMENTS_TO_RUN", 0)
+    matches_cpu(gather, numbered(3, 7), torch.tensor([1, 2]), torch.tensor([0, 1, 3]))
+
+
 def test_padding_that_also_crops():
     def pad(x):
         padded = [F.pad(x, (-2, 3, 1, -1), mode) for mode in ("constant", "reflect", "replicate")]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import matches_cpu
+from harness import counting, matches_cpu
 
 NAN, INF = float("nan"), float("inf")
 EXACT = {"rtol": 0, "atol": 0}
@@ -19,6 +19,17 @@ def test_long_extremes_keep_nan(dtype):
 def test_ties_give_the_cpus_positions(dtype):
     x = torch.tensor([[0, 1, 1, 0, 1], [0, 0, 0, 0, 0]]).to(dtype)
     matches_cpu(lambda x: (*x.max(1), *x.min(0, keepdim=True), *x.cummax(1), *x.cummin(1)), x)
+
+
+@pytest.mark.parametrize("values", [[3, -INF, 3, -INF, 0], [1, NAN, 2, NAN, 2]])
+def test_ties_share_the_gradient_of_max_without_a_read(values):
+    def gradients(x):
+        with counting() as cost:
+            results = [(y, torch.autograd.grad(y, x)) for y in (x.max(), x.min())]
+        assert cost.executions == 0
+        return results
+
+    matches_cpu(gradients, torch.tensor(values, requires_grad=True))
 
 
 def test_mean_of_ones_is_exactly_one():

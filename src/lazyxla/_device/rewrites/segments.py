@@ -30,7 +30,15 @@ def _segment_reduce_unchecked(data: Tensor, reduce: str, **options: Any) -> Tens
     return aten.segment_reduce(data, reduce, **options | {"unsafe": True})
 
 
+def _segment_reduce_shape(data: Tensor, reduce: str, **options: Any) -> Tensor:
+    offsets = options.get("offsets")
+    segments = options["lengths"].shape if offsets is None else offsets[..., 1:].shape
+    return data.new_empty(*segments, *data.shape[len(segments) :])
+
+
+_library.impl("repeat_interleave", Tensor.new_empty, "Meta")
 _library.impl("repeat_interleave", _repeat_interleave_unchecked, "CPU")
+_library.impl("segment_reduce", _segment_reduce_shape, "Meta")
 _library.impl("segment_reduce", _segment_reduce_unchecked, "CPU")
 
 

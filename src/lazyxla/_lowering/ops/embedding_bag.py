@@ -1,9 +1,10 @@
 """Sums, means and maxima over bags of a table's rows."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lazyxla._lowering.axes import positions
+from lazyxla._lowering.axes import pad_axis, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.ops.segments import segment_ids
@@ -60,13 +61,18 @@ def embedding_bag(
     if mode == MAX:
         result, winners = _bag_maxima(rows, indices, bags, sizes)
     else:
-        result, winners = combine(jnp.zeros(ctx.out.shape, rows.dtype), (bags,), rows, "sum"), sizes
+        result = combine(jnp.zeros(ctx.out.shape, rows.dtype), (bags,), rows, "sum")
     if mode == MEAN:
         result /= jnp.maximum(sizes, 1).astype(result.dtype)[:, None]
     if mode == SUM:
         # The CPU leaves out what a sum's gradient can do without.
         return result, owners[: ctx.outs[1].size], jnp.asarray(0), jnp.asarray(0)
-    return result, owners, sizes, winners
+
+    def sizes_as(out: jax.ShapeDtypeStruct) -> Array:
+        """PyTorch sometimes adds an entry for the closing offset."""
+        return pad_axis(sizes, 0, 0, out.size - count)
+
+    return result, owners, sizes_as(ctx.outs[2]), winners if mode == MAX else sizes_as(ctx.outs[3])
 
 
 @lowering("_embedding_bag_dense_backward")

@@ -49,7 +49,7 @@ def searchsorted(
 
 @lowering("bucketize.Tensor", "bucketize.Scalar")
 def bucketize(ctx: Context, values: Array, boundaries: Array, out_int32: bool, right: bool) -> Array:
-    return bisect(*_promoted(boundaries, values), right)
+    return searchsorted(ctx, boundaries, values, out_int32, right, None, None)
 
 
 @lowering("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
