@@ -86,10 +86,10 @@ def _with_dynamic_rows(first: Any) -> Any:
         raise Skip
     if first.is_cpu:
         return first.detach().contiguous().requires_grad_(first.requires_grad)
-    rows = lazyxla.bounded(first.detach().cpu(), 0, len(first) + 3)
+    rows, ones = lazyxla.bounded([first.detach().cpu(), torch.ones(first.shape, dtype=first.dtype)], 0, len(first) + 3)
     if rows.is_floating_point() or rows.is_complex():
         # Padding is zero, so this leaves 0 / 0 there and the values elsewhere.
-        rows = rows / lazyxla.bounded(torch.ones(first.shape, dtype=first.dtype), 0, len(first) + 3, like=rows)
+        rows = rows / ones
     return rows.requires_grad_(first.requires_grad)
 
 

@@ -1,9 +1,10 @@
 """PyTorch on the XLA compiler. Importing this package registers the lazy `xla` device."""
 
 from lazyxla import metrics
-from lazyxla._api import compile, device, fork_rng, get_rng_state, manual_seed, save, set_rng_state, to_cpu, to_device
+from lazyxla._api import compile, device, fork_rng, get_rng_state, manual_seed, save, set_rng_state, step, to_cpu, to_device
 from lazyxla._device import registration as _registration  # noqa: F401
-from lazyxla._device.steps import after_step, step, sync, wait
+from lazyxla._device.steps import after_step, sync, wait
+from lazyxla._dynamic.sources import bounded, dynamic_shapes
 from lazyxla._errors import CompileError, LoweringWarning
 from lazyxla._version import __version__
 
@@ -12,8 +13,10 @@ __all__ = [
     "LoweringWarning",
     "__version__",
     "after_step",
+    "bounded",
     "compile",
     "device",
+    "dynamic_shapes",
     "fork_rng",
     "get_rng_state",
     "manual_seed",

@@ -1,15 +1,15 @@
 """The public functions that a single-process program uses, beside those of `_device.steps`."""
 
 import contextlib
-import copy
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from lazyxla._containers import map_tensors
 from lazyxla._device import host, indices, rng, steps, storage
 from lazyxla._runtime import platform
 
@@ -21,9 +21,29 @@ def device(index: int | None = None) -> torch.device:
     return torch.device("xla", 0)
 
 
-def compile(function: Callable[..., Any] | None = None) -> Any:
-    """Makes each call of `function` one step. Its Python runs on every call. With no function, this is `step()`."""
-    return steps.step() if function is None else steps.step()(function)
+def compile(
+    function: Callable[..., Any] | None = None,
+    *,
+    full_graph: bool = False,
+    name: str | None = None,
+    max_different_graphs: int | None = None,
+) -> Any:
+    """Makes each call of `function` one step. Its Python runs on every call.
+
+    With no function, the result is a context manager and a decorator.
+
+    Args:
+        full_graph: raise if anything inside, such as a read or a fallback, would split the step.
+        name: what errors call the region.
+        max_different_graphs: raise if the region records more graphs than this.
+    """
+    region = steps.Region(full_graph, name or getattr(function, "__name__", None), max_different_graphs)
+    return region if function is None else region(function)
+
+
+def step() -> steps.Region:
+    """A context manager and a decorator that makes its code one step, however many optimizers step in it."""
+    return steps.Region()
 
 
 def manual_seed(seed: int) -> None:
@@ -54,9 +74,9 @@ def fork_rng() -> Iterator[None]:
 def to_cpu(data: Any) -> Any:
     """`data` with a CPU copy of each device tensor in its containers. Runs at most one program."""
     found: list[torch.Tensor] = []
-    _map_tensors(data, found.append)
+    map_tensors(data, found.append)
     host.compute(filter(storage.is_xla, found))
-    return _map_tensors(data, _cpu_copy)
+    return map_tensors(data, _cpu_copy)
 
 
 def _cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -67,38 +87,7 @@ def _cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def to_device(data: Any) -> Any:
     """`data` with each tensor in its containers moved to the device."""
-    return _map_tensors(data, lambda tensor: tensor.to("xla"))
-
-
-def _map_tensors(data: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    done: dict[int, Any] = {}
-
-    def visit(item: Any) -> Any:
-        if id(item) not in done:
-            done[id(item)] = (item, rebuild(item))
-        return done[id(item)][1]
-
-    def rebuild(item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            return function(item)
-        if isinstance(item, tuple):
-            return type(item)(*map(visit, item)) if hasattr(item, "_fields") else type(item)(map(visit, item))
-        if isinstance(item, list | set):
-            return type(item)(map(visit, item))
-        if isinstance(item, Mapping) and hasattr(item, "__setitem__"):
-            # A copy keeps the type, and attributes such as a state dict's `_metadata`.
-            mapping: Any = copy.copy(item)
-            for key, value in item.items():
-                mapping[key] = visit(value)
-            return mapping
-        if hasattr(item, "__dataclass_fields__") and not isinstance(item, type):
-            record = copy.copy(item)
-            for name in item.__dataclass_fields__:
-                object.__setattr__(record, name, visit(getattr(item, name)))
-            return record
-        return item
-
-    return visit(data)
+    return map_tensors(data, lambda tensor: tensor.to("xla"))
 
 
 def save(data: Any, file: str | os.PathLike[str] | IO[bytes]) -> None:

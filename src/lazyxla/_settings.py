@@ -52,6 +52,12 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 device_type = Setting("PJRT_DEVICE", "CPU", _one_of("CPU", "CUDA", "TPU"), "The platform that runs the programs.")
 cache_size = Setting("XLA_COMPILATION_CACHE_SIZE", 2048, _positive, "How many compiled programs are kept in memory.")
 sync_wait = Setting("XLA_SYNC_WAIT", False, _flag, "Whether every `sync()` waits for its program to finish.")
+experimental: Setting[frozenset[str]] = Setting(
+    "XLA_EXPERIMENTAL",
+    frozenset(),
+    lambda text: frozenset(name.strip() for name in text.split(":")),
+    "Which of `nonzero`, `masked_select` and `masked_scatter`, joined by colons, give bounded dynamic sizes.",
+)
 max_pending_ops = Setting(
     "LAZYXLA_MAX_PENDING_OPS", 2000, _positive, "How many ops a loop without `sync()` records before they run."
 )

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload as OpOverload
+from torch.fx.experimental.sym_node import SymNode as SymNode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
@@ -71,9 +72,21 @@ def kernel_at(op: OpOverload, key: str) -> Callable[..., Any]:
     return functools.partial(op._handle.redispatch_boxed, _C.DispatchKeySet(getattr(_C.DispatchKey, key)))
 
 
+def all_op_names() -> list[str]:
+    return _C._dispatch_get_all_op_names()
+
+
+EXPLICIT_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+
+
+def registered_kernel(op: OpOverload, key: str) -> Callable[..., Any]:
+    """The kernel that PyTorch registered for `op` under this key, which may be an alias such as "Autograd"."""
+    return functools.partial(op._op_dk, getattr(_C.DispatchKey, key))
+
+
 def composite_kernel(op: OpOverload) -> Callable[..., Any]:
     """PyTorch's own C++ decomposition of a CompositeImplicit op."""
-    return functools.partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+    return registered_kernel(op, "CompositeImplicitAutograd")
 
 
 @contextlib.contextmanager
@@ -143,10 +156,29 @@ def rebuild_recipe(tensor: torch.Tensor) -> tuple[Any, ...]:
     return torch._utils._rebuild_tensor_v2, (tensor._typed_storage(), *geometry, hooks, *extra)
 
 
+def is_symbolic(tensor: torch.Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
+
+
+#: `set_` with SymInts, which checks nothing and may grow the storage's nominal size.
+set_symbolic_storage = kernel_at(_aten.set_.source_Storage_storage_offset, "Meta")
+
+
+def running_backward() -> str:
+    """The name of the autograd node that this thread is running, such as "SumBackward0", or ""."""
+    node = _C._current_autograd_node()
+    return node.name() if node else ""
+
+
+def replay_views_in_backward() -> None:
+    _C._set_view_replay_enabled(True)
+
+
 #: The private callables that `_device.patches` wraps, as the places that hold each.
 RUN_BACKWARD = [(torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward")]
 REDUCE_TENSOR = [(torch.Tensor, "_reduce_ex_internal")]
 WRITE_STORAGE = [(torch.UntypedStorage, "_write_file")]
+VERIFY_BATCH_SIZE = (torch.nn.functional, "_verify_batch_size")
 READ_STORAGE = [(torch.UntypedStorage, "_set_from_file")]
 
 

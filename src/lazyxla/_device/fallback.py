@@ -5,13 +5,21 @@ from typing import Any
 import torch
 
 from lazyxla import _torch_private
-from lazyxla._device import host, indices, memory, rng, schemas, storage
-from lazyxla._device.layout import layout_of
+from lazyxla._device import host, indices, kernels, memory, rng, schemas, storage
+from lazyxla._device.layout import Symbolic, layout_of
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph.node import flatten
 from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._runtime import transfer
 from lazyxla._torch_private import OpOverload, tree_map_only
+
+
+def kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return run_on_cpu(op, *args, **kwargs)
+    except Symbolic:
+        pass
+    return kernels.on_symbolic(op, args, kwargs)
 
 
 def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:

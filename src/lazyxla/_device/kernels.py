@@ -17,6 +17,8 @@ DEVICE_KEY, AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
 #: The kernel of each op at the device's key.
 REGISTERED: dict[str, Callable[..., Any]] = {}
 
+replaceable: dict[tuple[str, str], Callable[..., Any]] = {}
+
 _libraries: dict[str, torch.library.Library] = {}
 
 #: Takes over a call in which a kernel met a dynamic size. Such sizes exist only once this has been set.
@@ -36,6 +38,14 @@ def register(name: str, function: Callable[..., Any], key: str = DEVICE_KEY) -> 
         REGISTERED[name] = function
 
 
+def register_replaceable(name: str, function: Callable[..., Any], key: str = DEVICE_KEY) -> None:
+    """Registers a kernel that a later call may replace, which the dispatcher itself would warn about."""
+    slot = (qualify(name), key)
+    if slot not in replaceable:
+        register(name, lambda *args, **kwargs: replaceable[slot](*args, **kwargs), key)
+    replaceable[slot] = function
+
+
 def decomposition(*names: str) -> Callable[[Function], Function]:
     """Makes a function the device's kernel for these overloads. It runs below autograd, on every call."""
 
@@ -52,8 +62,8 @@ def composite(*names: str) -> Callable[[Function], Function]:
 
     def add(function: Function) -> Function:
         for name in names:
-            register(name, function, AUTOGRAD_KEY)
-            register(name, function)
+            register_replaceable(name, function, AUTOGRAD_KEY)
+            register_replaceable(name, function)
         return function
 
     return add

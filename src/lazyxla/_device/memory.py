@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._device import host, indices, inference, storage
-from lazyxla._device.kernels import AUTOGRAD_KEY, DEVICE_KEY, decomposition, register
+from lazyxla._device.kernels import AUTOGRAD_KEY, DEVICE_KEY, decomposition, register, register_replaceable
 from lazyxla._device.layout import TABLE_LIMIT, Layout, Symbolic, contiguous, layout_of, like
 from lazyxla._diagnostics.registry import counters
 from lazyxla._runtime import platform, transfer
@@ -18,10 +18,10 @@ from lazyxla._runtime import platform, transfer
 METADATA_OPS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
 
 for _name in METADATA_OPS:
-    register(_name, _torch_private.kernel_at(_torch_private.find_op(f"aten::{_name}"), "CPU"))
+    register_replaceable(_name, _torch_private.kernel_at(_torch_private.find_op(f"aten::{_name}"), "CPU"))
 
 
-def _check_placement(layout: torch.layout | None, device: torch.device | None) -> None:
+def check_placement(layout: torch.layout | None, device: torch.device | None) -> None:
     platform.name()
     indices.check(device)
     if layout not in (None, torch.strided):
@@ -55,7 +55,7 @@ def empty(
     pin_memory: bool | None = None,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    _check_placement(layout, device)
+    check_placement(layout, device)
     if pin_memory:
         raise RuntimeError("Only dense CPU tensors can be pinned")
     return storage.new_tensor(new_layout(size, stride, dtype, memory_format), None)
@@ -77,7 +77,7 @@ def to_copy(
         if device.type == "meta":
             return torch.empty_like(source, dtype=dtype, device=device, memory_format=memory_format)
         return host.download(source).to(device, dtype, memory_format=memory_format or torch.preserve_format)
-    _check_placement(layout, device)
+    check_placement(layout, device)
     if not storage.is_xla(source):
         host.refuse_unless_strided(source)
         return host.upload(source, like(layout_of(source), dtype or source.dtype, memory_format))
@@ -143,6 +143,8 @@ def restride(tensor: Tensor, layout: Layout, memory: Any = None, offset: int | N
     """Gives the tensor this layout on `memory` or on its own storage, which grows if it must."""
     memory = tensor.untyped_storage() if memory is None else memory
     offset = tensor.storage_offset() if offset is None else offset
+    if _torch_private.is_symbolic(tensor):
+        raise Symbolic
     if memory.device.type != "xla":
         raise RuntimeError(f'Attempted to set the storage of an xla tensor to a storage on device "{memory.device}".')
     if offset < 0:

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
 from lazyxla._device import guard, indices, kernels, module, storage
+from lazyxla._device.layout import Layout
 from lazyxla._runtime import platform, size_limit
 
 Places = Sequence[tuple[Any, str]]
@@ -31,6 +32,28 @@ def apply() -> None:
     torch.serialization.register_package(19, lambda memory: None, _restore_storage)
     # There is no pinned memory, and no need of it: transfers copy.
     kernels.register("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+
+
+def apply_for_dynamic_shapes(verify_batch_size: Callable[..., None]) -> None:
+    """The patches that only dynamic sizes need."""
+    for owner, name, replacement in [
+        (*_torch_private.VERIFY_BATCH_SIZE, verify_batch_size),
+        (torch.nn.functional, "scaled_dot_product_attention", _attention),
+        (Tensor, "tolist", _to_list),
+    ]:
+        setattr(owner, name, _bind(replacement, getattr(owner, name)))
+
+
+def _to_list(original: Callable[..., Any], tensor: Tensor) -> Any:
+    """The binding asks for a fixed `numel` before it copies to the CPU."""
+    return original(tensor.detach().cpu() if _torch_private.is_symbolic(tensor) and _is_ours(tensor) else tensor)
+
+
+def _attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Transformers passes a comparison of sizes as `is_causal`, and the binding takes only a bool."""
+    if isinstance(kwargs.get("is_causal"), torch.SymBool):
+        kwargs["is_causal"] = bool(kwargs["is_causal"])
+    return original(*args, **kwargs)
 
 
 def _bind(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,12 +88,18 @@ def _is_ours(tensor: Tensor) -> bool:
     return storage.is_xla(tensor) and not _torch_private.has_python_dispatch(tensor)
 
 
+def _is_padded(tensor: Tensor) -> bool:
+    return _torch_private.is_symbolic(tensor) or not isinstance(storage.contents(tensor)[1], Layout)
+
+
 @_patch(*_torch_private.REDUCE_TENSOR)
 def _reduce(original: Callable[..., Any], tensor: Tensor, protocol: int) -> Any:
     """PyTorch takes xla tensors to have no storage, so `torch.save` and `copy.copy` would lose their aliasing."""
     if not _is_ours(tensor):
         return original(tensor, protocol)
     torch.utils.hooks.warn_if_has_hooks(tensor)
+    if _is_padded(tensor):
+        tensor = tensor.detach().cpu().to(tensor.device).requires_grad_(tensor.requires_grad)
     return _torch_private.rebuild_recipe(tensor)
 
 
@@ -79,7 +108,7 @@ def _deepcopy(original: Callable[..., Any], tensor: Tensor, memo: dict[Any, Any]
     """For the same reason, copies of tensors that share a storage would not share one."""
     is_new = id(tensor) not in memo
     result = original(tensor, memo)
-    if is_new and _is_ours(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+    if is_new and _is_ours(tensor) and not (tensor.is_conj() or tensor.is_neg() or _is_padded(tensor)):
         memory = copy.deepcopy(tensor.untyped_storage(), memo)
         with torch.no_grad():
             result.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -2,14 +2,11 @@
 
 import importlib
 import pkgutil
-from typing import Any
 
 from lazyxla import _lowering, _torch_private
 from lazyxla._device import fallback, guard, kernels, module, patches, rewrites, schemas, steps
-from lazyxla._device.layout import Symbolic
 from lazyxla._device.recorder import recording_kernel
 from lazyxla._lowering.registry import LOWERINGS
-from lazyxla._torch_private import OpOverload
 
 # C++ keeps only pointers to them.
 _guard, _hooks = guard.Guard(), guard.Hooks()
@@ -27,20 +24,12 @@ def register_lowering(name: str) -> None:
             kernels.register(form, recording_kernel(form, name))
 
 
-def _fall_back(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return fallback.run_on_cpu(op, *args, **kwargs)
-    except Symbolic:
-        pass
-    return kernels.on_symbolic(op, args, kwargs)
-
-
 def _register() -> None:
     taken = _torch_private.backend_name()
     if taken != "privateuseone":
         raise ImportError(f"lazyxla needs PyTorch's one slot for an outside device, but {taken!r} has taken it")
     _torch_private.register_backend("xla", module, _hooks, _guard)
-    kernels.library("_").fallback(_fall_back, kernels.DEVICE_KEY)
+    kernels.library("_").fallback(fallback.kernel, kernels.DEVICE_KEY)
     _lowering.load()
     for family in pkgutil.iter_modules(rewrites.__path__):
         importlib.import_module(f"{rewrites.__name__}.{family.name}")

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from lazyxla import _settings
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph import tape
+from lazyxla._graph.cut import Cut
 from lazyxla._runtime import executor, size_limit
+from lazyxla._runtime.run import Run
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        #: How many `step` regions are open.
-        self.depth = 0
+        self.regions: list[Region] = []
         self.closures: list[tuple[Callable[[], Any], bool]] = []
 
 
@@ -34,9 +35,13 @@ def sync(wait: bool = False) -> None:
     _end_step(wait)
 
 
-def _end_step(wait: bool = False) -> None:
+def _launch_step() -> Run | None:
     size_limit.note_step()
-    run = None if tape.is_empty() else executor.run_all()
+    return None if tape.is_empty() else executor.run_all()
+
+
+def _end_step(wait: bool = False) -> None:
+    run = _launch_step()
     if wait or _settings.sync_wait.get():
         executor.wait()
         if run and run.failure:
@@ -72,22 +77,45 @@ def after_step(closure: Callable[..., Any], args: tuple[Any, ...] = (), run_asyn
     _thread.closures.append((lambda: closure(*args), run_async))
 
 
-@contextlib.contextmanager
-def step() -> Iterator[None]:
-    """Makes the enclosed code one step, even if it holds several optimizer steps. Also a decorator."""
-    if _thread.depth == 0:
-        _end_step()
-    _thread.depth += 1
-    try:
-        yield
-    finally:
-        _thread.depth -= 1
-    if _thread.depth == 0:
-        sync()
+class Region(contextlib.ContextDecorator):
+    """Code that is one step. What was pending before it runs first, so that its graph is the same each time."""
+
+    def __init__(self, full_graph: bool = False, name: str | None = None, max_graphs: int | None = None) -> None:
+        if max_graphs is not None and max_graphs < 1:
+            raise ValueError(f"max_different_graphs must be at least 1, but got {max_graphs}")
+        self._full_graph, self._max_graphs = full_graph, max_graphs
+        self._label = f"the compiled region {name!r}" if name else "the compiled region"
+        self._graphs: set[Any] = set()
+
+    def __enter__(self) -> None:
+        if not _thread.regions:
+            _launch_step()
+        _thread.regions.append(self)
+        if self._full_graph:
+            executor.thread.objections.append(f"{self._label} has full_graph=True")
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        _thread.regions.pop()
+        if self._full_graph:
+            executor.thread.objections.pop()
+        if kind is None and self._max_graphs is not None:
+            self._count_graph(self._max_graphs)
+        if kind is None and not _thread.regions:
+            sync()
+
+    def _count_graph(self, limit: int) -> None:
+        with executor.lock:
+            key = Cut(tape.pending()).key
+        if key not in self._graphs and len(self._graphs) == limit:
+            raise RuntimeError(
+                f"Maximum number of different graphs allowed per function exceeded: {self._label} has "
+                f"max_different_graphs={limit}. A shape, a dtype or a branch has changed."
+            )
+        self._graphs.add(key)
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or _thread.depth or (tape.is_empty() and not _thread.closures):
+    if torch.compiler.is_compiling() or _thread.regions or (tape.is_empty() and not _thread.closures):
         return
     # The stack shows an outer optimizer's step. A count kept by hooks would be wrong after an exception.
     wrapper = sys._getframe(1)

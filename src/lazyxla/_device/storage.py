@@ -13,7 +13,7 @@ import torch
 from lazyxla import _torch_private
 from lazyxla._device import scalars
 from lazyxla._device.layout import LAYOUTS, TABLE_LIMIT, Layout, Symbolic, contiguous, layout_of
-from lazyxla._graph.node import Node, Op, Spec, intern
+from lazyxla._graph.node import Node, Op, Spec, intern, map_entries
 from lazyxla._graph.tape import record
 from lazyxla._graph.window import find_window
 from lazyxla._torch_private import claim_bytes, create_empty_tensor
@@ -144,6 +144,10 @@ def resize(storage: Any, nbytes: int) -> None:
         storage._xla = (None, contiguous((nbytes // dtype.itemsize,), dtype))
     else:
         storage._xla = reinterpret(node, base, dtype, nbytes)
+    set_nbytes(storage, nbytes)
+
+
+def set_nbytes(storage: Any, nbytes: int) -> None:
     _torch_private.release_bytes(storage, DEVICE)
     claim_bytes(storage, DEVICE, nbytes)
 
@@ -168,9 +172,10 @@ def wrong_device(tensor: torch.Tensor) -> RuntimeError:
 
 
 @functools.lru_cache(TABLE_LIMIT)
-def engine_op(name: str, args: tuple[Any, ...], result: Op) -> Op:
+def engine_op(name: str, args: tuple[Any, ...], result: Op | None) -> Op:
     """One of the engine's own ops. Data ops give the types of its inputs and of its result."""
-    return intern(name, tuple(arg.spec if isinstance(arg, Op) else arg for arg in args), (result.spec,))
+    template = map_entries(lambda arg: arg.spec if isinstance(arg, Op) else arg, args)
+    return intern(name, template, (result.spec,) if result else ())
 
 
 @functools.lru_cache(TABLE_LIMIT)

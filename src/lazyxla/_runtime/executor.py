@@ -16,9 +16,21 @@ from lazyxla._runtime.run import Failure, Run, failure_of, spread
 #: Held while the graph is cut and launched. Recording does not need it.
 lock = threading.RLock()
 
+#: Called before each cut, to let go of nodes that should not count as held.
+before_cut: list[Callable[[], None]] = []
+
 _in_flight: deque[Run] = deque()
 #: The value of a node that has run but has no array: it failed, or no one holds it.
 _GONE = object()
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        #: Why no program may be launched now.
+        self.objections: list[str] = []
+
+
+thread = _ThreadState()
 
 
 def run_all() -> Run | None:
@@ -53,6 +65,8 @@ def _finish_oldest() -> None:
 
 def _run(select: Callable[[], list[Node]]) -> Run | None:
     with lock:
+        for release in before_cut:
+            release()
         cut = Cut(select())
         if Run.any_failed and (failure := _abandon_dependents_of_failures(cut)):
             del cut
@@ -60,6 +74,8 @@ def _run(select: Callable[[], list[Node]]) -> Run | None:
             raise failure.exception()
         if not cut.nodes:
             return None
+        if thread.objections:
+            raise RuntimeError(f"A read, a fallback or a sync would split the step, but {thread.objections[-1]}")
         run = _launch(cut)
         del cut
         if run.failure:

@@ -65,8 +65,9 @@ class _Watch:
     def cut(self) -> None:
         self.periods.observe(tape.history)
         self.restart()
-        counters["SizeLimitCut"] += 1
-        executor.run_all()
+        if not executor.thread.objections:
+            counters["SizeLimitCut"] += 1
+            executor.run_all()
 
 
 _watch = _Watch()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lazyxla._device.kernels import AUTOGRAD_KEY, register
+from lazyxla._device.kernels import AUTOGRAD_KEY, register_replaceable
 
 
 def _extreme(reduce: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -18,5 +18,5 @@ def _extreme(reduce: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.where(nans > 0, x.where(nan, 0).sum() / nans.clamp(min=1), reduce(x.masked_fill(nan, 0)))
 
 
-register("max", functools.partial(_extreme, torch.amax), AUTOGRAD_KEY)
-register("min", functools.partial(_extreme, torch.amin), AUTOGRAD_KEY)
+register_replaceable("max", functools.partial(_extreme, torch.amax), AUTOGRAD_KEY)
+register_replaceable("min", functools.partial(_extreme, torch.amin), AUTOGRAD_KEY)

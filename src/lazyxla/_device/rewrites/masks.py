@@ -1,6 +1,6 @@
 """Indexing by boolean masks and by CPU tensors, reduced to what the lowerings take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from lazyxla._device.kernels import register
 from lazyxla._device.recorder import recording_kernel
 
 Indices = Sequence[Tensor | None]
+
+#: Bounded dynamic shapes put their own here.
+nonzero_of_cpu_mask: Callable[[Tensor], Tensor] = torch.nonzero
 
 _index = recording_kernel("aten::index.Tensor", "aten::index.Tensor")
 
@@ -46,7 +49,10 @@ def without_masks(tensor: Tensor, indices: Indices) -> list[Tensor | None]:
     check_masks(tensor, indices)
     expanded: list[Tensor | None] = []
     for index in indices:
-        expanded += index.nonzero().unbind(1) if index is not None and is_mask(index) else [index]
+        if index is None or not is_mask(index):
+            expanded.append(index)
+        else:
+            expanded += (index.nonzero() if storage.is_xla(index) else nonzero_of_cpu_mask(index)).unbind(1)
     return on_device(expanded)
 
 

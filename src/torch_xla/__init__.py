@@ -1,0 +1,59 @@
+"""PyTorch/XLA's module paths, on lazyxla: re-exports and signature adapters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import lazyxla
+from lazyxla import device, step
+from lazyxla._device import indices as _indices
+from torch_xla import _XLAC, runtime
+
+#: The release of PyTorch/XLA whose API this offers. Libraries choose their calls by it.
+__version__ = f"2.9.0+lazyxla.{lazyxla.__version__}"
+
+__all__ = [
+    "_XLAC",
+    "compile",
+    "device",
+    "device_count",
+    "devices",
+    "manual_seed",
+    "real_devices",
+    "runtime",
+    "step",
+    "sync",
+]
+
+
+def sync(wait: bool = False, reset_scope: bool = True) -> None:
+    """Runs everything that is pending. `reset_scope` cannot matter, because nodes carry no name scopes."""
+    lazyxla.sync(wait)
+
+
+def compile(
+    f: Callable[..., Any] | None = None,
+    full_graph: bool = False,
+    name: str | None = None,
+    max_different_graphs: int | None = None,
+) -> Any:
+    """Makes a function's every call, or a block, one step."""
+    return lazyxla.compile(f, full_graph=full_graph, name=name, max_different_graphs=max_different_graphs)
+
+
+def devices() -> list[torch.device]:
+    return [device()]
+
+
+def device_count() -> int:
+    return len(devices())
+
+
+def real_devices() -> list[str]:
+    return [f"{runtime.device_type()}:{runtime.global_ordinal()}"]
+
+
+def manual_seed(seed: int, device: Any = None) -> None:
+    _indices.check(device)
+    lazyxla.manual_seed(seed)
