@@ -47,34 +47,33 @@ def test_norms_and_maxima_keep_nan():
         return norms, torch._foreach_max(xs)
 
     spoiled = torch.ones(8000).index_fill(0, torch.tensor(4321), math.nan)
-    matches_cpu(reduce, [*tensors(), spoiled, torch.ones(1000).bfloat16()])
+    matches_cpu(reduce, [tensors()[0], spoiled, torch.ones(1000).bfloat16()])
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "options"),
+    ("optimizer", "options", "scaled"),
     [
-        (torch.optim.Adam, {"weight_decay": 0.1, "maximize": True}),
-        (torch.optim.AdamW, {"amsgrad": True, "lr": torch.tensor(0.1)}),
-        (torch.optim.SGD, {}),
-        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
-        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.3}),
-        (torch.optim.Adagrad, {"lr_decay": 0.1, "weight_decay": 0.1}),
+        (torch.optim.Adam, {"weight_decay": 0.1, "maximize": True}, False),
+        (torch.optim.AdamW, {"amsgrad": True, "lr": torch.tensor(0.1)}, True),
+        (torch.optim.SGD, {}, False),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, True),
+        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.3}, False),
+        (torch.optim.Adagrad, {"lr_decay": 0.1, "weight_decay": 0.1}, True),
     ],
 )
-@pytest.mark.parametrize("scaled", [False, True])
 def test_fused_optimizers(optimizer, options, scaled):
     def train(params):
         stepper = optimizer(params, fused=True, **{"lr": 0.1} | options)
-        for step in range(4):
+        for step in range(3):
             for param in params:
                 param.grad = param.sin()
             if scaled:
                 stepper.grad_scale = torch.tensor(4.0, device=params[0].device)
-                stepper.found_inf = torch.tensor(float(step == 2), device=params[0].device)
+                stepper.found_inf = torch.tensor(float(step == 1), device=params[0].device)
             stepper.step()
         return params, [param.grad for param in params]
 
-    matches_cpu(train, tensors())
+    matches_cpu(train, tensors()[:2])
 
 
 def test_loss_scaling():

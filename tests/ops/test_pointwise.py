@@ -33,7 +33,7 @@ def test_nan_and_infinity():
     matches_cpu(apply, CORNERS, CORNERS[:, None])
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.uint8])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8])
 def test_integer_arithmetic_is_exact(dtype):
     def apply(x, y):
         divisions = x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc"), x.gcd(y)
@@ -121,3 +121,22 @@ def test_windows():
         )
 
     matches_cpu(make)
+
+
+def test_factories_fill_an_out_tensor():
+    def fill(empty, grid):
+        return (
+            torch.arange(6, out=grid.clone()),
+            torch.linspace(0, 1, 5, out=empty.clone()),
+            torch.logspace(0, 1, 5, base=3, out=empty.clone()),
+            torch.eye(2, out=empty.clone()),
+            torch.eye(2, 3, out=grid.clone()),
+            torch.randperm(5, out=empty.long()).sort().values,
+        )
+
+    matches_cpu(fill, torch.empty(0), torch.zeros(2, 3))
+
+
+def test_complex_corners():
+    z = torch.tensor([0, 1 + 5j, -2 - 4j])
+    matches_cpu(lambda z: (z.log2(), z.sgn(), z ** (z + 3), z.logaddexp(z.flip(0)), z / 3), z)

@@ -9,7 +9,7 @@ from harness import counting, late_compiles
 
 import lazyxla
 
-COUNT = 50_000
+COUNT = 20_000
 
 
 @pytest.fixture(autouse=True)

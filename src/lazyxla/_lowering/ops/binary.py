@@ -29,8 +29,17 @@ for names, formula in FORMULAS.items():
     pointwise(*names.split())(formula)
 
 pointwise("nextafter", convert=cast)(jnp.nextafter)
-pointwise("logaddexp")(jnp.logaddexp)
 pointwise("logaddexp2")(jnp.logaddexp2)
+
+
+@pointwise("logaddexp")
+def logaddexp(x: Array, y: Array) -> Array:
+    if not is_complex(x.dtype):
+        return jnp.logaddexp(x, y)
+    # JAX wraps the imaginary part around, and PyTorch does not.
+    low, high = jnp.where(x.real < y.real, x, y), jnp.where(x.real < y.real, y, x)
+    unbounded = jnp.where(low.real < 0, low, jnp.log(jnp.exp(low) + jnp.exp(high)))
+    return jnp.where(jnp.isinf(low.real) & (low.real == high.real), unbounded, high + jnp.log1p(jnp.exp(low - high)))
 
 
 @pointwise("lerp.Scalar", "lerp.Tensor")
@@ -133,6 +142,8 @@ def integer_power(base: Array, exponent: Array) -> Array:
 def power(base: Array, exponent: Array) -> Array:
     if base.dtype == jnp.bool_:
         return base | ~exponent
+    if is_complex(base.dtype):
+        return jnp.where((base == 0) & (exponent.real > 0), 0, jnp.power(base, exponent))
     return jnp.power(base, exponent) if is_inexact(base.dtype) else integer_power(base, exponent)
 
 

@@ -15,9 +15,10 @@ from lazyxla._lowering.registry import lowering
 
 def logarithm(base: int, x: Array) -> Array:
     """Exact at the powers of `base`, which programs go on to round up or down."""
-    estimate = jnp.log(x) / math.log(base)
+    natural = jnp.log(x)
     if is_complex(x.dtype):
-        return estimate
+        return lax.complex(natural.real / math.log(base), natural.imag / math.log(base))
+    estimate = natural / math.log(base)
     nearest = jnp.round(estimate)
     return jnp.where(jnp.power(base, nearest) == x, nearest, estimate)
 
