@@ -17,6 +17,14 @@ def inv(a: Tensor) -> Tensor:
     return torch.linalg.inv_ex(a, check_errors=True)[0]
 
 
+@composite("linalg_tensorinv")
+def tensorinv(a: Tensor, ind: int = 2) -> Tensor:
+    rows, columns = a.shape[:ind], a.shape[ind:]
+    if ind <= 0 or rows.numel() != columns.numel():
+        raise RuntimeError(f"linalg.tensorinv: ind={ind} does not split the shape {list(a.shape)} into a square matrix")
+    return inv(a.reshape(rows.numel(), columns.numel())).reshape(columns + rows)
+
+
 @composite("linalg_solve")
 def solve(a: Tensor, b: Tensor, *, left: bool = True) -> Tensor:
     return torch.linalg.solve_ex(a, b, left=left, check_errors=True)[0]

@@ -1,9 +1,11 @@
 """Distances between the rows of matrices, and their gradients."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
@@ -13,12 +15,23 @@ from lazyxla._lowering.registry import lowering
 # PyTorch's `compute_mode`s that may use a matrix product, and the row count above which the default one does.
 _PRODUCT_IF_LARGE, _PRODUCT_ALWAYS, _LARGE = 0, 1, 25
 
-
-def _differences(a: Array, b: Array) -> Array:
-    return a[..., :, None, :] - b[..., None, :, :]
+_CACHED_ELEMENTS = 1 << 17
 
 
-def _norm(differences: Array, p: float) -> Array:
+def _by_row(ctx: Context, function: Callable[..., Array], a: Array, b: Array, *per_pair: Array) -> Array:
+    """For each row of `a`, `function` of its differences from the rows of `b` and of its row in each of `per_pair`."""
+    rows, batch = a.shape[-2], jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    # XLA:CPU stores all the differences before it reduces them, so it gets only as many as stay in the cache.
+    at_once = _CACHED_ELEMENTS // max(math.prod((*batch, *b.shape[-2:])), 1) if ctx.platform == "cpu" else rows
+    results = lax.map(
+        lambda row: function(row[0][..., None, :] - b, *row[1:]),
+        [jnp.moveaxis(x, -2, 0) for x in (a, *per_pair)],
+        batch_size=max(min(at_once, rows), 1),
+    )
+    return jnp.moveaxis(results, 0, -2)
+
+
+def _norm(p: float, differences: Array) -> Array:
     gaps = jnp.abs(differences)
     if p == 0:
         return jnp.minimum(jnp.ceil(gaps), 1).sum(-1)
@@ -28,7 +41,7 @@ def _norm(differences: Array, p: float) -> Array:
     return jnp.sqrt((gaps * gaps).sum(-1)) if p == 2 else (gaps**p).sum(-1) ** (1 / p)
 
 
-def _norm_backward(grad: Array, differences: Array, p: float, norm: Array) -> Array:
+def _norm_backward(p: float, differences: Array, grad: Array, norm: Array) -> Array:
     grad, norm, gaps, signs = grad[..., None], norm[..., None], jnp.abs(differences), jnp.sign(differences)
     if p == 0:
         return jnp.zeros_like(differences)
@@ -39,6 +52,10 @@ def _norm_backward(grad: Array, differences: Array, p: float, norm: Array) -> Ar
     if p == 2:
         return jnp.where(norm == 0, 0, differences * (grad / norm))
     return jnp.where((norm == 0) | (gaps == 0), 0, signs * gaps ** (p - 1) * (grad / norm ** (p - 1)))
+
+
+def _row_gradients(ctx: Context, grad: Array, a: Array, b: Array, p: float, distances: Array) -> Array:
+    return _by_row(ctx, lambda *row: _norm_backward(p, *row).sum(-2), a, b, grad, distances)
 
 
 @lowering("_euclidean_dist")
@@ -52,17 +69,19 @@ def cdist(ctx: Context, a: Array, b: Array, p: float, mode: int | None) -> Array
     large = max(a.shape[-2], b.shape[-2]) > _LARGE
     if p == 2 and (mode == _PRODUCT_ALWAYS or (mode in (None, _PRODUCT_IF_LARGE) and large)):
         return euclidean_dist(ctx, a, b)
-    return _norm(_differences(widen(a), widen(b)), p)
+    return _by_row(ctx, partial(_norm, p), widen(a), widen(b))
 
 
 @lowering("_cdist_backward", static=("p",))
 def cdist_backward(ctx: Context, grad: Array, a: Array, b: Array, p: float, distances: Array) -> Array:
-    return _norm_backward(grad, _differences(a, b), p, distances).sum(-2).reshape(ctx.out.shape)
+    if grad.size == 0:
+        return jnp.zeros(())
+    return _row_gradients(ctx, grad, a, b, p, distances).reshape(ctx.out.shape)
 
 
 @lowering("_pdist_forward", static=("p",))
 def pdist(ctx: Context, x: Array, p: float) -> Array:
-    return _norm(_differences(x, x), p)[jnp.triu_indices(len(x), 1)]
+    return _by_row(ctx, partial(_norm, p), x, x)[jnp.triu_indices(len(x), 1)]
 
 
 @lowering("_pdist_backward", static=("p",))
@@ -71,4 +90,4 @@ def pdist_backward(ctx: Context, grad: Array, x: Array, p: float, distances: Arr
         upper = jnp.zeros((len(x), len(x)), pairs.dtype).at[jnp.triu_indices(len(x), 1)].set(pairs)
         return upper + upper.T
 
-    return _norm_backward(symmetric(grad), _differences(x, x), p, symmetric(distances)).sum(-2)
+    return _row_gradients(ctx, symmetric(grad), x, x, p, symmetric(distances))

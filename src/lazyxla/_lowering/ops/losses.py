@@ -74,16 +74,21 @@ def huber_loss_backward(ctx: Context, grad: Array, x: Array, target: Array, redu
     return jnp.clip(x - target, -delta, delta) * shared(grad, x.size, reduction)
 
 
+def _odds(ctx: Context, x: Array, target: Array) -> Array:
+    """Rounded to the result's dtype, so that they overflow float16 where the CPU's do."""
+    return widen(cast(jnp.exp(-x * target), ctx.out.dtype))
+
+
 @lowering("soft_margin_loss")
 def soft_margin_loss(ctx: Context, x: Array, target: Array, reduction: int) -> Array:
     x, target = _promoted(ctx, x, target)
-    return reduced(jnp.log1p(jnp.exp(-x * target)), reduction)
+    return reduced(jnp.log1p(_odds(ctx, x, target)), reduction)
 
 
 @lowering("soft_margin_loss_backward")
 def soft_margin_loss_backward(ctx: Context, grad: Array, x: Array, target: Array, reduction: int) -> Array:
     x, target = _promoted(ctx, x, target)
-    odds = jnp.exp(-x * target)
+    odds = _odds(ctx, x, target)
     return -target * odds / (1 + odds) * shared(grad, x.size, reduction)
 
 
