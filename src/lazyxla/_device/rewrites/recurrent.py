@@ -98,7 +98,8 @@ def _is_plain(x: Tensor) -> bool:
 
 def _layer(loop: Loop, x: Tensor, initial: list[Tensor], params: list[Tensor], has_biases: bool) -> Sequence[Tensor]:
     input_weight, hidden_weight, *rest = params
-    input_bias, hidden_bias, *projection = rest if has_biases else (None, x.new_zeros(len(hidden_weight)), *rest)
+    input_bias, hidden_bias = rest[:2] if has_biases else [hidden_weight.new_zeros(len(hidden_weight))] * 2
+    projection = rest[2:] if has_biases else rest
     operands = [F.linear(x, input_weight, input_bias), *initial, hidden_weight, hidden_bias, *projection]
     if torch.is_autocast_enabled(x.device.type):
         operands = [operand.to(operands[0].dtype) for operand in operands]

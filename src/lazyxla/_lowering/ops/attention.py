@@ -31,13 +31,10 @@ def _match(query: Array, key: Array) -> Array:
 
 def _scores(query: Array, key: Array, is_causal: bool, mask: Array | None, scale: Array | None) -> Array:
     scale = _scale(query, scale)
-    if scale.dtype == query.dtype:
-        # There are usually fewer queries to scale than scores, but a narrow float would be rounded again.
-        scores = _match(query * scale, key)
-    else:
-        scores = _match(query, key) * scale
+    # There are usually fewer queries to scale than scores, but a narrow float would be rounded again.
+    scores = _match(query * scale, key) if scale.dtype == query.dtype else _match(query, key) * scale
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(query.shape[2], key.shape[2], dtype=bool), scores, -jnp.inf)
     return scores if mask is None else scores + cast(mask, scores.dtype)
 
 

@@ -13,7 +13,7 @@ def _states(targets: Array, lengths: Array, blank: int, steps: int) -> Array:
     # No path through more labels than there are steps exists, so the rest of them need no states.
     position = jnp.arange(min(targets.shape[-1], steps))
     if targets.ndim == 1:
-        targets = jnp.take(targets, (jnp.cumsum(lengths) - lengths)[:, None] + position, mode="clip")
+        targets = jnp.append(targets, blank).take((jnp.cumsum(lengths) - lengths)[:, None] + position, mode="clip")
     labels = jnp.where(position < lengths[:, None], cast(targets[:, : len(position)], jnp.int64), blank)
     return lax.pad(labels, jnp.int64(blank), [(0, 0, 0), (1, int(len(position) > 0), 1)])
 

@@ -35,7 +35,7 @@ def geqrf(ctx: Context, a: Array) -> tuple[Array, Array]:
 @lowering("linalg_householder_product")
 def householder_product(ctx: Context, reflectors: Array, scales: Array) -> Array:
     if scales.size == 0:
-        return jnp.eye(*reflectors.shape[-2:])
+        return jnp.eye(reflectors.shape[-2], reflectors.shape[-1])
     return lax.linalg.householder_product(reflectors, scales)
 
 

@@ -25,7 +25,7 @@ def _diagonal(a: Array) -> Array:
 
 
 def _identity(a: Array) -> Array:
-    return jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape)
+    return jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype), a.shape)
 
 
 def _first(failed: Array) -> Array:

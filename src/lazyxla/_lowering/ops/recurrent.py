@@ -141,7 +141,7 @@ def recurrence_backward(
 
     def step(
         carried: State, inputs: tuple[State, Array, Array, State, Array | None]
-    ) -> tuple[State, tuple[Array, ...]]:
+    ) -> tuple[State, tuple[Array, Array, Array, Array]]:
         own, input_gates, hidden_gates, state, active = inputs
         total = [later + widen(now) for later, now in zip(carried, own)]
         grad_new = _select(active, total, [jnp.zeros_like(part) for part in total])
