@@ -141,7 +141,7 @@ def recurrence_backward(
 
     def step(
         carried: State, inputs: tuple[State, Array, Array, State, Array | None]
-    ) -> tuple[State, tuple[Array, Array, Array, Array]]:
+    ) -> tuple[State, tuple[Array, ...]]:
         own, input_gates, hidden_gates, state, active = inputs
         total = [later + widen(now) for later, now in zip(carried, own)]
         grad_new = _select(active, total, [jnp.zeros_like(part) for part in total])
@@ -151,12 +151,13 @@ def recurrence_backward(
         grad_state[0] += product(grad_hidden_gates, weight)
         return _select(active, grad_state, total), (grad_input_gates, grad_hidden_gates, grad_new[0], new[0])
 
-    grad_initial, (grad_input_gates, grad_hidden_gates, grad_hidden, unprojected) = lax.scan(
+    grad_initial, stacked = lax.scan(
         step,
         [widen(jnp.zeros_like(part)) for part in initial],
         (list(grad_states), input_gates, hidden_gates, previous, active),
         reverse=not reverse,
     )
+    grad_input_gates, grad_hidden_gates, grad_hidden, unprojected = stacked
     grad_weights = [_weight_gradient(ctx, grad_hidden_gates, previous[0]), grad_hidden_gates.sum((0, 1))]
     if projection:
         grad_weights.append(_weight_gradient(ctx, grad_hidden, unprojected))
