@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from harness import late_compiles, matches_cpu
 
 aten = torch.ops.aten

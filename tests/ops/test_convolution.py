@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from harness import matches_cpu
+
 from lazyxla._lowering.ops import convolution
 
 # The shapes of the input and the weight, and the options. Each takes another path through the lowering.

@@ -1,8 +1,7 @@
 import pytest
 import torch
-from torch import fft
-
 from harness import matches_cpu
+from torch import fft
 
 
 @pytest.mark.parametrize("norm", ["backward", "ortho", "forward"])

@@ -3,7 +3,6 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-
 from harness import matches_cpu
 
 MODES = [

@@ -55,6 +55,12 @@ def _zeros(out: Any) -> Array:
     return jnp.zeros(out.shape, out.dtype)
 
 
+def _in_mode(args: Sequence[Any], training: bool) -> tuple[Any, ...]:
+    """The arguments of `native_batch_norm`, from those of an op whose name says whether it trains."""
+    *tensors, momentum, eps = args
+    return *tensors, training, momentum, eps
+
+
 @lowering("native_batch_norm", mutates=_RUNNING)
 @lowering("_native_batch_norm_legit")
 def native_batch_norm(
@@ -97,14 +103,12 @@ def batch_norm_functional(ctx: Context, *args: Any) -> Results:
 
 @lowering("_native_batch_norm_legit_no_training")
 def batch_norm_no_training(ctx: Context, *args: Any) -> Results:
-    *tensors, momentum, eps = args
-    return native_batch_norm(ctx, *tensors, False, momentum, eps)[:3]
+    return native_batch_norm(ctx, *_in_mode(args, training=False))[:3]
 
 
 @lowering("_batch_norm_with_update", "_batch_norm_with_update_functional")
 def batch_norm_with_update(ctx: Context, *args: Any) -> Results:
-    *tensors, momentum, eps = args
-    results = native_batch_norm(ctx, *tensors, True, momentum, eps)
+    results = native_batch_norm(ctx, *_in_mode(args, training=True))
     cudnn_reserve = _zeros(ctx.outs[3])
     return *results[:3], cudnn_reserve, *results[3:]
 

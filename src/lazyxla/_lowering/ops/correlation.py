@@ -139,10 +139,8 @@ class MatrixCorrelation(Correlation):
             [(tap * dilation, size - (taps - 1 - tap) * dilation) for tap in range(taps)]
             for size, taps, dilation in zip(_space(x), self.taps, self.dilation)
         ]
-        return [
-            lax.slice(x, *zip((0, len(x)), *bounds, (0, x.shape[-1])), (1, *self.stride, 1))
-            for bounds in itertools.product(*axes)
-        ]
+        corners = (zip((0, len(x)), *bounds, (0, x.shape[-1])) for bounds in itertools.product(*axes))
+        return [lax.slice(x, start, stop, (1, *self.stride, 1)) for start, stop in corners]
 
     def _patches(self, x: Array) -> Array:
         return jnp.concatenate(self._shifted(x), -1)

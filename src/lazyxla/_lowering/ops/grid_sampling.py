@@ -104,7 +104,8 @@ def grid_sampler_backward(
 ) -> tuple[Array | None, Array]:
     if x.ndim == 5:  # Unlike the forward kernel, this one never brings a NaN inside.
         grad = jnp.where(jnp.isnan(grid).any(-1)[:, None], 0, grad)
-    _, pull_back = jax.vjp(lambda *both: _sample(*both, interpolation, padding, align_corners), widen(x), widen(grid))
+    sample = functools.partial(_sample, interpolation=interpolation, padding=padding, align_corners=align_corners)
+    _, pull_back = jax.vjp(sample, widen(x), widen(grid))
     grad_x, grad_grid = pull_back(widen(grad))
     return None if ctx.outs[0] is None else grad_x, grad_grid
 

@@ -92,7 +92,7 @@ def _adaptive(rank: int, x: Any, y: Any) -> list[Taps]:
 def _volumes(counts: Sequence[NDArray[np.int64]], dtype: Any) -> Array:
     """The number of elements in each window, from their numbers along each axis."""
     factors = (n[:1] if (n == n[0]).all() else n for n in counts)
-    return math.prod(jnp.asarray(along(n, axis), dtype) for axis, n in enumerate(factors, -len(counts)))
+    return jnp.asarray(math.prod(along(n, axis) for axis, n in enumerate(factors, -len(counts))), dtype)
 
 
 # Averages
