@@ -83,14 +83,14 @@ def _run_samples(entry: Any, mode: str, samples: list[Any]) -> Outcome:
             want = _call(entry, mode, sample, "cpu")
         except Exception:
             continue
-        lazyxla.manual_seed(42)
+        draws = lazyxla.metrics.counters().get("RandomDraw")
         try:
             got = _call(entry, mode, sample, "xla")
         except Skip:
             continue
         except Exception as error:
             return Outcome("raises", f"{_summary(error)} on {_describe(sample)}")
-        is_random = lazyxla.get_rng_state() != 42 and sample.kwargs.get("dropout_p") != 0
+        is_random = lazyxla.metrics.counters().get("RandomDraw") != draws
         calls.append((sample, got, want, is_random))
     slow = [name for name, count in _slow_counts().items() if count > before.get(name, 0)]
     if not calls:

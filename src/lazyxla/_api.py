@@ -1,16 +1,14 @@
 """The public functions that a single-process program uses, beside those of `_device.steps`."""
 
 import contextlib
-import os
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
 from lazyxla._containers import map_tensors
-from lazyxla._device import host, indices, rng, steps, storage
+from lazyxla._device import files, host, indices, rng, steps, storage
+from lazyxla._distributed import chain
 from lazyxla._runtime import platform
 
 
@@ -90,17 +88,7 @@ def to_device(data: Any) -> Any:
     return map_tensors(data, lambda tensor: tensor.to("xla"))
 
 
-def save(data: Any, file: str | os.PathLike[str] | IO[bytes]) -> None:
+def save(data: Any, file: files.File) -> None:
     """`torch.save` with the tensors on the CPU, so that the file loads anywhere. A path is never left half written."""
-    data = to_cpu(data)
-    if not isinstance(file, str | os.PathLike):
-        torch.save(data, file)
-        return
-    path = Path(file).resolve()
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        with draft.open("wb") as stream:
-            torch.save(data, stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(path)
+    chain.flush()
+    files.save(to_cpu(data), file)

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.lax import lax as lax_internal
+from jax._src.lib import _jax
 
 
 def weaken(x: Any) -> jax.Array:
@@ -17,3 +19,13 @@ def weaken(x: Any) -> jax.Array:
 def put(host: np.ndarray[Any, Any], sharding: jax.sharding.Sharding, device: Any) -> jax.Array:
     """`jax.device_put` for one device, at a seventh of its cost. The result may alias `host`."""
     return pxla.batched_device_put(jax.core.ShapedArray(host.shape, host.dtype), sharding, [host], [device])
+
+
+def listen_for_cpu_collectives_on(address: str) -> None:
+    """gloo would listen on the address of the host's name. Call this before the CPU backend starts."""
+
+    def make_client() -> Any:
+        client = distributed.global_state.client
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(distributed_client=client, hostname=address))
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

@@ -50,6 +50,7 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 device_type = Setting("PJRT_DEVICE", "CPU", _one_of("CPU", "CUDA", "TPU"), "The platform that runs the programs.")
+cpu_devices = Setting("CPU_NUM_DEVICES", 1, _positive, "How many processes `spawn` starts on the CPU platform.")
 cache_size = Setting("XLA_COMPILATION_CACHE_SIZE", 2048, _positive, "How many compiled programs are kept in memory.")
 sync_wait = Setting("XLA_SYNC_WAIT", False, _flag, "Whether every `sync()` waits for its program to finish.")
 experimental: Setting[frozenset[str]] = Setting(

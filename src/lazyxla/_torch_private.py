@@ -21,6 +21,7 @@ Schema = torch._C.FunctionSchema
 Argument = torch._C.Argument
 HooksBase: Any = _C._acc.PrivateUse1Hooks
 DeviceGuardBase: Any = _C._acc.DeviceGuard
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 PRIVATE_USE = _C._autograd.DeviceType.PrivateUse1
 
 #: A contiguous tensor on the device, over a storage of no bytes.
@@ -170,6 +171,25 @@ def running_backward() -> str:
     return node.name() if node else ""
 
 
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def finished_work(result: list[torch.Tensor]) -> Any:
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return _C._distributed_c10d._create_work_from_future(future)
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table, which unlike its attributes takes a tensor that is no Parameter."""
+    return module._parameters
+
+
 def replay_views_in_backward() -> None:
     _C._set_view_replay_enabled(True)
 
@@ -179,6 +199,7 @@ RUN_BACKWARD = [(torch.autograd, "_engine_run_backward"), (torch.autograd.graph,
 REDUCE_TENSOR = [(torch.Tensor, "_reduce_ex_internal")]
 WRITE_STORAGE = [(torch.UntypedStorage, "_write_file")]
 VERIFY_BATCH_SIZE = (torch.nn.functional, "_verify_batch_size")
+SYNC_BATCH_NORM = (torch.nn.modules._functions.SyncBatchNorm, "apply")
 READ_STORAGE = [(torch.UntypedStorage, "_set_from_file")]
 
 

@@ -19,6 +19,7 @@ __all__ = [
     "device",
     "device_count",
     "devices",
+    "launch",
     "manual_seed",
     "real_devices",
     "runtime",
@@ -40,6 +41,13 @@ def compile(
 ) -> Any:
     """Makes a function's every call, or a block, one step."""
     return lazyxla.compile(f, full_graph=full_graph, name=name, max_different_graphs=max_different_graphs)
+
+
+def launch(
+    fn: Callable[..., Any], args: tuple[Any, ...] = (), start_method: str = "spawn", debug_single_process: bool = False
+) -> None:
+    """Calls `fn(rank, *args)` in one process for each device. Under `torchrun`, calls it in this one."""
+    lazyxla.distributed.spawn(fn, args, 1 if debug_single_process else None, start_method=start_method)
 
 
 def devices() -> list[torch.device]:

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 
-#: A process has one device. Under a launcher its local rank names that device too.
-aliases = {None, 0}
+from lazyxla._runtime import topology
 
 
 def check(device: Any) -> None:
-    """Refuses a device, a name or an index that is not this process's xla device."""
+    """Refuses a device, a name or an index that is not this process's xla device, which its local rank names too."""
     if device is None:
         return
     if not isinstance(device, int):
@@ -17,5 +16,5 @@ def check(device: Any) -> None:
         if device.type != "xla":
             raise ValueError(f"Expected an xla device, but got {device}")
         device = device.index
-    if device not in aliases:
+    if device not in (None, 0) and device != topology.current().local_rank:
         raise RuntimeError(f"There is no device xla:{device}. This process has one xla device, xla:0.")

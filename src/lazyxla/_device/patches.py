@@ -44,6 +44,13 @@ def apply_for_dynamic_shapes(verify_batch_size: Callable[..., None]) -> None:
         setattr(owner, name, _bind(replacement, getattr(owner, name)))
 
 
+def apply_for_sync_batch_norm(ours: Callable[..., Tensor]) -> None:
+    """The function behind `nn.SyncBatchNorm` calls ops that only CUDA has, and reads sizes back."""
+    owner, name = _torch_private.SYNC_BATCH_NORM
+    original = getattr(owner, name)
+    setattr(owner, name, staticmethod(lambda x, *args: (ours if storage.is_xla(x) else original)(x, *args)))
+
+
 def _to_list(original: Callable[..., Any], tensor: Tensor) -> Any:
     """The binding asks for a fixed `numel` before it copies to the CPU."""
     return original(tensor.detach().cpu() if _torch_private.is_symbolic(tensor) and _is_ours(tensor) else tensor)

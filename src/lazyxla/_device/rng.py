@@ -4,6 +4,8 @@ import threading
 
 import torch
 
+from lazyxla._diagnostics.registry import counters
+
 _MODULUS = 1 << 64
 #: The odd constant of SplitMix64, which visits every state before it repeats.
 _STEP = 0x9E3779B97F4A7C15
@@ -38,6 +40,7 @@ default = Stream(torch.initial_seed())
 
 
 def draw(generator: torch.Generator | None) -> int:
+    counters["RandomDraw"] += 1
     if generator is None:
         return default.draw()
     stream = getattr(generator, "stream", None)

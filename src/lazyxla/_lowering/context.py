@@ -1,5 +1,6 @@
 """What a lowering knows beside its arguments."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -8,16 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from lazyxla import _settings
+
 
 class Check(NamedTuple):
-    """The error to raise if a check fails. `message` may hold `{value}`."""
+    """The error to raise if a check fails, and how to word it from the `width` numbers that the program reports."""
 
     error: type[Exception]
-    message: str
-    integral: bool
-
-    def describe(self, value: float) -> str:
-        return self.message.replace("{value}", str(int(value)) if self.integral else f"{value:g}")
+    describe: Callable[[Sequence[float]], str]
+    width: int
 
 
 @dataclass
@@ -50,4 +50,16 @@ class Context:
             return
         worst = jnp.max(jnp.where(bad, values.astype(jnp.float64), -jnp.inf))
         integral = not jnp.issubdtype(values.dtype, jnp.floating)
-        self.checks.append((Check(error, message, integral), jnp.stack([bad.any().astype(jnp.float64), worst])))
+
+        def describe(found: Sequence[float]) -> str:
+            return message.replace("{value}", str(int(found[0])) if integral else f"{found[0]:g}")
+
+        if _settings.value_checks.get():
+            self.fail_if(bad.any(), [worst], error, describe)
+
+    def fail_if(
+        self, failed: Array, values: Sequence[Array], error: type[Exception], describe: Callable[[Sequence[float]], str]
+    ) -> None:
+        """A check that no setting turns off. `describe` gets the elements of `values`."""
+        report = jnp.concatenate([jnp.ravel(x).astype(jnp.float64) for x in (failed, *values)])
+        self.checks.append((Check(error, describe, len(report) - 1), report))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from lazyxla import _jax_private, _settings
+from lazyxla import _jax_private
 from lazyxla._graph.node import Constant, Like, Op, Spec, flatten, map_entries
 from lazyxla._lowering.context import Check, Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
@@ -78,9 +78,8 @@ class Lowered:
         elif not isinstance(results, tuple):
             results = (results,)
         self.outs = map_entries(lambda x: Spec(x.shape, TO_TORCH[x.dtype]), results)
-        checks = context.checks if _settings.value_checks.get() else []
-        self.checks = [check for check, _ in checks]
-        return [cast(x, x.dtype) for x in flatten(results)], [value for _, value in checks]
+        self.checks = [check for check, _ in context.checks]
+        return [cast(x, x.dtype) for x in flatten(results)], [value for _, value in context.checks]
 
 
 def _as_lists(entries: Sequence[Any]) -> list[Any]:

@@ -2,12 +2,21 @@
 
 import functools
 import os
+import threading
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from lazyxla import _settings
+from lazyxla import _jax_private, _settings
+from lazyxla._lowering.handshake import AXIS
+from lazyxla._runtime import topology
+
+_SECONDS_TO_MISS_A_RANK = 20
 
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "all": {
@@ -28,7 +37,28 @@ class Platform:
     compiler_options: dict[str, Any]
     pid: int
 
+    def put(self, host: np.ndarray[Any, Any]) -> jax.Array:
+        """The result may alias `host`."""
+        with jax.enable_x64(True):
+            return _jax_private.put(host, self.sharding, self.device)
 
+    def copy(self, array: jax.Array) -> jax.Array:
+        with jax.enable_x64(True):
+            own = jax.device_put(array.addressable_data(0), may_alias=False)
+            return jax.make_array_from_single_device_arrays(array.shape, self.sharding, [own])
+
+    def on_each_rank(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Lets a function use collectives. JAX takes each rank's own arrays to be replicas, and never compares them."""
+        if not isinstance(self.sharding, NamedSharding):
+            return function
+        spec = self.sharding.spec
+        return jax.shard_map(function, mesh=self.sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+
+
+#: Called once this process has joined the others.
+after_joining: list[Callable[[], None]] = []
+
+_lock = threading.RLock()
 _started: Platform | None = None
 
 
@@ -50,7 +80,11 @@ def is_forked() -> bool:
 def current() -> Platform:
     global _started
     if _started is None:
-        _started = _start()
+        with _lock:
+            if _started is None:
+                _started = _start()
+                for callback in after_joining if topology.current().world_size > 1 else ():
+                    callback()
     elif _started.pid != os.getpid():
         raise RuntimeError(
             "The xla device cannot be used in a process that was forked after its parent used it. "
@@ -59,14 +93,43 @@ def current() -> Platform:
     return _started
 
 
+def cannot_start(cause: object) -> RuntimeError:
+    plugin = {"cuda": "jax[cuda13]", "tpu": "jax[tpu]"}.get(name(), "jax")
+    return RuntimeError(
+        f"PJRT_DEVICE={name().upper()}, but jax {jax.__version__} cannot start that platform: {cause}\n"
+        f"Install its plugin with: pip install '{plugin}=={jax.__version__}'"
+    )
+
+
 def _start() -> Platform:
+    place = topology.current()
+    options = _COMPILER_OPTIONS["all"] | _COMPILER_OPTIONS.get(name(), {})
+    if place.world_size > 1:
+        _join(place)
     try:
         device = jax.local_devices(backend=name())[0]
     except RuntimeError as error:
-        plugin = {"cuda": "jax[cuda13]", "tpu": "jax[tpu]"}.get(name(), "jax")
-        raise RuntimeError(
-            f"PJRT_DEVICE={name().upper()}, but jax {jax.__version__} cannot start that platform: {error}\n"
-            f"Install its plugin with: pip install '{plugin}=={jax.__version__}'"
-        ) from None
-    options = _COMPILER_OPTIONS["all"] | _COMPILER_OPTIONS.get(name(), {})
-    return Platform(device, jax.sharding.SingleDeviceSharding(device), options, os.getpid())
+        raise cannot_start(error) from None
+    # A DataLoader's workers never use JAX, and `current` refuses a child that tries.
+    warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
+    if place.world_size == 1:
+        return Platform(device, SingleDeviceSharding(device), options, os.getpid())
+    first_of_each = {each.process_index: each for each in reversed(jax.devices(name()))}
+    mesh = Mesh(np.array([first_of_each[rank] for rank in range(place.world_size)]), (AXIS,))
+    return Platform(device, NamedSharding(mesh, PartitionSpec()), options, os.getpid())
+
+
+def _join(place: topology.Topology) -> None:
+    # JAX would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    address = place.coordinator()
+    jax.distributed.initialize(
+        address,
+        place.world_size,
+        place.rank,
+        local_device_ids=[place.local_rank] if name() == "cuda" else None,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=_SECONDS_TO_MISS_A_RANK,
+    )
+    _jax_private.listen_for_cpu_collectives_on(place.own_address())

@@ -49,7 +49,7 @@ class Program:
             return self._evaluate(*args)
 
         jitted = jax.jit(
-            step,
+            target.on_each_rank(step),
             donate_argnums=range(2, 2 + self.donated),
             in_shardings=target.sharding,
             out_shardings=target.sharding,
@@ -70,8 +70,9 @@ class Program:
         for position in range(self.donated):
             if cut.held[self.arrays[position]]:
                 # It was dead when this program was compiled. A copy costs less than another compile.
-                arrays[position] = _copy(arrays[position])
-        return [np.array(floats, np.float64), np.array(integers, np.int64), *arrays]
+                arrays[position] = platform.current().copy(arrays[position])
+        put = platform.current().put
+        return [put(np.array(floats, np.float64)), put(np.array(integers, np.int64)), *arrays]
 
     def __call__(self, arguments: Sequence[Any]) -> list[Array]:
         with jax.enable_x64(True):
@@ -89,7 +90,7 @@ class Program:
             at = len(self._floats) + 2 * index
             values[slot] = jax.lax.complex(_element(floats, at), _element(floats, at + 1))
 
-        self.checks, findings = [], [jnp.zeros(2)]
+        self.checks, findings = [], []
         for slot, (op, inputs) in enumerate(self.steps):
             if op.name == PICK:
                 values[slot] = values[inputs[0]][op.args[0]]
@@ -99,7 +100,7 @@ class Program:
                 values[slot] = results if op.spec is None else results[0]
                 self.checks += function.checks
                 findings += found
-        return [*(values[slot] for slot in self.outputs), jnp.stack(findings[1:] or findings)]
+        return [*(values[slot] for slot in self.outputs), jnp.concatenate(findings or [jnp.zeros(1)])]
 
 
 def _element(packed: Array, index: int) -> Array:
@@ -125,8 +126,3 @@ def _donations(cut: Cut) -> dict[int, int]:
         if output not in pairs and (donors := spare[cut.nodes[output].op.spec]):
             pairs[output] = donors.pop()
     return pairs
-
-
-def _copy(array: Array) -> Array:
-    with jax.enable_x64(True):
-        return jax.device_put(array, may_alias=False)

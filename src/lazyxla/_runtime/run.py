@@ -11,6 +11,7 @@ import torch
 from lazyxla._diagnostics.registry import metrics
 from lazyxla._graph.cut import Step
 from lazyxla._graph.node import Node
+from lazyxla._lowering.context import Check
 from lazyxla._runtime.program import Program
 
 
@@ -60,7 +61,7 @@ class Run:
             return
         program, findings, origins, metric, sample, started = self._unfinished
         try:
-            found = np.asarray(findings.block_until_ready())
+            found = np.asarray(findings.block_until_ready()).tolist()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             self.fail(Failure.of(error))
         else:
@@ -68,12 +69,20 @@ class Run:
                 inputs = {slot: failure for slot, origin in zip(program.arrays, origins) if (failure := _of(origin))}
                 tainted = spread(inputs, program.steps)
                 self.inherited = {at: tainted[slot] for at, slot in enumerate(program.outputs) if slot in tainted}
-            if found[:, 0].any():
-                first = int(found[:, 0].argmax())
-                check = program.checks[first]
-                self.fail(Failure(check.error, check.describe(float(found[first, 1]))))
+            if failure := _first_failure(program.checks, found):
+                self.fail(failure)
         metric.revise(sample, time.perf_counter_ns() - started)
         self._unfinished = None
+
+
+def _first_failure(checks: Sequence[Check], found: list[float]) -> Failure | None:
+    """`found` has, for each check, whether it failed and then its values."""
+    start = 0
+    for check in checks:
+        if found[start]:
+            return Failure(check.error, check.describe(found[start + 1 : start + 1 + check.width]))
+        start += 1 + check.width
+    return None
 
 
 def failure_of(node: Node) -> Failure | None:

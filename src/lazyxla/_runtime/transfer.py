@@ -4,11 +4,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 
-from lazyxla import _jax_private
 from lazyxla._diagnostics.registry import metrics
 from lazyxla._graph.node import Node, Op
 from lazyxla._lowering.dtypes import TO_NUMPY
@@ -26,8 +24,7 @@ def upload(source: torch.Tensor, op: Op) -> Node:
     target = platform.current()
     # On the CPU platform this copy, which no one else sees, becomes the device's buffer.
     private = torch.empty(op.spec.shape, dtype=op.spec.dtype, device="cpu").copy_(source.detach())
-    with jax.enable_x64(True):
-        array = _jax_private.put(_as_numpy(private), target.sharding, target.device)
+    array = target.put(_as_numpy(private))
     size_limit.note_upload(private.nbytes)
     metrics["OutboundData"].add(private.nbytes)
     metrics["TransferToDeviceTime"].add(time.perf_counter_ns() - start)

@@ -1,20 +1,32 @@
-"""PyTorch/XLA's `xm`."""
+"""PyTorch/XLA's `xm`.
+
+`pin_layout`, `channel_id` and `use_global_device_ids` cannot matter: each collective works on a flat row, in
+one order, and ranks are global.
+"""
 
 import contextlib
-import os
-from collections.abc import Sequence
-from typing import IO, Any
+from collections.abc import Callable, Sequence
+from typing import Any, TextIO
 
 import torch
 
 import lazyxla
 import torch_xla
+from lazyxla import distributed
 from lazyxla._device import indices
+from lazyxla._device.files import File
 from lazyxla._diagnostics.rate import RateTracker as RateTracker
+from lazyxla._distributed import chain, replication
+from lazyxla._distributed.groups import Groups, resolve
 from torch_xla import runtime
+
+REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "sum", "mul", "and", "or", "min", "max"
 
 mark_step = torch_xla.sync
 add_step_closure = lazyxla.after_step
+get_local_ordinal = distributed.local_rank
+broadcast_master_param = distributed.broadcast_parameters
+_fetch_gradients = replication.gradients_of
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
@@ -46,17 +58,124 @@ def optimizer_step(
     optimizer: torch.optim.Optimizer,
     barrier: bool = False,
     optimizer_args: dict[str, Any] | None = None,
+    groups: Groups = None,
+    pin_layout: bool = True,
 ) -> Any:
-    loss = optimizer.step(**(optimizer_args or {}))
+    loss = distributed.optimizer_step(optimizer, groups, **(optimizer_args or {}))
     if barrier:
         lazyxla.sync()
     return loss
 
 
-def save(
-    data: Any, file_or_path: str | os.PathLike[str] | IO[bytes], master_only: bool = True, global_master: bool = False
+def reduce_gradients(optimizer: torch.optim.Optimizer, groups: Groups = None, pin_layout: bool = True) -> None:
+    distributed.reduce_gradients(optimizer, groups)
+
+
+def save(data: Any, file_or_path: File, master_only: bool = True, global_master: bool = False) -> None:
+    if not master_only or is_master_ordinal(local=not global_master):
+        lazyxla.save(data, file_or_path)
+    else:
+        chain.flush()
+
+
+def is_master_ordinal(local: bool = True) -> bool:
+    return (distributed.local_rank() if local else distributed.rank()) == 0
+
+
+def master_print(*args: Any, fd: TextIO | None = None, local: bool = False, flush: bool = False) -> None:
+    if is_master_ordinal(local):
+        print(*args, file=fd, flush=flush)
+
+
+def set_replication(device: Any, devices: Sequence[Any]) -> None:
+    """The replicas are always the ranks, so this only checks that `devices` are as many."""
+    indices.check(device)
+    if len(devices) > 1 and len(devices) != distributed.world_size():
+        raise ValueError(f"The replicas are the {distributed.world_size()} ranks, but got {len(devices)} devices")
+
+
+def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = ()) -> tuple[bytes, ...]:
+    return distributed.rendezvous(tag, payload.encode() if isinstance(payload, str) else payload, replicas)
+
+
+def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
+    return reduce_fn(distributed.all_gather_object(lazyxla.to_cpu(data), tag))
+
+
+def all_reduce(
+    reduce_type: str, inputs: Any, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
+) -> Any:
+    """A new tensor for a tensor, and in place for a list."""
+    if isinstance(inputs, torch.Tensor):
+        return distributed.all_reduce(inputs, reduce_type, scale, groups)
+    distributed.all_reduce_(inputs, reduce_type, scale, groups)
+    return inputs
+
+
+def _each(run: Callable[[torch.Tensor], torch.Tensor], value: Any, output: Any) -> Any:
+    """Applies a collective to a tensor or to each of a list, and copies the results to `output` if there is one."""
+    if not isinstance(value, torch.Tensor):
+        return [_each(run, x, out) for x, out in zip(value, output or [None] * len(value), strict=True)]
+    result = run(value)
+    if output is not None and output.shape != result.shape:
+        raise ValueError(f"The output has shape {list(output.shape)}, but the result has {list(result.shape)}")
+    return result if output is None else output.copy_(result)
+
+
+def _check_count(name: str, count: int, groups: Groups) -> None:
+    if count != resolve(groups).size:
+        raise ValueError(f"{name} must be the size of the group, {resolve(groups).size}, but got {count}")
+
+
+def all_gather(
+    value: Any,
+    dim: int = 0,
+    groups: Groups = None,
+    output: Any = None,
+    pin_layout: bool = True,
+    channel_id: int | None = None,
+    use_global_device_ids: bool | None = None,
+) -> Any:
+    return _each(lambda x: distributed.all_gather(x, dim, groups), value, output)
+
+
+def reduce_scatter(
+    reduce_type: str,
+    input: Any,
+    scale: float,
+    scatter_dim: int,
+    shard_count: int,
+    groups: Groups = None,
+    output: Any = None,
+    pin_layout: bool = True,
+    channel_id: int | None = None,
+    use_global_device_ids: bool | None = None,
+) -> Any:
+    _check_count("shard_count", shard_count, groups)
+    return _each(lambda x: distributed.reduce_scatter(x, reduce_type, scale, scatter_dim, groups), input, output)
+
+
+def all_to_all(
+    value: torch.Tensor,
+    split_dimension: int,
+    concat_dimension: int,
+    split_count: int,
+    groups: Groups = None,
+    pin_layout: bool = True,
+) -> torch.Tensor:
+    _check_count("split_count", split_count, groups)
+    return distributed.all_to_all(value, split_dimension, concat_dimension, groups)
+
+
+def collective_permute(value: torch.Tensor, pairs: Sequence[Sequence[int]]) -> torch.Tensor:
+    return distributed.permute(value, pairs)
+
+
+def collective_broadcast(
+    tensors: Sequence[torch.Tensor], root_ordinal: int = 0, groups: Groups = None, pin_layout: bool = True
 ) -> None:
-    lazyxla.save(data, file_or_path)
+    """In place. With `groups`, `root_ordinal` is the root's position in each group."""
+    distributed.broadcast_(tensors, root_ordinal, groups)
 
 
 def get_rng_state(device: Any = None) -> int:

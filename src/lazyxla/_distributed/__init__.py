@@ -1,0 +1,1 @@
+"""Training across processes, one for each device."""

@@ -1,0 +1,62 @@
+"""Records collectives in one chain, so that every rank runs them in the order in which it called them."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyxla._device import host, storage
+from lazyxla._device.layout import TABLE_LIMIT, contiguous
+from lazyxla._diagnostics.registry import counters
+from lazyxla._distributed.groups import Group
+from lazyxla._dynamic import padded
+from lazyxla._graph import tape
+from lazyxla._graph.node import Node, Op, Spec, intern, map_entries
+from lazyxla._runtime import executor, transfer
+
+_TOKEN = contiguous((), torch.int64)
+
+_lock = threading.RLock()
+#: The count of collectives so far. Holding it makes every recorded collective run, read or not.
+_token: Node | None = None
+
+
+def record(
+    kind: str,
+    x: Tensor,
+    shape: Sequence[int],
+    group: Group,
+    description: str,
+    options: tuple[Any, ...] = (),
+    after: Sequence[Tensor] = (),
+) -> Tensor:
+    """The result of a collective on `x`, which does not start before the tensors in `after` are computed."""
+    global _token
+    counters[f"xla::{kind}"] += 1
+    value, waits = storage.read(x)[1], [padded.read(tensor).node for tensor in after]
+    types = tuple(node.op.data for node in waits)
+    op = _op(value.op.data, types, kind, options, group, description, tuple(shape))
+    with _lock:
+        if _token is None:
+            _token = transfer.upload(torch.zeros((), dtype=torch.int64, device="cpu"), _TOKEN.data)
+        result, _token = tape.record_all(op, (_token, value, *waits))
+    return storage.from_node(result)
+
+
+@functools.lru_cache(TABLE_LIMIT)
+def _op(data: Op, waits: tuple[Op, ...], *rest: Any) -> Op:
+    *constants, shape = rest
+    inputs = map_entries(lambda op: op.spec, (_TOKEN.data, data, waits))
+    return intern("xla::collective", (*inputs, *constants), (Spec(shape, data.spec.dtype), _TOKEN.spec))
+
+
+def flush() -> int:
+    """Runs the pending collectives and waits for them, since a peer may be waiting too. Returns the count so far."""
+    with _lock:
+        if _token is None:
+            return 0
+        executor.compute([_token])
+        return int(host.download(storage.from_node(_token)))

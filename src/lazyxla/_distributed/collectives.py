@@ -1,0 +1,160 @@
+"""Collectives on device tensors. They are recorded like any op, and are not differentiable."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyxla._device import storage
+from lazyxla._distributed import chain, groups
+from lazyxla._distributed.groups import Group, Groups
+from lazyxla._dynamic import padded, views
+from lazyxla._lowering.ops.collectives import REDUCTIONS
+
+
+def _exact(x: Tensor) -> Tensor:
+    """The tensor outside autograd. Ranks must agree on its shape, so a dynamic size is read."""
+    if not isinstance(x, Tensor) or not storage.is_xla(x):
+        found = f"a tensor on {x.device}" if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"A collective takes tensors on the xla device, but got {found}")
+    return views.exact_alias(x.detach()) if padded.is_symbolic(x) else x.detach()
+
+
+def _run(
+    kind: str,
+    flat: Tensor,
+    shape: Sequence[int],
+    members: Groups,
+    about: Sequence[Tensor],
+    options: tuple[Any, ...] = (),
+    note: str = "",
+    after: Sequence[Tensor] = (),
+) -> Tensor:
+    """`about` are the user's tensors, whose shapes and dtypes the ranks compare."""
+    group = groups.resolve(members)
+    flat = flat.clone() if padded.is_dynamic(flat) else flat
+    if len(group.callers) == 1:
+        return flat.reshape(shape).clone()
+    tensors = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in about)
+    settings = ", ".join([*map(str, options), *filter(None, [note])])
+    description = f"{kind}{f'({settings})' if settings else ''} of {tensors}{groups.describe(members)}"
+    return chain.record(kind, flat, shape, group, description, options, after)
+
+
+def _together(tensors: Sequence[Tensor], run: Callable[[Tensor, list[Tensor]], Tensor]) -> list[Tensor]:
+    """Runs one collective for each dtype, on the tensors laid end to end."""
+    exact, results = list(map(_exact, tensors)), {}
+    for dtype in dict.fromkeys(x.dtype for x in exact):
+        chosen = {index: x for index, x in enumerate(exact) if x.dtype == dtype}
+        parts = list(chosen.values())
+        row = run(torch.cat([x.reshape(-1) for x in parts]), parts)
+        for (index, x), part in zip(chosen.items(), row.split([x.numel() for x in parts])):
+            results[index] = part.view(x.shape)
+    return [results[index] for index in range(len(exact))]
+
+
+def _check_reduction(kind: str, tensors: Sequence[Tensor]) -> None:
+    if kind not in REDUCTIONS:
+        raise ValueError(f"Unknown reduction {kind!r}. The choices are {', '.join(REDUCTIONS)}.")
+    for x in map(_exact, tensors):
+        is_bitwise = kind in ("and", "or", "xor")
+        if (is_bitwise and x.is_floating_point()) or (x.is_complex() and kind not in ("sum", "mul")):
+            raise TypeError(f"The reduction {kind!r} is not defined for {x.dtype}")
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else (x * scale).to(x.dtype)
+
+
+def _reduced(tensors: Sequence[Tensor], kind: str, scale: float, members: Groups) -> list[Tensor]:
+    _check_reduction(kind, tensors)
+    return _together(
+        tensors, lambda row, about: _scaled(_run("all_reduce", row, row.shape, members, about, (kind,)), scale)
+    )
+
+
+def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(tensors, values):
+        tensor.detach().copy_(value)
+
+
+def all_reduce(x: Tensor, kind: str = "sum", scale: float = 1.0, groups: Groups = None) -> Tensor:
+    """The reduction of `x` over the ranks, times `scale`. `kind` is sum, mul, min, max, and, or, or xor."""
+    return _reduced([x], kind, scale, groups)[0].clone()
+
+
+def all_reduce_(tensors: Sequence[Tensor], kind: str = "sum", scale: float = 1.0, groups: Groups = None) -> None:
+    """`all_reduce` in place, with one collective for each dtype."""
+    _assign(tensors, _reduced(tensors, kind, scale, groups))
+
+
+def broadcast_(tensors: Sequence[Tensor], root: int = 0, groups: Groups = None) -> None:
+    """Gives the tensors the values that they have on one rank. `root` is its position in each group."""
+    size = _group(groups).size
+    if not 0 <= root < size:
+        raise ValueError(f"The root must be one of the group's {size} ranks, but got {root}")
+    _assign(tensors, _together(tensors, lambda row, about: _run("broadcast", row, row.shape, groups, about, (root,))))
+
+
+def _group(members: Groups) -> Group:
+    return groups.resolve(members)
+
+
+def _axis(x: Tensor, dim: int) -> int:
+    if not -x.dim() <= dim < x.dim():
+        raise IndexError(f"Dimension {dim} is out of range for a tensor of shape {list(x.shape)}")
+    return dim % x.dim()
+
+
+def _joined(rows: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    """Rows, each a tensor of this shape, joined along `dim`."""
+    whole = [len(rows) * size if axis == dim else size for axis, size in enumerate(shape)]
+    return rows.view(len(rows), *shape).movedim(0, dim).reshape(whole).contiguous()
+
+
+def _as_rows(x: Tensor, dim: int, count: int) -> tuple[Tensor, list[int]]:
+    """`x` cut along `dim` into a row for each rank, and the shape of each part."""
+    if x.shape[dim] % count:
+        raise ValueError(f"Dimension {dim} of shape {list(x.shape)} does not divide among {count} ranks")
+    parts = x.unflatten(dim, (count, x.shape[dim] // count)).movedim(dim, 0)
+    return parts.reshape(count, math.prod(parts.shape[1:])), list(parts.shape[1:])
+
+
+def all_gather(x: Tensor, dim: int = 0, groups: Groups = None, *, after: Sequence[Tensor] = ()) -> Tensor:
+    """The ranks' tensors joined along `dim`. It does not start before the tensors in `after` are computed."""
+    x = torch.atleast_1d(_exact(x))
+    dim, shape = _axis(x, dim), (_group(groups).size, x.numel())
+    return _joined(_run("all_gather", x.reshape(-1), shape, groups, [x], note=f"dim={dim}", after=after), x.shape, dim)
+
+
+def reduce_scatter(x: Tensor, kind: str = "sum", scale: float = 1.0, dim: int = 0, groups: Groups = None) -> Tensor:
+    """This rank's part, along `dim`, of the reduction of `x` over the ranks, times `scale`."""
+    _check_reduction(kind, [x])
+    x = _exact(x)
+    dim = _axis(x, dim)
+    rows, shape = _as_rows(x, dim, _group(groups).size)
+    return _scaled(_run("reduce_scatter", rows, rows.shape[1:], groups, [x], (kind,), f"dim={dim}"), scale).view(shape)
+
+
+def all_to_all(x: Tensor, split_dim: int = 0, concat_dim: int = 0, groups: Groups = None) -> Tensor:
+    """Sends each rank its part of `x` along `split_dim`, and joins the parts received along `concat_dim`."""
+    x = _exact(x)
+    split_dim, concat_dim = _axis(x, split_dim), _axis(x, concat_dim)
+    rows, shape = _as_rows(x, split_dim, _group(groups).size)
+    received = _run("all_to_all", rows, rows.shape, groups, [x], note=f"dims={split_dim},{concat_dim}")
+    return _joined(received, shape, concat_dim)
+
+
+def permute(x: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
+    """Sends `x` along each `(source, target)` pair. A rank that is no target gets zeros."""
+    x, group = _exact(x), _group(None)
+    moves = tuple((int(source), int(target)) for source, target in pairs)
+    is_one_to_one = all(len(set(side)) == len(moves) for side in zip(*moves))
+    if not is_one_to_one or not set(itertools.chain(*moves)) <= set(group.members):
+        raise ValueError(f"pairs must name each of the {group.size} ranks at most once on each side, but got {pairs}")
+    if not moves:
+        return torch.zeros_like(x)
+    return _run("permute", x.reshape(-1), (x.numel(),), None, [x], (moves,)).view(x.shape)

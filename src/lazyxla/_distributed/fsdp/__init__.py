@@ -1,0 +1,1 @@
+"""Fully sharded data parallelism: each rank keeps a part of every parameter."""

@@ -1,0 +1,113 @@
+"""Collectives on Python values, which wait for the other ranks."""
+
+import atexit
+import functools
+import io
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from lazyxla._distributed import chain, groups
+from lazyxla._distributed.groups import Group
+from lazyxla._lowering import handshake
+from lazyxla._runtime import executor, platform
+
+_SMALLEST_MESSAGE = 256
+
+
+@functools.lru_cache(256)
+def _gatherer(group: Group) -> Callable[..., Any]:
+    def gather(words: jax.Array) -> jax.Array:
+        return handshake.gather_by_sum(words, group.rank, group.callers, group.world_size)
+
+    return jax.jit(platform.current().on_each_rank(gather))
+
+
+def _gather(words: np.ndarray[Any, Any], group: Group) -> np.ndarray[Any, Any]:
+    target = platform.current()
+    try:
+        return np.asarray(_gatherer(group)(target.put(words.copy())))
+    except jax.errors.JaxRuntimeError as error:
+        raise RuntimeError(f"Rank {group.rank} lost contact with the others: {error}") from None
+
+
+def _agree(description: str, group: Group) -> None:
+    """The same handshake as before a collective in the graph, so that a rank that is at one of those is noticed."""
+    count = chain.flush()
+    executor.wait()
+    ours = handshake.encode(description)
+    for other, theirs in zip(group.callers, _gather(ours, group)):
+        if (theirs != ours).any():
+            raise RuntimeError(
+                handshake.disagreement(count + 1, group.rank, description, other, handshake.decode(theirs))
+            )
+
+
+def rendezvous(tag: str, payload: bytes = b"", ranks: Sequence[int] = ()) -> tuple[bytes, ...]:
+    """Waits until all ranks, or all of `ranks`, reach the same tag, and returns the payload of each."""
+    if not isinstance(payload, bytes | bytearray):
+        raise TypeError(f"A payload must be bytes, but got {type(payload).__name__}")
+    group = groups.among(ranks) if ranks else groups.resolve(None)
+    if group.size == 1:
+        return (bytes(payload),)
+    _agree(f"rendezvous {tag!r}", group)
+    lengths = _gather(np.array([len(payload)], "<u8").view("<u4"), group).view("<u8")[:, 0].tolist()
+    if not any(lengths):
+        return (b"",) * group.size
+    # A power of two, so that few sizes are ever compiled.
+    size = max(_SMALLEST_MESSAGE, 1 << (max(lengths) - 1).bit_length())
+    rows = _gather(np.frombuffer(bytes(payload).ljust(size, b"\0"), "<u4"), group)
+    received = {rank: row.tobytes()[:length] for rank, row, length in zip(group.callers, rows, lengths)}
+    return tuple(received[rank] for rank in group.members)
+
+
+def all_gather_object(value: Any, tag: str = "all_gather_object", ranks: Sequence[int] = ()) -> list[Any]:
+    """Each rank's `value`. It travels pickled, so ranks trust one another."""
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return [torch.load(io.BytesIO(data), weights_only=False) for data in rendezvous(tag, stream.getvalue(), ranks)]
+
+
+_has_left = False
+
+
+def leave() -> None:
+    """Runs what is left of this rank's collectives and waits for the others to end. One that goes on is an error."""
+    global _has_left
+    if platform.is_started() and not platform.is_forked() and not _has_left and groups.resolve(None).size > 1:
+        _has_left = True
+        _agree(handshake.END, groups.resolve(None))
+        jax.distributed.shutdown()
+
+
+def end_now(code: int) -> None:
+    """Skips JAX's own ending, which would wait for the other ranks."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(code)
+
+
+def _at_exit() -> None:
+    """For a rank that `torchrun` started."""
+    if hasattr(sys, "last_value") and not _has_left and not platform.is_forked():
+        end_now(1)
+    try:
+        leave()
+    except Exception:
+        traceback.print_exc()
+        end_now(1)
+
+
+def _after_joining() -> None:
+    # The first collective of a group times out after 30 s, and ranks may be further apart than that later on.
+    _gather(handshake.encode("the start"), groups.resolve(None))
+    atexit.register(_at_exit)
+
+
+platform.after_joining.append(_after_joining)

@@ -1,0 +1,197 @@
+"""Starts one process for each device, and ends them all if one fails."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+
+from lazyxla import _settings
+from lazyxla._device import steps
+from lazyxla._distributed import host
+from lazyxla._runtime import platform, topology
+from lazyxla._runtime.topology import Topology
+
+_DONE = "done"
+_SECONDS_TO_BE_STOPPED = 10
+
+
+def local_device_count() -> int:
+    """How many processes `spawn` starts. Starts no runtime in this one."""
+    place = topology.current()
+    if place.world_size > 1 or place.folder:
+        return place.local_world_size
+    if platform.name() == "cpu":
+        return _settings.cpu_devices.get()
+    probe = "import sys, jax; print(jax.local_device_count(sys.argv[1]))"
+    done = subprocess.run([sys.executable, "-c", probe, platform.name()], capture_output=True, text=True)
+    if done.returncode:
+        raise platform.cannot_start(done.stderr.strip().splitlines()[-1])
+    return int(done.stdout)
+
+
+def spawn(
+    function: Callable[..., Any],
+    args: Sequence[Any] = (),
+    processes: int | None = None,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+) -> "Job | None":
+    """Calls `function(rank, *args)` in one process for each device, or in `processes` of them.
+
+    With one process, or under `torchrun`, which has started them already, the call is made in this process.
+    Without `join`, this returns a `Job` to wait on.
+    """
+    available = local_device_count()
+    place = topology.current()
+    if place.folder:
+        raise RuntimeError("spawn was called inside a process that spawn started")
+    if processes is not None and (processes < 1 or (processes > available and platform.name() != "cpu")):
+        raise ValueError(f"Cannot start {processes} processes on a host with {available} devices")
+    count = processes or available
+    if place.world_size > 1 or (count == 1 and join):
+        function(place.rank, *args)
+        return None
+    if platform.name() == "tpu":
+        raise RuntimeError("spawn cannot divide a TPU host among processes. Start them with torchrun.")
+    if start_method == "fork" and platform.is_started():
+        raise RuntimeError("start_method='fork' cannot follow a use of the xla device in this process. Use 'spawn'.")
+    job = Job(function, args, count, daemon, start_method)
+    if join:
+        job.join()
+    return None if join else job
+
+
+class Job:
+    """The processes that `spawn` started."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: Sequence[Any], count: int, daemon: bool, method: str
+    ) -> None:
+        context: Any = multiprocessing.get_context(method)
+        self.processes: list[Any] = []
+        self._reports: list[Connection] = []
+        self._folder = tempfile.mkdtemp(prefix="lazyxla-")
+        self._error: BaseException | None = None
+        try:
+            for rank in range(count):
+                report, sender = context.Pipe(duplex=False)
+                place = Topology(rank, count, rank, count, folder=self._folder)
+                process = context.Process(target=_run_rank, args=(place, sender, function, args), daemon=daemon)
+                process.start()
+                sender.close()
+                self.processes.append(process)
+                self._reports.append(report)
+        except BaseException:
+            self._stop()
+            raise
+        self._ended = threading.Event()
+        threading.Thread(target=self._supervise, name="lazyxla-supervisor", daemon=True).start()
+
+    def pids(self) -> list[int]:
+        return [process.pid for process in self.processes]
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Whether the job has ended within `timeout`. Raises the error of the rank that failed first."""
+        try:
+            has_ended = self._ended.wait(timeout)
+        except BaseException:
+            for process in self.processes:
+                process.kill()
+            self._ended.wait()
+            raise
+        if self._error:
+            raise self._error
+        return has_ended
+
+    def _supervise(self) -> None:
+        try:
+            self._watch()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._stop()
+            self._ended.set()
+
+    def _watch(self) -> None:
+        running, done = set(range(len(self.processes))), set()
+        while running:
+            # A rank's own children may keep its pipe open, so its end is polled for as well.
+            multiprocessing.connection.wait([self._reports[rank] for rank in running - done], timeout=0.05)
+            errors = []
+            for rank in sorted(running):
+                # In this order, so that a report sent just before the end is not missed.
+                code, report = self.processes[rank].exitcode, _receive(self._reports[rank])
+                if report == _DONE:
+                    done.add(rank)
+                if isinstance(report, tuple):
+                    errors.append((*report, rank))
+                elif code == 0 and rank in done:
+                    running.remove(rank)
+                elif code is not None:
+                    # A rank that died says nothing, and is the cause of what the others report.
+                    raise self._exit_error(rank, code)
+            if errors:
+                _, text, rank = min(errors)
+                message = f"\n\n-- Rank {rank} ended with this error:\n{text}"
+                raise ProcessRaisedException(message, rank, self.processes[rank].pid)
+
+    def _exit_error(self, rank: int, code: int) -> ProcessExitedException:
+        name = signal.Signals(-code).name if code < 0 else None
+        cause = f"was killed by signal {name}" if name else f"exited early with code {code}"
+        return ProcessExitedException(f"Rank {rank} {cause}", rank, self.processes[rank].pid, code, name)
+
+    def _stop(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _receive(report: Connection) -> Any:
+    try:
+        return report.recv() if report.poll() else None
+    except EOFError:
+        return None
+
+
+def _run_rank(place: Topology, report: Connection, function: Callable[..., Any], args: Sequence[Any]) -> None:
+    topology.assume(place)
+    threading.Thread(target=_die_with_parent, args=(place,), name="lazyxla-orphan-watch", daemon=True).start()
+    try:
+        platform.current()
+        try:
+            function(place.rank, *args)
+        except SystemExit as request:
+            if request.code not in (None, 0):
+                raise
+        steps.wait()
+        host.leave()
+    except BaseException:
+        sys.stdout.flush()
+        report.send((time.monotonic(), traceback.format_exc()))
+        # Staying until the parent ends the job keeps peers from reporting a lost connection first.
+        time.sleep(_SECONDS_TO_BE_STOPPED)
+        host.end_now(1)
+    report.send(_DONE)
+
+
+def _die_with_parent(place: Topology) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None and place.folder is not None
+    parent.join()
+    shutil.rmtree(place.folder, ignore_errors=True)
+    os._exit(1)

@@ -1,0 +1,123 @@
+"""An optimizer whose state is split among the ranks."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyxla._distributed import groups, sharding
+from lazyxla._distributed.groups import Groups
+
+FORMAT_VERSION = 1
+
+
+class ZeroRedundancyOptimizer(torch.optim.Optimizer):
+    """Averages the gradients, updates this rank's part of each parameter, and gathers the parts.
+
+    `optimizer_class` must treat each element alone, as SGD and Adam do. `step` does the averaging, so call it
+    directly rather than through `optimizer_step`.
+
+    Args:
+        optimizer_dtype: the dtype of the parts and their state. By default float32, or float64 for such parameters.
+        grad_clipping: whether to clip the averaged gradients' norm to `max_norm`, which is 1 by default.
+        pin_layout: cannot matter, because each collective works on a flat row.
+        sharding_groups: the groups within which to split and average.
+        grad_norm_groups: the groups over which the norm is taken, if not those.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        optimizer_class: type[torch.optim.Optimizer],
+        optimizer_dtype: torch.dtype | None = None,
+        grad_clipping: bool = True,
+        max_norm: float | None = None,
+        pin_layout: bool = True,
+        sharding_groups: Groups = None,
+        grad_norm_groups: Groups = None,
+        **defaults: Any,
+    ) -> None:
+        if max_norm is not None and not grad_clipping:
+            raise ValueError("max_norm needs grad_clipping=True")
+        self._group, self._dtype = groups.resolve(sharding_groups), optimizer_dtype
+        self._max_norm = (1.0 if max_norm is None else max_norm) if grad_clipping else None
+        self._norm_groups = grad_norm_groups or self._group
+        self._shards: dict[Tensor, Tensor] = {}
+        self._make_base = lambda first: optimizer_class([first], **defaults)
+        self.base_optimizer: Any = None
+        super().__init__(params, defaults)
+        self.defaults = self.base_optimizer.defaults
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        added = self.param_groups[-1]
+        for parameter in added["params"]:
+            if parameter.device.type != "xla":
+                raise ValueError(f"The parameters must be on the xla device, but one is on {parameter.device}")
+            dtype = self._dtype or torch.promote_types(parameter.dtype, torch.float32)
+            self._shards[parameter] = self._own_part(parameter).to(dtype)
+        sharded = _options(added) | {"params": [self._shards[parameter] for parameter in added["params"]]}
+        if self.base_optimizer is None:
+            self.base_optimizer = self._make_base(sharded)
+        else:
+            self.base_optimizer.add_param_group(sharded)
+        added.update(_options(self.base_optimizer.param_groups[-1]))
+
+    def _own_part(self, x: Tensor) -> Tensor:
+        return sharding.own_row([x], self._group, sharding.share_of(x.numel(), self._group.size))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        active = {parameter: shard for parameter, shard in self._shards.items() if parameter.grad is not None}
+        if active:
+            with torch.no_grad():
+                self._update(active)
+        return loss
+
+    def _update(self, active: dict[Any, Tensor]) -> None:
+        rows = [sharding.as_rows([p.grad.to(shard.dtype)], self._group.size, len(shard)) for p, shard in active.items()]
+        for (parameter, shard), grad in zip(active.items(), sharding.average_rows(rows, self._group)):
+            # A part keeps its extra precision unless something else has changed the parameter.
+            current = self._own_part(parameter)
+            shard.copy_(torch.where(shard.to(current.dtype) == current, shard, current))
+            shard.grad = grad.to(shard.dtype)
+        if self._max_norm is not None:
+            sharding.clip_shards_(active.values(), self._max_norm, 2.0, self._norm_groups)
+        self._share_options()
+        self.base_optimizer.step()
+        self.base_optimizer.zero_grad()
+        parts = [shard.to(parameter.dtype) for parameter, shard in active.items()]
+        for parameter, gathered in zip(active, sharding.gather_rows(parts, self._group)):
+            parameter.copy_(sharding.from_rows(gathered, [parameter.shape])[0])
+
+    def _share_options(self) -> None:
+        """Schedulers change this optimizer's groups."""
+        for ours, theirs in zip(self.param_groups, self.base_optimizer.param_groups):
+            theirs.update(_options(ours))
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the state."""
+        self._share_options()
+        shard = {"format_version": FORMAT_VERSION, "rank": self._group.position, "world_size": self._group.size}
+        return self.base_optimizer.state_dict() | {"shard": shard, "shard_values": list(self._shards.values())}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        shard = state_dict.get("shard", {})
+        if shard.get("format_version") != FORMAT_VERSION:
+            raise ValueError(f"Expected a ZeRO state of format {FORMAT_VERSION}, but got {shard.get('format_version')}")
+        if (shard["rank"], shard["world_size"]) != (self._group.position, self._group.size):
+            raise ValueError(
+                f"This state is that of rank {shard['rank']} of {shard['world_size']}, "
+                f"but this is rank {self._group.position} of {self._group.size}"
+            )
+        self.base_optimizer.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
+        for part, saved in zip(self._shards.values(), state_dict["shard_values"], strict=True):
+            part.copy_(saved)
+        for ours, theirs in zip(self.param_groups, self.base_optimizer.param_groups):
+            ours.update(_options(theirs))
+
+
+def _options(param_group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in param_group.items() if key not in ("params", "param_names")}

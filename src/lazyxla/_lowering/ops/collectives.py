@@ -1,0 +1,167 @@
+"""Collectives inside the graph.
+
+XLA reorders, merges and drops independent collectives, and differently on each rank. So each takes a token, the
+count of collectives so far, that its input depends on, and gives the next token, which depends on its result.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lazyxla._lowering import handshake
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, is_complex, widen
+from lazyxla._lowering.handshake import AXIS
+from lazyxla._lowering.registry import lowering
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    world_size: int
+    #: The ranks that exchange data with this one, in the order of their parts.
+    members: tuple[int, ...]
+    #: The ranks that make the same call, perhaps in other groups.
+    callers: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def position(self) -> int:
+        return self.members.index(self.rank)
+
+    @property
+    def is_even(self) -> bool:
+        """XLA's gathers and scatters need all groups to have one size."""
+        return self.world_size % self.size == 0
+
+    @property
+    def partition(self) -> list[list[int]] | None:
+        return handshake.groups_with(self.members, self.world_size)
+
+
+REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
+    "sum": jnp.add,
+    "mul": jnp.multiply,
+    "min": jnp.minimum,
+    "max": jnp.maximum,
+    "and": jnp.bitwise_and,
+    "or": jnp.bitwise_or,
+    "xor": jnp.bitwise_xor,
+}
+
+
+def _as_bits(move: Callable[[Array], Array], x: Array) -> Array:
+    """Moves `x` as unsigned integers, which keeps every bit and suits every dtype. `move` keeps the last axis."""
+    if is_complex(x.dtype):
+        parts = _as_bits(move, jnp.stack([x.real, x.imag], -1).reshape(*x.shape[:-1], -1))
+        return lax.complex(parts[..., 0::2], parts[..., 1::2])
+    if x.dtype == jnp.bool_:
+        return move(x.astype(jnp.uint8)) != 0
+    return lax.bitcast_convert_type(move(lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))), x.dtype)
+
+
+def _is_plain(x: Array) -> bool:
+    return x.dtype in (jnp.float32, jnp.float64, jnp.int32, jnp.int64)
+
+
+def _moved(move: Callable[[Array], Array], x: Array) -> Array:
+    return move(x) if _is_plain(x) else _as_bits(move, x)
+
+
+# Each takes a row, or a row for each member, and gives a row or a row from each member.
+
+
+def _all_gather(group: Group, row: Array) -> Array:
+    if group.is_even:
+        return _moved(lambda x: lax.all_gather(x, AXIS, axis_index_groups=group.partition), row)
+    return _as_bits(lambda x: handshake.gather_by_sum(x, group.rank, group.members, group.world_size), row)
+
+
+def _all_reduce(group: Group, row: Array, kind: str) -> Array:
+    if kind == "sum" and _is_plain(widen(row)):
+        return cast(lax.psum(widen(row), AXIS, axis_index_groups=group.partition), row.dtype)
+    # XLA's own forms drop NaN, lack products, or change the dtype.
+    return cast(functools.reduce(REDUCTIONS[kind], widen(_all_gather(group, row))), row.dtype)
+
+
+def _reduce_scatter(group: Group, rows: Array, kind: str) -> Array:
+    if kind == "sum" and group.is_even and _is_plain(widen(rows)):
+        return cast(lax.psum_scatter(widen(rows), AXIS, axis_index_groups=group.partition), rows.dtype)
+    return _all_reduce(group, rows.reshape(-1), kind).reshape(rows.shape)[group.position]
+
+
+def _all_to_all(group: Group, rows: Array) -> Array:
+    if group.is_even:
+        return _moved(lambda x: lax.all_to_all(x, AXIS, 0, 0, axis_index_groups=group.partition), rows)
+    return _all_gather(group, rows.reshape(-1)).reshape(group.size, *rows.shape)[:, group.position]
+
+
+def _broadcast(group: Group, row: Array, root: int) -> Array:
+    def move(bits: Array) -> Array:
+        # Not a constant zero, whose sum XLA would work out alone.
+        own = jnp.where(lax.axis_index(AXIS) == group.members[root], bits, 0)
+        return lax.psum(own, AXIS, axis_index_groups=group.partition)
+
+    return _as_bits(move, row)
+
+
+def _permute(group: Group, row: Array, pairs: Sequence[Sequence[int]]) -> Array:
+    return _moved(lambda x: lax.ppermute(x, AXIS, [(source, target) for source, target in pairs]), row)
+
+
+_KINDS: dict[str, Callable[..., Array]] = {
+    "all_gather": _all_gather,
+    "all_reduce": _all_reduce,
+    "reduce_scatter": _reduce_scatter,
+    "all_to_all": _all_to_all,
+    "broadcast": _broadcast,
+    "permute": _permute,
+}
+
+
+def _after(token: Array, x: Array) -> Array:
+    """The token, in a form that cannot be computed before `x`. XLA does not know that it is never negative."""
+    return jnp.where(x[(0,) * x.ndim] == 0, token, jnp.abs(token)) if x.size else token
+
+
+@lowering("xla::collective")
+def collective(
+    ctx: Context,
+    token: Array,
+    x: Array,
+    after: Sequence[Array],
+    kind: str,
+    options: Any,
+    group: Group,
+    description: str,
+) -> tuple[Array, Array]:
+    token = functools.reduce(_after, after, _after(token, x))
+    ours = jnp.asarray(handshake.encode(description))
+    said = handshake.gather_by_sum(jnp.where(token >= 0, ours, 0), group.rank, group.callers, group.world_size)
+    differs = (said != ours).any(1)
+    other = differs.argmax()
+
+    def describe(values: Sequence[float]) -> str:
+        number, position, *words = values
+        theirs = handshake.decode(words)
+        return handshake.disagreement(int(number) + 1, group.rank, description, group.callers[int(position)], theirs)
+
+    ctx.fail_if(differs.any(), [token, other, said[other]], RuntimeError, describe)
+
+    def run(x: Array) -> Array:
+        # The choice keeps XLA from folding a collective of constants.
+        return _KINDS[kind](group, jnp.where(token >= 0, x, ~x if x.dtype == jnp.bool_ else -x - 1), *options)
+
+    def skip(x: Array) -> Array:
+        return x if x.shape == ctx.out.shape else jnp.zeros(ctx.out.shape, ctx.out.dtype)
+
+    result = lax.cond(differs.any(), skip, run, x) if x.size else skip(x)
+    return result, _after(_after(token, said), result) + 1

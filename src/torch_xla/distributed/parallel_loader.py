@@ -1,0 +1,84 @@
+"""Loaders that upload in the background."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from lazyxla._device import indices
+from lazyxla.distributed import DeviceLoader
+
+
+class PerDeviceLoader:
+    """One pass over a loader."""
+
+    def __init__(self, loader: DeviceLoader) -> None:
+        self._loader, self._batches = loader, iter(loader)
+
+    def __iter__(self) -> "PerDeviceLoader":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    next = __next__
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def close(self) -> None:
+        self._batches.close()  # type: ignore[attr-defined]
+
+
+class ParallelLoader:
+    """`batchdim` cannot matter, because a process has one device and no batch is split.
+
+    There is one queue, which holds `device_prefetch_size` batches, or `loader_prefetch_size` if that is fewer.
+    """
+
+    def __init__(
+        self,
+        cpu_loader: Iterable[Any],
+        devices: Sequence[Any],
+        batchdim: int = 0,
+        batches_per_execution: int = 1,
+        loader_prefetch_size: int = 16,
+        device_prefetch_size: int = 8,
+        host_to_device_transfer_threads: int = 1,
+        input_sharding: None = None,
+        bounds: Mapping[int, int] | None = None,
+    ) -> None:
+        if input_sharding is not None:
+            raise ValueError("input_sharding needs SPMD, which lazyxla does not have")
+        for device in devices:
+            indices.check(device)
+        prefetch = min(loader_prefetch_size, device_prefetch_size)
+        self._loader = DeviceLoader(
+            cpu_loader, prefetch, batches_per_execution, host_to_device_transfer_threads, bounds
+        )
+        self._open: list[PerDeviceLoader] = []
+
+    def per_device_loader(self, device: Any) -> PerDeviceLoader:
+        indices.check(device)
+        self._open.append(PerDeviceLoader(self._loader))
+        return self._open[-1]
+
+    def per_device_samples(self) -> int:
+        return len(self._loader)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.pop().close()
+
+
+class MpDeviceLoader:
+    """A loader whose batches arrive on the device, with a `sync()` between them. Takes `ParallelLoader`'s options."""
+
+    def __init__(self, loader: Iterable[Any], device: Any, **kwargs: Any) -> None:
+        self._loader, self._device, self._parallel_loader_kwargs = loader, device, kwargs
+
+    def __iter__(self) -> Iterator[Any]:
+        return ParallelLoader(self._loader, [self._device], **self._parallel_loader_kwargs).per_device_loader(
+            self._device
+        )
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
