@@ -1,12 +1,13 @@
 """Collectives on Python values, which wait for the other ranks."""
 
 import atexit
+import contextlib
 import functools
 import io
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -104,9 +105,24 @@ def _at_exit() -> None:
         end_now(1)
 
 
+@contextlib.contextmanager
+def _silenced_stdout() -> Iterator[None]:
+    """gloo announces its connections there, in the middle of the program's own output."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    with open(os.devnull, "wb") as sink:
+        os.dup2(sink.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def _after_joining() -> None:
     # The first collective of a group times out after 30 s, and ranks may be further apart than that later on.
-    _gather(handshake.encode("the start"), groups.resolve(None))
+    with _silenced_stdout():
+        _gather(handshake.encode("the start"), groups.resolve(None))
     atexit.register(_at_exit)
 
 

@@ -97,3 +97,52 @@ def outer(a: Tensor, b: Tensor) -> Tensor:
     if a.dim() != 1 or b.dim() != 1:
         raise NoRule
     return a.unsqueeze(1) * b
+
+
+@_rewrite("cosine_similarity")
+def cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    dtype = torch.result_type(a, b)
+    if not dtype.is_floating_point or eps < 0:
+        raise NoRule
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        # As on the CPU, the floor changes the value but not the gradient.
+        return x / (norm + (norm.clamp(min=eps) - norm).detach())
+
+    a, b = torch.broadcast_tensors(a.to(dtype), b.to(dtype))
+    return (unit(a) * unit(b)).sum(dim)
+
+
+@_rewrite("isclose")
+def isclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    if a.dtype != b.dtype or not a.is_floating_point() or min(rtol, atol) < 0:
+        raise NoRule
+    error = (a - b).abs()
+    close = (a == b) | (error.isfinite() & (error <= atol + (rtol * b).abs()))
+    return close | (a.isnan() & b.isnan()) if equal_nan else close
+
+
+@_rewrite("dist")
+def dist(a: Tensor, b: Tensor, p: Any = 2) -> Tensor:
+    return torch.linalg.vector_norm(a - b, p)
+
+
+@_rewrite("take")
+def take(x: Tensor, index: Tensor) -> Tensor:
+    if index.dtype != torch.int64:
+        raise NoRule
+    return x.reshape(-1)[index.reshape(-1)].view(index.shape)
+
+
+@_rewrite("sgn")
+def sgn(x: Tensor) -> Tensor:
+    if x.is_complex():
+        raise NoRule
+    return x.sign()
+
+
+@_rewrite("median")
+@_rewrite("nanmedian")
+def _needs_fixed_sizes_for_gradient(x: Tensor) -> Tensor:
+    raise NoRule

@@ -18,13 +18,14 @@ from lazyxla._dynamic.registry import rule_for
 from lazyxla._dynamic.sym_node import SYMBOLIC, SizeNode, skipping_shortcuts
 from lazyxla._torch_private import OpOverload, find_op, has_kernel
 
-#: PyTorch's own kernels for these take dynamic sizes, or do not look at sizes.
+#: The kernels that these already have take dynamic sizes, or do not look at sizes.
 _NATIVE = frozenset(
     """alias detach detach_ t t_ transpose transpose_ unsqueeze unsqueeze_ as_strided_ to contiguous type_as item
     is_nonzero result_type set_data data requires_grad_ retain_grad _backward _fw_primal _make_dual _unpack_dual
     _has_compatible_shallow_copy_type _has_same_storage_numel lift_fresh lift pin_memory is_pinned _conj _neg_view conj
     resolve_conj resolve_neg real imag numpy_T mT mH matrix_H expand_as view_as reshape_as _autocast_to_full_precision
-    _autocast_to_reduced_precision record_stream""".split()  # noqa: SIM905
+    _autocast_to_reduced_precision record_stream nonzero _unique _unique2 unique_dim unique_consecutive
+    unique_dim_consecutive""".split()  # noqa: SIM905
 )
 #: Where PyTorch's decompositions of these ask whether a size is 0 or 1, their general path is right for it too.
 _WITH_SHORTCUTS = frozenset(

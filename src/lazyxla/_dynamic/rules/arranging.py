@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyxla._containers import map_tensors
 from lazyxla._dynamic import padded, shapes
 from lazyxla._dynamic.expr import Dim, Expr, bound
 from lazyxla._dynamic.padded import NoRule, Padded
@@ -139,3 +140,20 @@ def diag_embed(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     for dim in sorted(shapes.axis(dim, x.dim() + 1) for dim in (dim1, dim2)):
         shape.insert(dim, x.shape[-1] + abs(offset))
     return torch.ops.aten.diagonal_backward.default(x, shape, offset, dim1, dim2)
+
+
+def _register_copy_of(view: str) -> None:
+    def copy(*args: Any, **kwargs: Any) -> Any:
+        views = getattr(torch.ops.aten, view)(*args, **kwargs)
+        return map_tensors(views, lambda x: x.clone(memory_format=torch.contiguous_format))
+
+    composed(f"{view}_copy")(copy)
+
+
+for _view in ("alias", "diagonal", "expand", "narrow", "permute", "squeeze", "t", "transpose", "unfold", "unsqueeze"):
+    _register_copy_of(_view)
+
+
+@composed("equal")
+def equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())

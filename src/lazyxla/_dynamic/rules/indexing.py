@@ -109,8 +109,10 @@ def _within(index: Padded, x: Padded, but: int | None = None) -> Padded:
     if index.rank != x.rank or x.rank == 0:
         raise NoRule
     pairs = [(dim, needed, size) for dim, (needed, size) in enumerate(zip(index.shape, x.shape))]
-    if not all(dim == but or sizes.ask(expr.compare("le", needed, size)) for dim, needed, size in pairs):
-        raise NoRule
+    for dim, needed, size in pairs:
+        if dim != but:
+            message = f"Size does not match at dimension {dim}: expected the index to be no larger than {{value}}"
+            sizes.require(expr.compare("le", needed, size), RuntimeError, message, size)
     return x.resized([bound(size) if dim == but else max(bound(needed), bound(size)) for dim, needed, size in pairs])
 
 

@@ -128,8 +128,8 @@ _KINDS: dict[str, Callable[..., Array]] = {
 
 
 def _after(token: Array, x: Array) -> Array:
-    """The token, in a form that cannot be computed before `x`. XLA does not know that it is never negative."""
-    return jnp.where(x[(0,) * x.ndim] == 0, token, jnp.abs(token)) if x.size else token
+    """The token, in a form that cannot be computed before `x`. XLA does not know that its top bits are zero."""
+    return token + jnp.where(x[(0,) * x.ndim] == 0, token >> 62, 0) if x.size else token
 
 
 @lowering("xla::collective")

@@ -1,0 +1,1 @@
+"""Measures lazyxla beside eager PyTorch and PyTorch/XLA."""
