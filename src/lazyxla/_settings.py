@@ -65,6 +65,9 @@ max_pending_ops = Setting(
 max_steps_in_flight = Setting(
     "LAZYXLA_MAX_STEPS_IN_FLIGHT", 2, _positive, "How many programs may be unfinished while Python records the next."
 )
+keep_freed_memory = Setting(
+    "LAZYXLA_KEEP_FREED_MEMORY", True, _flag, "Whether, on the CPU platform, glibc keeps up to 1 GiB of freed memory."
+)
 value_checks = Setting(
     "LAZYXLA_VALUE_CHECKS", True, _flag, "Whether programs look for bad values, such as an index out of range."
 )

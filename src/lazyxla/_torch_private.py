@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload as OpOverload
+from torch.autograd import forward_ad
 from torch.fx.experimental.sym_node import SymNode as SymNode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -169,6 +170,13 @@ def running_backward() -> str:
     """The name of the autograd node that this thread is running, such as "SumBackward0", or ""."""
     node = _C._current_autograd_node()
     return node.name() if node else ""
+
+
+def is_transformed() -> bool:
+    """Whether a dispatch mode, a `torch.func` transform or forward-mode AD is active."""
+    return bool(
+        _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    )
 
 
 def is_in_backward() -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
-from lazyxla._device import guard, indices, kernels, module, storage
+from lazyxla._device import adam, guard, indices, kernels, module, storage
 from lazyxla._device.layout import Layout
 from lazyxla._runtime import platform, size_limit
 
@@ -83,6 +84,9 @@ def _run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         if error is None:
             raise
     raise error
+
+
+_patch((sys.modules["torch.optim.adam"], "adam"))(adam.step)
 
 
 @_patch((torch.accelerator, "synchronize"))

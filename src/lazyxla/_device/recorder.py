@@ -21,6 +21,9 @@ from lazyxla._torch_private import Argument, OpOverload
 Scanner = Callable[[Any, list[Any], list[Node]], None]
 
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
 def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
     def scan(value: Any, key: list[Any], inputs: list[Node]) -> None:
         if isinstance(value, Tensor):
@@ -36,7 +39,12 @@ def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
         elif type(value) is list:
             key.append(len(value))
             for item in value:
-                scan(item, key, inputs)
+                if type(item) in _PLAIN:
+                    layout, node = read(item)
+                    key.append(layout)
+                    inputs.append(node)
+                else:
+                    scan(item, key, inputs)
         else:  # A dynamic size, which is a value in the graph.
             key.append(type(value))
             inputs.append(value.node.graph_value())
@@ -199,7 +207,9 @@ def _store(target: Any, entry: Any, nodes: Iterator[Node]) -> None:
         if target.shape != entry.shape:
             memory.restride(target, entry)
         if (node := next(nodes, None)) is not None:
-            storage.write(target, node)
+            storage.write(target, node, entry)
     elif entry is not None:
+        # The tensors of a list are never resized.
         for item, layout in zip(target, entry):
-            _store(item, layout, nodes)
+            if layout is not None and (node := next(nodes, None)) is not None:
+                storage.write(item, node, layout)

@@ -16,7 +16,7 @@ def register_lowering(name: str) -> None:
     """Makes the device record the op of this lowering, and its in-place and `out=` forms."""
     if not _torch_private.is_op(name):
         return  # One of the engine's own, or an op that this version of PyTorch lacks.
-    if schemas.decomposes_above_autograd(name):
+    if name not in kernels.REGISTERED and schemas.decomposes_above_autograd(name):
         raise ValueError(f"{name} is CompositeImplicit, and a lowering would cost it its gradient")
     derived = schemas.other_forms(_torch_private.schema(_torch_private.find_op(name)))
     for form in [name, *(form for form in derived if form not in LOWERINGS)]:

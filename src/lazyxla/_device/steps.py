@@ -8,19 +8,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lazyxla import _settings
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph import tape
 from lazyxla._graph.cut import Cut
-from lazyxla._runtime import executor, size_limit
+from lazyxla._runtime import executor, size_limit, transfer
 from lazyxla._runtime.run import Run
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.regions: list[Region] = []
+        #: The end of the tape when an optimizer with no state yet began its step.
+        self.first_step_from: Any = None
         self.closures: list[tuple[Callable[[], Any], bool]] = []
 
 
@@ -115,7 +117,10 @@ class Region(contextlib.ContextDecorator):
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or _thread.regions or (tape.is_empty() and not _thread.closures):
+    if torch.compiler.is_compiling():
+        return
+    _upload_initial_state()
+    if _thread.regions or (tape.is_empty() and not _thread.closures):
         return
     # The stack shows an outer optimizer's step. A count kept by hooks would be wrong after an exception.
     wrapper = sys._getframe(1)
@@ -127,5 +132,22 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: A
     _end_step()
 
 
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _thread.first_step_from = None if optimizer.state else tape.position()
+
+
+def _upload_initial_state() -> None:
+    """Makes inputs of the zeros that an optimizer starts from, so that its first step has the graph of the others."""
+    start, _thread.first_step_from = _thread.first_step_from, None
+    if start is not None:
+        with executor.lock:
+            for node in tape.since(start):
+                if node.op.name in ("aten::zeros", "aten::zeros_like") and node.value is None:
+                    zeros = transfer.upload(torch.zeros((), device="cpu"), node.op.data)
+                    node.op, node.value = zeros.op, zeros.value
+
+
 def end_steps_at_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_optimizer_step)
     register_optimizer_step_post_hook(_after_optimizer_step)

@@ -101,8 +101,18 @@ def view(node: Node | None, base: Layout, layout: Layout, offset: int) -> Node:
     return record(op, (node, Node(_OFFSET, (), offset)) if moves else (node,))
 
 
-def write(tensor: torch.Tensor, value: Node) -> None:
-    """Gives the tensor, and so every tensor that shares those bytes, this value, broadcast and cast."""
+def write(tensor: torch.Tensor, value: Node, known: Layout | None = None) -> None:
+    """Gives the tensor, and so every tensor that shares those bytes, this value, broadcast and cast.
+
+    A recorded op passes the layout that the tensor is `known` to have, which saves looking at it again.
+    """
+    if known is not None and value.op.data is known.data and not known.dtype.is_complex:
+        storage: Any = tensor.untyped_storage()
+        old, base = getattr(storage, "_xla", (None, None))
+        if base is known and old is not None and not tensor.is_neg():
+            value.replaces = old.replaces if old.value is None else id(old)
+            storage._xla = (value, base)
+            return
     node, base, layout, offset = locate(tensor)
     if layout.numel == 0:
         return

@@ -54,6 +54,15 @@ def pending() -> list[Node]:
     return nodes
 
 
+def position() -> int:
+    return len(_entries)
+
+
+def since(start: int) -> list[Node]:
+    """The live nodes recorded after a `position`. If the graph has been cut since then, some may be missing."""
+    return [node for entry in _entries[start:] if (node := entry()) is not None]
+
+
 def is_empty() -> bool:
     return not _entries
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 
 from lazyxla import _jax_private, _settings
 from lazyxla._lowering.handshake import AXIS
-from lazyxla._runtime import topology
+from lazyxla._runtime import allocator, topology
 
 _SECONDS_TO_MISS_A_RANK = 20
 
@@ -104,6 +104,8 @@ def cannot_start(cause: object) -> RuntimeError:
 def _start() -> Platform:
     place = topology.current()
     options = _COMPILER_OPTIONS["all"] | _COMPILER_OPTIONS.get(name(), {})
+    if name() == "cpu":
+        allocator.keep_freed_memory()
     if place.world_size > 1:
         _join(place)
     try:

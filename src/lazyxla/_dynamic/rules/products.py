@@ -73,6 +73,18 @@ def _with_batch(results: Any, batch: list[Dim], count: int | None = None) -> Any
     )
 
 
+@rule("linear")
+def linear(call: Call) -> Padded:
+    batch, operands = _batched(call, ("input",), call["input"].rank - 1, masked=False)
+    return _with_batch(call.run(**operands), batch)
+
+
+@rule("linear_backward")
+def linear_backward(call: Call) -> Any:
+    batch, operands = _batched(call, ("grad_output", "self"), call["self"].rank - 1, masked=True)
+    return _with_batch(call.run(**operands), batch, count=1)
+
+
 @rule("convolution", "_convolution")
 def convolution(call: Call) -> Padded:
     batch, operands = _batched(call, ("input",), 1, masked=False)

@@ -1,5 +1,7 @@
 """Matrix and vector products."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -45,6 +47,23 @@ def _blend(x: Array, update: Array, beta: Array, alpha: Array) -> Array:
 @lowering("mm", "bmm", "mv", "dot")
 def mm(ctx: Context, a: Array, b: Array) -> Array:
     return product(row_major(ctx, a), b)
+
+
+@lowering("linear")
+def linear_layer(ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
+    y = mm(ctx, _rows(x), weight.T)
+    return (y if bias is None else y + widen(bias)).reshape(ctx.out.shape)
+
+
+@lowering("linear_backward", traced_shapes=True)
+def linear_backward(ctx: Context, x: Array, grad: Array, weight: Array, wanted: list[bool]) -> tuple[Array | None, ...]:
+    rows = _rows(grad)
+    results = mm(ctx, rows, weight).reshape(x.shape), mm(ctx, rows.T, _rows(x)), widen(rows).sum(0)
+    return tuple(cast(result, x.dtype) if is_wanted else None for result, is_wanted in zip(results, wanted))
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 @lowering("_int_mm")

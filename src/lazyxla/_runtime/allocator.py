@@ -1,0 +1,22 @@
+"""Keeps glibc from handing each step's buffers back to the kernel, which then has to zero them again."""
+
+import ctypes
+import os
+import platform
+
+from lazyxla import _settings
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_MOST_KEPT = 1 << 30
+
+
+def keep_freed_memory() -> None:
+    """For the CPU platform, whose buffers come from `malloc`. The user's own tuning of it takes precedence."""
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] != "glibc" or is_tuned or not _settings.keep_freed_memory.get():
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    # Only the main arena can hold blocks over 64 MiB without mapping each one.
+    mallopt(_ARENA_MAX, 1)
+    mallopt(_MMAP_MAX, 0)
+    mallopt(_TRIM_THRESHOLD, _MOST_KEPT)
