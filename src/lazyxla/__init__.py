@@ -1,7 +1,18 @@
 """PyTorch on the XLA compiler. Importing this package registers the lazy `xla` device."""
 
 from lazyxla import distributed, metrics
-from lazyxla._api import compile, device, fork_rng, get_rng_state, manual_seed, save, set_rng_state, step, to_cpu, to_device
+from lazyxla._api import (
+    compile,
+    device,
+    fork_rng,
+    get_rng_state,
+    manual_seed,
+    save,
+    set_rng_state,
+    step,
+    to_cpu,
+    to_device,
+)
 from lazyxla._device import registration as _registration  # noqa: F401
 from lazyxla._device.steps import after_step, sync, wait
 from lazyxla._dynamic.sources import bounded, dynamic_shapes

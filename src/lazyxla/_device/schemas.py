@@ -1,5 +1,6 @@
 """What an op's schema says about its arguments, and which overloads are forms of one another."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,18 +34,25 @@ def default_of(argument: Argument) -> Any:
     return value
 
 
+@functools.cache
+def _parameters(op: OpOverload) -> tuple[dict[str, Any], list[str], list[str]]:
+    """Each argument's default, and the names of those passed by position and by keyword."""
+    arguments = _torch_private.schema(op).arguments
+    names = [[argument.name for argument in arguments if argument.kwarg_only == flag] for flag in (False, True)]
+    return {argument.name: default_of(argument) for argument in arguments}, names[0], names[1]
+
+
 def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument by name, in the schema's order, with the defaults filled in."""
-    arguments = _torch_private.schema(op).arguments
-    given = dict(zip((argument.name for argument in arguments), args)) | kwargs
-    return {item.name: given[item.name] if item.name in given else default_of(item) for item in arguments}
+    bound = _parameters(op)[0] | kwargs
+    bound.update(zip(bound, args))
+    return bound
 
 
 def split(op: OpOverload, bound: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """The inverse of `bind`."""
-    arguments = _torch_private.schema(op).arguments
-    args = [bound[argument.name] for argument in arguments if not argument.kwarg_only]
-    return args, {argument.name: bound[argument.name] for argument in arguments if argument.kwarg_only}
+    _, positional, keywords = _parameters(op)
+    return [bound[name] for name in positional], {name: bound[name] for name in keywords}
 
 
 def decomposes_above_autograd(name: str) -> bool:

@@ -43,7 +43,7 @@ def from_node(node: Node) -> torch.Tensor:
 
 
 def is_xla(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == "xla"
+    return not tensor.is_cpu and tensor.device == DEVICE
 
 
 def contents(tensor: torch.Tensor) -> tuple[Node | None, Any]:
@@ -54,7 +54,7 @@ def set_contents(tensor: torch.Tensor, node: Node | None, layout: Any) -> None:
     storage: Any = tensor.untyped_storage()
     old = storage._xla[0]
     if old is not None and node is not None:
-        node.replaces = old.replaces if old.value is None else id(old)
+        node.replaces = (old.value is None and old.replaces) or id(old)
     storage._xla = (node, layout)
 
 
@@ -110,7 +110,7 @@ def write(tensor: torch.Tensor, value: Node, known: Layout | None = None) -> Non
         storage: Any = tensor.untyped_storage()
         old, base = getattr(storage, "_xla", (None, None))
         if base is known and old is not None and not tensor.is_neg():
-            value.replaces = old.replaces if old.value is None else id(old)
+            value.replaces = (old.value is None and old.replaces) or id(old)
             storage._xla = (value, base)
             return
     node, base, layout, offset = locate(tensor)

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Union
 
@@ -38,19 +39,15 @@ def memoised(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Expr:
-    """`op` applied to `args`. Equality is of structure; `equal` and its kin build the comparisons of values."""
+    """`op` applied to `args`. Expressions are interned, so `==` compares structure; `compare` compares values."""
 
-    __slots__ = ("args", "high", "key", "kind", "low", "op")
+    __slots__ = ("__weakref__", "args", "high", "inner_symbols", "key", "kind", "low", "op")
 
     def __init__(self, op: str, args: tuple[Any, ...], kind: type, key: str, span: intervals.Interval) -> None:
         self.op, self.args, self.kind, self.key = op, args, kind, key
         self.low, self.high = span
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
+        parts = [atom for monomial, _ in args for atom in monomial] if op == "polynomial" else args
+        self.inner_symbols = tuple({symbol: None for part in parts for symbol in symbols(part)})
 
     def __repr__(self) -> str:
         return f"<={self.high}"
@@ -77,6 +74,7 @@ class Expr:
 
 
 _serials = itertools.count()
+_interned: weakref.WeakValueDictionary[str, Expr] = weakref.WeakValueDictionary()
 
 
 class Symbol(Expr):
@@ -128,7 +126,11 @@ def _polynomial(found: Terms) -> Dim:
     if len(ordered) == 1 and ordered[0][1] == 1 and len(ordered[0][0]) == 1:
         return ordered[0][0][0]
     key = "+".join("*".join([str(factor), *(atom.key for atom in monomial)]) for monomial, factor in ordered)
-    return Expr("polynomial", tuple(ordered), int, f"({key})", _polynomial_span(ordered, span))
+    key = f"({key})"
+    known = _interned.get(key)
+    return known or _interned.setdefault(
+        key, Expr("polynomial", tuple(ordered), int, key, _polynomial_span(ordered, span))
+    )
 
 
 def _polynomial_span(ordered: Iterable[Any], span_of: Callable[[Value], intervals.Interval]) -> intervals.Interval:
@@ -138,8 +140,22 @@ def _polynomial_span(ordered: Iterable[Any], span_of: Callable[[Value], interval
     return sum(low for low, _ in products), sum(high for _, high in products)
 
 
-@memoised
 def add(a: Dim, b: Dim) -> Dim:
+    if type(a) is int:
+        return a + b if type(b) is int else _add(b, a) if a else b
+    return _add(a, b) if b else a
+
+
+def multiply(a: Dim, b: Dim) -> Dim:
+    if type(a) is int:
+        a, b = b, a
+    if type(b) is int and (type(a) is int or 0 <= b <= 1):
+        return a * b if type(a) is int else b and a
+    return _multiply(a, b)
+
+
+@memoised
+def _add(a: Dim, b: Dim) -> Dim:
     found = terms(a)
     for monomial, factor in terms(b).items():
         found[monomial] = found.get(monomial, 0) + factor
@@ -147,7 +163,7 @@ def add(a: Dim, b: Dim) -> Dim:
 
 
 @memoised
-def multiply(a: Dim, b: Dim) -> Dim:
+def _multiply(a: Dim, b: Dim) -> Dim:
     found: Terms = {}
     for (left, m), (right, n) in itertools.product(terms(a).items(), terms(b).items()):
         monomial = tuple(sorted(left + right, key=operator.attrgetter("key")))
@@ -158,6 +174,8 @@ def multiply(a: Dim, b: Dim) -> Dim:
 @memoised
 def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """`(q, r)` with `a = q * b + r`, where no term of `r` is a multiple of the leading term of `b`."""
+    if b == 1 or a == 0 or a == b:
+        return 1 if a == b else a, 0
     lead, factor = max(terms(b).items(), key=lambda term: _rank(term[0]))
     quotient: Dim = 0
     while True:
@@ -200,6 +218,8 @@ def minimum(a: Any, b: Any) -> Any:
 def compare(name: str, a: Value, b: Value) -> Any:
     """`name` is one of "eq", "ne", "lt", "le", "gt" and "ge"."""
     if kind_of(a) is int and kind_of(b) is int:
+        if type(b) is int and name in ("eq", "ne") and not span(a)[0] <= b <= span(a)[1]:
+            return name == "ne"
         return apply(name, a - b, 0)  # type: ignore[operator]
     return apply(name, a, b)
 
@@ -246,18 +266,17 @@ def apply(name: str, *args: Value) -> Any:
         is_float = name in ("float", "truediv") or hasattr(math, name) > hasattr(operator, name)
         kind = _KINDS.get(name) or (float if is_float or float in map(kind_of, args) else kind_of(args[-1]))
         low, high = intervals.apply(name, list(map(span, args)), kind)
-        result = MEMO[key] = kind(low) if low == high else Expr(name, args, kind, key, (low, high))
+        result = MEMO[key] = (
+            kind(low) if low == high else _interned.setdefault(key, Expr(name, args, kind, key, (low, high)))
+        )
     return result
 
 
-def symbols(value: Value) -> list[Symbol]:
+def symbols(value: Value) -> tuple[Symbol, ...]:
     """The symbols of an expression, each once."""
-    if not isinstance(value, Expr):
-        return []
-    if isinstance(value, Symbol):
-        return [value]
-    parts = [atom for monomial, _ in value.args for atom in monomial] if value.op == "polynomial" else value.args
-    return list(dict.fromkeys(symbol for part in parts for symbol in symbols(part)))
+    if type(value) is Expr:
+        return value.inner_symbols
+    return (value,) if type(value) is Symbol else ()
 
 
 def evaluate(value: Value, value_of: Callable[[Symbol], Any]) -> Any:
@@ -274,9 +293,10 @@ def decide(condition: Value, pins: bool = True) -> bool | None:
     """The answer that the expression and the intervals give without any value, if they give one."""
     if not isinstance(condition, Expr):
         return bool(condition)
-    if pins and any(symbol.is_pinned for symbol in symbols(condition)):
-        low, high = _pinned_span(condition)
-        return bool(low) if low == high else None
+    for symbol in condition.inner_symbols if pins else ():
+        if symbol.is_pinned:
+            low, high = _pinned_span(condition)
+            return bool(low) if low == high else None
     return None
 
 

@@ -14,7 +14,7 @@ from lazyxla import _torch_private
 from lazyxla._device import kernels, patches, schemas
 from lazyxla._device.kernels import AUTOGRAD_KEY, DEVICE_KEY
 from lazyxla._dynamic import composites, dispatch, padded, rules, sizes, views
-from lazyxla._dynamic.registry import rule_for
+from lazyxla._dynamic.registry import rule_for, rule_name
 from lazyxla._dynamic.sym_node import SYMBOLIC, SizeNode, skipping_shortcuts
 from lazyxla._torch_private import OpOverload, find_op, has_kernel
 
@@ -29,7 +29,7 @@ _NATIVE = frozenset(
 )
 #: Where PyTorch's decompositions of these ask whether a size is 0 or 1, their general path is right for it too.
 _WITH_SHORTCUTS = frozenset(
-    """linear matmul dropout dropout_ feature_dropout feature_dropout_ alpha_dropout layer_norm group_norm rms_norm
+    """linear matmul dropout feature_dropout alpha_dropout layer_norm group_norm rms_norm
     _scaled_dot_product_attention_math scaled_dot_product_attention conv1d conv2d conv3d cross_entropy_loss nll_loss_nd
     nll_loss embedding_backward adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d flatten
     value_selecting_reduction_backward gather_backward index_select_backward""".split()  # noqa: SIM905
@@ -95,10 +95,9 @@ def _on_exact_views(op: OpOverload, original: Any, args: Any, kwargs: Any) -> An
 
 
 def _decompose(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
-    name = _torch_private.schema(op).name.removeprefix("aten::")
     function = composites.REWRITES.get(op.name(), original)
     try:
-        if name not in _WITH_SHORTCUTS:
+        if rule_name(op) not in _WITH_SHORTCUTS:
             return function(*args, **kwargs)
         with skipping_shortcuts():
             return function(*args, **kwargs)

@@ -20,6 +20,7 @@ from lazyxla._dynamic.windows import Geometry, geometry, geometry_of
 from lazyxla._graph.node import Node
 from lazyxla._graph.window import storage_order
 from lazyxla._runtime import platform
+from lazyxla._torch_private import has_python_dispatch
 
 _as_strided = _torch_private.kernel_at(torch.ops.aten.as_strided.default, "Meta")
 
@@ -54,13 +55,13 @@ class Padded(NamedTuple):
         real = [size if dim in chosen else None for dim, size in enumerate(windows.dynamic_sizes(self.shape))]
         if not any(real):
             return self
-        return self._replace(node=sizes.record("xla::mask", (self.node, real, fill), self.layout.data))
+        return Padded(sizes.record("xla::mask", (self.node, real, fill), self.layout.data), self.layout, self.shape)
 
     def resized(self, shape: Sequence[Dim]) -> "Padded":
         """With other expressions for sizes that are equal to its own, or smaller."""
         bounds = tuple(map(bound, shape))
         if bounds == self.layout.shape:
-            return self._replace(shape=tuple(shape))
+            return Padded(self.node, self.layout, tuple(shape))
         fitted = dense_like(bounds, self.layout)
         return Padded(sizes.record("xla::fit", (self.node,), fitted.data), fitted, tuple(shape))
 
@@ -78,7 +79,7 @@ def of_buffer(buffer: Tensor, shape: Sequence[Dim]) -> Padded:
 
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether the tensor has our dynamic sizes or strides. Those of Dynamo's fake tensors are not ours."""
-    return _torch_private.is_symbolic(tensor) and not _torch_private.has_python_dispatch(tensor)
+    return _torch_private.is_symbolic(tensor) and (type(tensor) is Tensor or not has_python_dispatch(tensor))
 
 
 def is_dynamic(tensor: Tensor) -> bool:
@@ -155,7 +156,7 @@ def wrap(value: Padded, maker: str) -> Tensor:
 
 
 def new_tensor(node: Node | None, shape: Dims, order: Sequence[int] | None, dtype: torch.dtype, maker: str) -> Tensor:
-    base = geometry(shape, strides.dense_strides(shape, order), dtype)
+    base = _dense_geometry(shape, order and tuple(order), dtype)
     if base.padded.nbytes > _memory():
         raise _too_large(base, maker)
     holder = _torch_private.create_empty_tensor((0,), dtype)
@@ -163,6 +164,11 @@ def new_tensor(node: Node | None, shape: Dims, order: Sequence[int] | None, dtyp
     _torch_private.claim_bytes(memory, storage.DEVICE, base.padded.nbytes)
     memory._xla = (node, base)
     return alias(holder, base.shape, base.stride, 0)
+
+
+@expr.memoised
+def _dense_geometry(shape: Dims, order: Sequence[int] | None, dtype: torch.dtype) -> Geometry:
+    return geometry(shape, strides.dense_strides(shape, order), dtype)
 
 
 @functools.cache

@@ -25,6 +25,8 @@ def record(name: str, args: Sequence[Any], result: Op | None) -> Any:
     inputs: list[Node] = []
 
     def template(arg: Any) -> Any:
+        if arg is None or type(arg) is int:
+            return arg
         if isinstance(arg, Expr):
             inputs.append(node_of(arg))
             return _SCALARS[arg.kind]

@@ -22,7 +22,18 @@ SYMBOLIC = tuple(_WRAPPERS.values())
 
 
 def to_torch(value: Value) -> Any:
-    return _WRAPPERS[value.kind](SizeNode(value)) if isinstance(value, Expr) else value
+    return _wrapped(value) if isinstance(value, Expr) else value
+
+
+@expr.memoised
+def _wrapped(value: Expr) -> Any:
+    return _WRAPPERS[value.kind](_node(value))
+
+
+def _node(value: Value) -> "SizeNode":
+    """One node for each value, so that the results of operations can be looked up by their operands."""
+    key = (type(value), value)
+    return expr.MEMO.get(key) or expr.MEMO.setdefault(key, SizeNode(value))
 
 
 def from_torch(value: Any) -> Any:
@@ -84,8 +95,7 @@ class SizeNode(_torch_private.SymNode):
 
     def __init__(self, value: Value) -> None:
         self.value: Any = value
-        self.constant = None if isinstance(value, Expr) else value
-        self.pytype = expr.kind_of(value)
+        self.constant, self.pytype = (None, value.kind) if isinstance(value, Expr) else (value, type(value))
 
     @property
     def expr(self) -> Any:
@@ -120,13 +130,13 @@ class SizeNode(_torch_private.SymNode):
     maybe_as_float = maybe_as_bool = maybe_as_int
 
     def wrap_int(self, number: Any) -> "SizeNode":
-        return SizeNode(number)
+        return _node(number)
 
     wrap_float = wrap_bool = wrap_int
 
     def clone(self) -> "SizeNode":
         counters["xla::size_clone"] += 1
-        return SizeNode(self.value)
+        return self  # A node never changes.
 
     def __deepcopy__(self, memo: Any) -> "SizeNode":
         return self.clone()
@@ -271,10 +281,10 @@ def _operation(name: str, function: Callable[..., Any]) -> Callable[..., SizeNod
 
     def method(*nodes: SizeNode) -> SizeNode:
         counters[counter] += 1
-        key = (name, *[part for node in nodes for part in (node.value, node.pytype)])
+        key = (name, nodes)
         result = expr.MEMO.get(key)
         if result is None:
-            result = expr.MEMO[key] = SizeNode(function(*[node.value for node in nodes]))
+            result = expr.MEMO[key] = _node(function(*[node.value for node in nodes]))
         return result
 
     return method

@@ -102,5 +102,5 @@ class Node:
         self.value = value
         #: The run that computed this node, and the node's place among that run's outputs.
         self.origin: Any = None
-        #: The `id` of the computed node that this one overwrote in its storage: the best buffer to reuse.
+        #: The `id` of the node that its storage held before this step wrote it: the best buffer to reuse.
         self.replaces = 0

@@ -12,7 +12,9 @@ _MOST_KEPT = 1 << 30
 
 def keep_freed_memory() -> None:
     """For the CPU platform, whose buffers come from `malloc`. The user's own tuning of it takes precedence."""
-    is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get(
+        "GLIBC_TUNABLES", ""
+    )
     if platform.libc_ver()[0] != "glibc" or is_tuned or not _settings.keep_freed_memory.get():
         return
     mallopt = ctypes.CDLL(None).mallopt

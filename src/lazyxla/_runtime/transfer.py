@@ -23,8 +23,14 @@ def upload(source: torch.Tensor, op: Op) -> Node:
     start = time.perf_counter_ns()
     target = platform.current()
     # On the CPU platform this copy, which no one else sees, becomes the device's buffer.
-    private = torch.empty(op.spec.shape, dtype=op.spec.dtype, device="cpu").copy_(source.detach())
-    array = target.put(_as_numpy(private))
+    private = torch.empty(op.spec.shape, dtype=op.spec.dtype, device="cpu")
+    host = _as_numpy(private)
+    if type(source) is torch.Tensor and source.is_cpu and source.dtype == private.dtype and _is_plain(source):
+        # PyTorch's copy would wake its threads, which then spin on the cores that XLA needs.
+        np.copyto(host, _as_numpy(source.detach()))
+    else:
+        private.copy_(source.detach())
+    array = target.put(host)
     size_limit.note_upload(private.nbytes)
     metrics["OutboundData"].add(private.nbytes)
     metrics["TransferToDeviceTime"].add(time.perf_counter_ns() - start)
@@ -40,6 +46,10 @@ def download(node: Node, result: torch.Tensor, select: Callable[[HostArray], Hos
     np.copyto(_as_numpy(result), select(value) if select else value)
     metrics["InboundData"].add(result.nbytes)
     metrics["TransferFromDeviceTime"].add(time.perf_counter_ns() - start)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
 
 
 def _as_numpy(tensor: torch.Tensor) -> HostArray:

@@ -1,5 +1,7 @@
 """Chooses the form of attention that the CPU would, since the two forms give their results different strides."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,8 +12,10 @@ aten = torch.ops.aten
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-def _has_symbolic_size(*tensors: Tensor | None) -> bool:
-    return any(isinstance(size, torch.SymInt) for tensor in tensors if tensor is not None for size in tensor.shape)
+def _same(a: Any, b: Any) -> bool:
+    """Equal without a read, if the sizes are dynamic."""
+    answer = a == b
+    return answer if isinstance(answer, bool) else answer.node.statically_known_true("", 0)
 
 
 def _mask_fuses(mask: Tensor, query: Tensor, key: Tensor) -> bool:
@@ -20,7 +24,7 @@ def _mask_fuses(mask: Tensor, query: Tensor, key: Tensor) -> bool:
         mask.ndim in (2, 4)
         and not mask.requires_grad
         and mask.dtype in (torch.bool, torch.float32, query.dtype)
-        and all(size in (1, full) for size, full in zip(mask.shape, scores[-mask.ndim :]))
+        and all(_same(size, 1) or _same(size, full) for size, full in zip(mask.shape, scores[-mask.ndim :]))
     )
 
 
@@ -28,9 +32,11 @@ def _fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, group
     """Whether the CPU's fused kernel takes these operands."""
     return (
         query.dtype in _FUSED_DTYPES
-        and all(x.ndim == 4 and x.dtype == query.dtype and x.stride(3) == 1 and x.numel() for x in (query, key, value))
-        and key.shape == value.shape
-        and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3])
+        and all(x.ndim == 4 and x.dtype == query.dtype and _same(x.stride(3), 1) for x in (query, key, value))
+        and all(type(x.shape[1]) is type(x.shape[3]) is int and not _same(x.numel(), 0) for x in (query, key, value))
+        and all(map(_same, key.shape, value.shape))
+        and _same(query.shape[0], key.shape[0])
+        and query.shape[3] == key.shape[3]
         and (query.shape[1] % key.shape[1] == 0 if grouped else query.shape[1] == key.shape[1])
         and (mask is None or _mask_fuses(mask, query, key))
     )
@@ -54,11 +60,6 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if _has_symbolic_size(query, key, value, attn_mask):
-        mask = _additive(attn_mask, query.dtype)
-        return aten._scaled_dot_product_attention_math.default(
-            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )[0]
     # The switches that `sdpa_kernel` sets live under `cuda`, but the CPU obeys them too.
     if torch.backends.cuda.flash_sdp_enabled() and not dropout_p and _fuses(query, key, value, attn_mask, enable_gqa):
         return aten._scaled_dot_product_flash_attention_for_cpu.default(
@@ -69,6 +70,11 @@ def scaled_dot_product_attention(
             "No available kernel for scaled_dot_product_attention: the xla device has SDPBackend.MATH, which is "
             "disabled, and SDPBackend.FLASH_ATTENTION, which is disabled or does not take these arguments."
         )
+    if any(isinstance(size, torch.SymInt) for x in (query, key, value, attn_mask) if x is not None for size in x.shape):
+        mask = _additive(attn_mask, query.dtype)
+        return aten._scaled_dot_product_attention_math.default(
+            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
     # On this device, PyTorch's own function checks the arguments and takes the math form.
     return aten.scaled_dot_product_attention.default.decompose(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
