@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from lazyxla import _lowering, _torch_private
-from lazyxla._device import fallback, guard, kernels, module, patches, rewrites, schemas, steps
+from lazyxla._device import autocast, fallback, guard, kernels, module, patches, rewrites, schemas, steps
 from lazyxla._device.recorder import recording_kernel
 from lazyxla._lowering.registry import LOWERINGS
 
@@ -35,6 +35,7 @@ def _register() -> None:
         importlib.import_module(f"{rewrites.__name__}.{family.name}")
     for name in LOWERINGS:
         register_lowering(name)
+    autocast.register()
     patches.apply()
     steps.end_steps_at_optimizers()
 
