@@ -42,3 +42,13 @@ def test_determinant_gradient_in_either_layout():
 def test_matrix_exp_across_scales():
     a = torch.randn(3, 3, dtype=torch.float64)
     matches_cpu(linalg.matrix_exp, torch.stack([0 * a, 1e-3 * a, 5 * a, 1e6 * (a - a.T), torch.nan * a]))
+
+
+def test_lstsq_gives_the_shortest_solution():
+    def run(tall, b):
+        deficient = torch.cat([tall, tall[..., :1]], -1)
+        solve = torch.linalg.lstsq
+        wide = solve(deficient.mT, b[:, :4], 1e-9, driver="gelsd")
+        return tuple(solve(tall, b)), tuple(solve(tall, b[..., 0])), tuple(wide)
+
+    matches_cpu(run, torch.randn(2, 6, 3).double(), torch.randn(2, 6, 2).double())

@@ -140,3 +140,17 @@ def test_factories_fill_an_out_tensor():
 def test_complex_corners():
     z = torch.tensor([0, 1 + 5j, -2 - 4j])
     matches_cpu(lambda z: (z.log2(), z.sgn(), z ** (z + 3), z.logaddexp(z.flip(0)), z / 3), z)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_arctangents_of_enough_elements_to_vectorize(dtype):
+    def run(x):
+        ones = torch.ones_like(x)
+        return x.atan(), x.atan2(ones), torch.complex(ones, x).angle()
+
+    matches_cpu(run, torch.randn(64, 100, dtype=dtype))
+
+
+def test_conj_physical_in_place_and_out():
+    x = torch.randn(5, dtype=torch.complex64)
+    matches_cpu(lambda x: (torch.conj_physical(x, out=x.new_empty(0)), x.conj_physical_()), x)

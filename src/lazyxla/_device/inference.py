@@ -4,7 +4,6 @@ The CPU's kernel is the specification, so it is the one asked: the meta kernels 
 refuses, and give other strides. Only calls too large to run go to the meta kernels instead.
 """
 
-import contextlib
 import math
 import re
 from collections.abc import Callable
@@ -21,7 +20,9 @@ from lazyxla._torch_private import OpOverload, tree_leaves, tree_map_only
 #: A call whose inputs, and whose results, have at most this many elements is run on the CPU.
 MAX_ELEMENTS_TO_RUN = 1 << 23
 
-_ABOUT_DTYPES = re.compile(r"dtype|scalar type|not implemented for|type \(|can't be cast|tensors? of type", re.I)
+_ABOUT_DTYPES = re.compile(
+    r"dtype|scalar type|not implemented for|type \(|can't be cast|tensors? of type|without overflow", re.I
+)
 
 
 def infer(op: OpOverload, bound: dict[str, Any]) -> tuple[Any, ...]:
@@ -47,9 +48,17 @@ def _results(op: OpOverload, bound: dict[str, Any]) -> Any:
             return _run_on_cpu(on_cpu, bound)
     if on_cpu:
         _check_dtypes(on_cpu, bound)
-    # An error is clearest from the meta kernel, which the fake mode would also log.
-    with contextlib.suppress(NotImplementedError):
-        _call(op, bound, "meta", Layout.on_meta)
+    try:
+        return _without_running(op, bound)
+    except Exception:
+        if on_cpu is None:
+            raise
+    # The op has no meta kernel, or one that refuses the call. The CPU has the last word, and words the error.
+    return _run_on_cpu(on_cpu, bound)
+
+
+def _without_running(op: OpOverload, bound: dict[str, Any]) -> Any:
+    _call(op, bound, "meta", Layout.on_meta)  # For its error, which the fake mode would also log.
     # Meta kernels follow the CPU's conventions only if the tensors claim to be on the CPU.
     with _torch_private.fake_mode():
         return _call(op, bound, "cpu", host.empty_on_cpu)
@@ -84,7 +93,8 @@ def _check_dtypes(op: OpOverload, bound: dict[str, Any]) -> None:
     for argument in _torch_private.schema(op).arguments:
         if "int" in str(argument.type) and argument.name in small:
             small[argument.name] = tree_map_only(int, shrink, small[argument.name])
-    numbers = [abs(value) for value in tree_leaves(small) if type(value) in (int, float) and abs(value) > 8]
+    others = [value for name, value in small.items() if name not in ("value", "fill_value")]
+    numbers = [abs(value) for value in tree_leaves(others) if type(value) in (int, float) and abs(value) > 8]
     if math.prod(numbers) > 1 << 16:
         return  # They may be sizes.
     try:

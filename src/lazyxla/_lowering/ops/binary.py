@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, widen
-from lazyxla._lowering.ops.elementwise import operand, pointwise, quotient, rounded
+from lazyxla._lowering.ops.elementwise import arctan2, operand, pointwise, quotient, rounded
 from lazyxla._lowering.ops.unary import exp2
 from lazyxla._lowering.registry import lowering
 
@@ -15,7 +15,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "add.Tensor add.Scalar": lambda x, y, alpha: x + alpha * y,
     "addcdiv": lambda x, y, z, value: x + value * y / z,
     "addcmul": lambda x, y, z, value: x + value * y * z,
-    "atan2": jnp.arctan2,
+    "atan2": arctan2,
     "copysign.Tensor copysign.Scalar": jnp.copysign,
     "div.Tensor div.Scalar": quotient,
     "gcd": jnp.gcd,

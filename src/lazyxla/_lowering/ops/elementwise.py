@@ -32,6 +32,11 @@ def quotient(x: Array, y: Array) -> Array:
     return x / jnp.where(jnp.isnan(x), x, y)
 
 
+def arctan2(y: Array, x: Array) -> Array:
+    """XLA:CPU has a special form for a constant `x` of 1, and with 512-bit vectors it leaves most lanes unwritten."""
+    return jnp.arctan2(y, jnp.where(jnp.isnan(y), y, x))
+
+
 def in_double(formula: Callable[..., Array]) -> Callable[..., Array]:
     """Evaluates a formula that cancels in float64, and rounds to the dtype of its arrays."""
 

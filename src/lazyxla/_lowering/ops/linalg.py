@@ -63,6 +63,26 @@ def svd(ctx: Context, a: Array, full_matrices: bool, compute_uv: bool, driver: s
     return jnp.where(finite, u, jnp.nan), jnp.where(finite[..., 0], s, jnp.nan), jnp.where(finite, vh, jnp.nan)
 
 
+@lowering("linalg_lstsq")
+def lstsq(ctx: Context, a: Array, b: Array, rcond: Array | None, driver: str | None) -> tuple[Array, ...]:
+    rows, columns = a.shape[-2:]
+    driver = (driver or "gelsy").lower()
+    if driver == "gels" or (driver != "gelsy" and rows > columns) or not (a.size and b.size):
+        raise Unsupported("Whether there are residuals, or an error, depends on the rank")
+    a, finite = _finite(a)
+    ctx.check(~finite, 0, RuntimeError, "linalg.lstsq: input tensor should not contain infs or NaNs.")
+    u, s, vh = lax.linalg.svd(a, full_matrices=False)
+    epsilon = jnp.finfo(s.dtype).eps
+    cutoff = epsilon * max(rows, columns) if rcond is None else cast(rcond, s.dtype)
+    if driver != "gelsy":
+        cutoff = jnp.where(cutoff < 0, epsilon, cutoff)
+    kept = s > cutoff * s[..., :1]
+    is_vector = ctx.out.ndim < a.ndim
+    projected = u.mT.conj() @ (b[..., None] if is_vector else b)
+    x = vh.mT.conj() @ (cast(jnp.where(kept, 1 / s, 0), a.dtype)[..., None] * projected)
+    return x[..., 0] if is_vector else x, _absent(), kept.sum(-1), _absent() if driver == "gelsy" else s
+
+
 @lowering("_linalg_eigh")
 def eigh(ctx: Context, a: Array, triangle: str, compute_v: bool) -> tuple[Array, Array]:
     vectors, values = lax.linalg.eigh(a, lower=triangle.upper() == "L", symmetrize_input=False)

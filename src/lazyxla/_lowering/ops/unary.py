@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, widen
-from lazyxla._lowering.ops.elementwise import pointwise, quotient
+from lazyxla._lowering.ops.elementwise import arctan2, pointwise, quotient
 from lazyxla._lowering.registry import lowering
 
 
@@ -52,7 +52,7 @@ FORMULAS: dict[str, Callable[[Array], Array]] = {
     "acosh": lax.acosh,
     "asin": lax.asin,
     "asinh": lax.asinh,
-    "atan": lax.atan,
+    "atan": lambda x: lax.atan(x) if is_complex(x.dtype) else arctan2(x, jnp.ones_like(x)),
     "atanh": lax.atanh,
     "bitwise_not": lax.bitwise_not,
     "ceil": jnp.ceil,
@@ -95,7 +95,7 @@ def absolute(ctx: Context, x: Array) -> Array:
 @lowering("angle")
 def angle(ctx: Context, x: Array) -> Array:
     if is_complex(x.dtype):
-        return lax.atan2(x.imag, x.real)
+        return arctan2(x.imag, x.real)
     x = cast(x, ctx.out.dtype)
     return jnp.where(x < 0, math.pi, jnp.where(jnp.isnan(x), x, 0))
 
