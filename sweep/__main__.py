@@ -1,76 +1,64 @@
 """Runs PyTorch's OpInfo database on the device, against the CPU, and prints the entries that fall short."""
 
 import argparse
-import multiprocessing
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
+from pathlib import Path
 
-from sweep.entries import ENTRIES, Case, Outcome, run
-from sweep.modes import MODES
-
-DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool", "complex64"]
-_SECONDS_FOR_A_CASE = 300
-#: A new worker gives back the memory of the compiled programs.
-_CASES_FOR_A_WORKER = 300
+from sweep import runner, table
+from sweep.entries import DTYPES, ENTRIES, MODE_NAMES, Case
 
 
-def _work(cases: list[Case], samples: int, seed: int, results: Connection) -> None:
-    for case in cases:
-        results.send(run(case, samples, seed))
-
-
-def outcomes(cases: list[Case], samples: int, seed: int) -> Iterator[tuple[Case, Outcome]]:
-    """Runs the cases in a forked worker, and carries on with a new one if it dies or hangs."""
-    context, done = multiprocessing.get_context("fork"), 0
-    while done < len(cases):
-        batch = cases[done : done + _CASES_FOR_A_WORKER]
-        receiver, sender = context.Pipe(duplex=False)
-        worker = context.Process(target=_work, args=(batch, samples, seed, sender), daemon=True)
-        worker.start()
-        sender.close()
-        for case in batch:
-            done += 1
-            try:
-                if not receiver.poll(_SECONDS_FOR_A_CASE):
-                    raise EOFError
-                yield case, receiver.recv()
-            except EOFError:
-                worker.join(1)
-                yield case, Outcome("crashes", f"exit code {worker.exitcode}")
-                break
-        worker.kill()
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m sweep", description=__doc__)
+    add = parser.add_argument
+    add("--ops", default=".*", help="a regular expression that must match an entry's whole name")
+    add("--dtypes", help=f"'all', or some of {','.join(DTYPES)} (default: float32, or the table's)")
+    add("--modes", help=f"some of {','.join(MODE_NAMES)} (default: values, or the table's)")
+    add("--samples", type=int, help="how many samples of each entry to run, at most (default: as in the table)")
+    add("--seed", type=int, default=0, help="chooses the samples")
+    add("--table", type=Path, metavar="FILE", help="run every row of the support table, and write it here")
+    add("--results", type=Path, metavar="FILE", help="keep outcomes here, and reuse those that it has")
+    add("--only-failed", action="store_true", help="run again what --results has as not right or not on device")
+    add("--again", action="store_true", help="run again whatever --results has")
+    add("--list", action="store_true", help="print the names of the entries and stop")
+    options = parser.parse_args()
+    if options.only_failed and not options.results:
+        parser.error("--only-failed needs --results")
+    if options.table and (options.modes or options.dtypes or options.ops != ".*"):
+        parser.error("--table covers every entry, mode and dtype")
+    options.modes = (options.modes or "values").split(",")
+    options.dtypes = DTYPES if options.dtypes == "all" else (options.dtypes or "float32").split(",")
+    if unknown := {*options.modes} - {*MODE_NAMES} | {*options.dtypes} - {*DTYPES}:
+        parser.error(f"unknown modes or dtypes: {', '.join(unknown)}")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m sweep", description=__doc__)
-    parser.add_argument("--ops", default=".*", help="a regular expression that must match an entry's whole name")
-    parser.add_argument("--dtypes", default="float32", help=f"'all', or some of {','.join(DTYPES)}")
-    parser.add_argument("--modes", default="values", help=f"some of {','.join(MODES)},errors")
-    parser.add_argument("--samples", type=int, default=6, help="how many samples of each entry to run, at most")
-    parser.add_argument("--seed", type=int, default=0, help="chooses the samples")
-    parser.add_argument("--list", action="store_true", help="print the names of the entries and stop")
-    options = parser.parse_args()
+    options = _options()
     names = [name for name in ENTRIES if re.fullmatch(options.ops, name)]
     if options.list:
         print(*names)
         return
-    dtypes = DTYPES if options.dtypes == "all" else options.dtypes.split(",")
-    modes = options.modes.split(",")
-    if unknown := set(modes) - {*MODES, "errors"}:
-        parser.error(f"unknown modes: {', '.join(unknown)}")
-    cases = [Case(name, mode, dtype) for mode in modes for dtype in dtypes for name in names]
+    rows = table.ROWS if options.table else [(mode, dtype) for mode in options.modes for dtype in options.dtypes]
+    cases = [Case(name, *row, options.samples or table.samples(*row), options.seed) for row in rows for name in names]
 
-    tallies: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for case, outcome in outcomes(cases, options.samples, options.seed):
-        if outcome.verdict != "skipped":
-            tallies[case.mode, case.dtype][outcome.verdict] += 1
-        if outcome.verdict not in ("device", "skipped"):
+    known = runner.load(options.results) if options.results and not options.again else {}
+    if options.only_failed:
+        pending = [case for case in cases if case in known and known[case].falls_short]
+    else:
+        pending = [case for case in cases if case not in known]
+    for case, outcome in runner.outcomes(pending):
+        known[case] = outcome
+        if options.results:
+            runner.append(options.results, case, outcome)
+        if outcome.falls_short:
             print(f"{outcome.verdict:7} {case.name} {case.mode} {case.dtype}: {outcome.detail}", flush=True)
-    for (mode, dtype), tally in tallies.items():
-        right, total = tally["device"] + tally["slow"], tally.total()
-        print(f"{mode} {dtype}: {total} entries, {right / total:.1%} right, {tally['device'] / total:.1%} on device")
+
+    results = {case: known[case] for case in cases if case in known}
+    print(table.summary(results))
+    if options.table:
+        options.table.parent.mkdir(parents=True, exist_ok=True)
+        options.table.write_text(table.page(results))
 
 
 if __name__ == "__main__":

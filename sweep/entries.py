@@ -11,10 +11,13 @@ import lazyxla
 from sweep import judge
 from sweep.modes import MODES, Arguments, Skip, moved
 
+DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool", "complex64"]
+MODE_NAMES = [*MODES, "errors"]
+
 #: Their values are unspecified, or lie in bytes that no tensor of the sample covers.
 _UNSPECIFIED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 #: They need CUDA or sparse tensors.
-_OTHER_DEVICES = (
+LEFT_OUT = (
     "jiterator",
     "sparse.",
     "to_sparse",
@@ -26,7 +29,7 @@ _OTHER_DEVICES = (
 ENTRIES = {
     f"{entry.name}.{entry.variant_test_name}".rstrip("."): entry
     for entry in op_db
-    if not entry.name.startswith(_OTHER_DEVICES)
+    if not entry.name.startswith(LEFT_OUT)
 }
 
 
@@ -34,6 +37,9 @@ class Case(NamedTuple):
     name: str
     mode: str
     dtype: str
+    #: How many of the entry's samples are run, at most, and what chooses them.
+    samples: int = 2
+    seed: int = 0
 
 
 class Outcome(NamedTuple):
@@ -41,9 +47,13 @@ class Outcome(NamedTuple):
     verdict: str
     detail: str = ""
 
+    @property
+    def falls_short(self) -> bool:
+        return self.verdict not in ("device", "skipped")
 
-def run(case: Case, samples: int, seed: int = 0) -> Outcome:
-    entry, dtype = ENTRIES[case.name], getattr(torch, case.dtype)
+
+def run(case: Case) -> Outcome:
+    entry, dtype, samples, seed = ENTRIES[case.name], getattr(torch, case.dtype), case.samples, case.seed
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", lazyxla.LoweringWarning)
@@ -111,8 +121,10 @@ def _run_samples(entry: Any, mode: str, samples: list[Any]) -> Outcome:
 
 def _judge(entry: Any, mode: str, sample: Any, got: Any, want: Any, only_types: bool) -> None:
     def invariants(result: Any) -> Any:
-        if mode.endswith("gradients") or entry.name not in judge.INVARIANTS:
+        if mode.endswith("gradients") or entry.name not in (*judge.INVARIANTS, *judge.TIES):
             return result
+        if entry.name in judge.TIES:
+            return judge.pointed_at(entry.name, sample, *result)
         return judge.INVARIANTS[entry.name](*(result if isinstance(result, tuple) else [result]))
 
     def in_float64() -> Any:
@@ -127,7 +139,7 @@ def _judge(entry: Any, mode: str, sample: Any, got: Any, want: Any, only_types: 
 def _run_errors(entry: Any, samples: int, seed: int) -> Outcome:
     if entry.error_inputs_func is None:
         return Outcome("skipped")
-    mistakes = _choose(list(entry.error_inputs("cpu")), 4 * samples, seed)
+    mistakes = _choose(list(entry.error_inputs("cpu")), samples, seed)
     for mistake in mistakes:
         sample, raised = mistake.sample_input, []
         for device in ("cpu", "xla"):

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 #: PyTorch's own default tolerances, as (relative, absolute).
-_TOLERANCES = {
+TOLERANCES = {
     torch.float16: (1e-3, 1e-5),
     torch.bfloat16: (1.6e-2, 1e-5),
     torch.float32: (1.3e-6, 1e-5),
@@ -16,7 +16,7 @@ _TOLERANCES = {
     torch.complex128: (1e-7, 1e-7),
 }
 #: Where rounding differs, the device may be this many times as far from a float64 result as the CPU is.
-_ERROR_RATIO = 4
+ERROR_RATIO = 4
 
 
 def _from_svd(u: torch.Tensor, s: torch.Tensor, vh: torch.Tensor) -> list[torch.Tensor]:
@@ -32,6 +32,25 @@ INVARIANTS: dict[str, Callable[..., Any]] = {
     "linalg.eig": lambda w, v: [w.abs().sort().values, (v * w.unsqueeze(-2)) @ v.inverse()],
     "linalg.eigvals": lambda w: [w.abs().sort().values, w.sum(-1)],
 }
+
+
+#: Ops that do not say which of several equal elements they pick: where `dim` is among their other arguments.
+TIES = {"topk": 1, "kthvalue": 1, "mode": 0, "sort": 0}
+
+
+def pointed_at(name: str, sample: Any, values: torch.Tensor, indices: torch.Tensor) -> list[torch.Tensor]:
+    """The values, the elements that the indices select, and whether any index is repeated."""
+    position, x = TIES[name], sample.input
+    options = dict(zip(["dim", "largest", "sorted"], sample.args[position:])) | sample.kwargs
+    if options.get("stable") or x.dim() == 0 or indices.numel() == 0:
+        return [values, indices]
+    dim = options.get("dim", -1)
+    if indices.dim() < x.dim():
+        values, indices = values.unsqueeze(dim), indices.unsqueeze(dim)
+    if name == "topk" and not options.get("sorted", True):
+        values, order = values.sort(dim)
+        indices = indices.gather(dim, order)
+    return [values, x.gather(dim, indices), (indices.sort(dim).values.diff(dim=dim) == 0).any()]
 
 
 def widened(tree: Any) -> Any:
@@ -54,7 +73,7 @@ def same_values(got: Any, want: Any, in_float64: Callable[[], Any]) -> None:
             assert ours == theirs or (ours != ours and theirs != theirs), f"gave {ours}, not {theirs}"
             continue
         ours, theirs = ours.detach(), theirs.detach()
-        relative, absolute = _TOLERANCES.get(theirs.dtype, (0, 0))
+        relative, absolute = TOLERANCES.get(theirs.dtype, (0, 0))
         if relative and theirs.numel():
             # A sum is only as exact as its largest terms.
             absolute = max(absolute, relative * _largest(theirs))
@@ -78,4 +97,4 @@ def _as_accurate(ours: torch.Tensor, theirs: torch.Tensor, reference: Callable[[
     special = ~(ours.isfinite() & theirs.isfinite())
     if exact.shape != ours.shape or not torch.allclose(ours[special], theirs[special], equal_nan=True):
         return False
-    return _largest(ours - exact) <= _ERROR_RATIO * _largest(theirs - exact)
+    return _largest(ours - exact) <= ERROR_RATIO * _largest(theirs - exact)

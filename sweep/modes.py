@@ -60,10 +60,10 @@ def out(entry: Any, first: Any, args: Any, kwargs: Any, sample: Any) -> Any:
 
 
 def gradients(entry: Any, first: Any, args: Any, kwargs: Any, sample: Any) -> Any:
-    return _backward(sample.output_process_fn_grad(entry(first, *args, **kwargs)), (first, args, kwargs))
+    return backward(sample.output_process_fn_grad(entry(first, *args, **kwargs)), (first, args, kwargs))
 
 
-def _backward(results: Any, arguments: Any) -> Any:
+def backward(results: Any, arguments: Any) -> Any:
     inputs, outputs = (
         [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.requires_grad]
         for tree in (arguments, results)

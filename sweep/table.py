@@ -1,0 +1,140 @@
+"""The rows of the support table, and the page that reports them."""
+
+import re
+import textwrap
+from collections import Counter, defaultdict
+
+import jax
+import torch
+
+from sweep import judge
+from sweep.entries import DTYPES, ENTRIES, LEFT_OUT, Case, Outcome
+
+Results = dict[Case, Outcome]
+
+_TITLES = {
+    "gradients": "gradients",
+    "dynamic": "dynamic",
+    "dynamic_gradients": "dynamic gradients",
+    "in_place": "in place",
+    "out": "`out=`",
+    "noncontiguous": "non-contiguous",
+    "errors": "errors",
+}
+#: Each is a mode and a dtype.
+ROWS = [*(("values", dtype) for dtype in DTYPES), *((mode, "float32") for mode in _TITLES)]
+
+#: Why an entry falls short. The first pattern to match "<verdict> <detail>" decides.
+_CAUSES = {
+    r"crashes": "Crashes",
+    r"raises .*complex32": "Refused: XLA has no `complex32`",
+    r"raises": "Raises where the CPU does not",
+    r"wrong raised nothing": "Accepts a call that the CPU refuses",
+    r"wrong raised": "Refuses a call with another type of exception",
+    r"wrong": "Differs from the CPU by more than the tolerance",
+    r"slow .*ExactShape": "Right, but has no rule for padding: reads the dynamic size and runs on the exact shape",
+    r"slow .*aten::(nonzero|masked_select|_?unique|repeat_interleave|bincount)": (
+        "Right, but the size of a result depends on values, and is read"
+    ),
+    r"slow .*aten::(?!_local_scalar_dense)": "Right, but runs on the CPU",
+    r"slow": "Right, but the op, or PyTorch's own code for it, reads a value",
+}
+
+_PAGE = """\
+# Op support
+
+Every op runs on the `xla` device: what XLA cannot compute runs on the CPU, and is counted in
+`lazyxla.metrics.fallbacks()`. This page measures that against PyTorch's own OpInfo database. It is written by
+
+```
+python -m sweep --table docs/ops.md
+```
+
+{summary}
+
+An entry is *right* when its samples match the CPU in value, dtype and shape, and *on device* when they also need no
+fallback, read no size and execute nothing before the result is read.
+
+## Method
+
+- torch {torch} and jax {jax}, on XLA's CPU backend.
+- These are samples, not the whole database: up to {main} samples of each entry in the float32 row, and up to {other}
+  in the others, chosen with seed {seed}. The errors row runs up to {errors} of each entry's `error_inputs`, and compares
+  the type of exception. `--samples` and `--seed` choose others.
+- A row counts the entries that the CPU supports in its dtype and mode, out of {entries}. Left out are those that need
+  CUDA or sparse tensors ({left_out}), and samples that are sparse or that the CPU itself refuses.
+- In the dynamic rows the first input has a bounded leading dimension, with NaN in its padding.
+- Integers and booleans must be equal. Other tolerances are PyTorch's defaults, as (relative, absolute):
+  {tolerances}.
+  The absolute one is at least the relative one times the result's largest magnitude. A result outside them still counts
+  if its largest error against a float64 run is at most {ratio} times the CPU's own.
+- SVD and eigendecompositions are judged by reconstruction, and the indices from `topk`, `kthvalue`, `mode` and an
+  unstable `sort` by the elements that they point at. Random and uninitialised results are judged by dtype and shape
+  here; `tests/ops/test_random.py` checks distributions.
+
+## What falls short
+
+Each entry is followed by the rows in which it does.
+
+{causes}
+"""
+
+
+def samples(mode: str, dtype: str) -> int:
+    return 50 if mode == "errors" else 3 if (mode, dtype) == ROWS[0] else 2
+
+
+def _title(case: Case) -> str:
+    if case.mode == "values":
+        return case.dtype
+    return _TITLES[case.mode] + ("" if case.dtype == "float32" else f", {case.dtype}")
+
+
+def summary(results: Results) -> str:
+    tallies: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for case, outcome in results.items():
+        if outcome.verdict != "skipped":
+            tallies[_title(case)][outcome.verdict] += 1
+    lines = ["| | entries | right | on device |", "| --- | ---: | ---: | ---: |"]
+    for title, tally in tallies.items():
+        right, total = tally["device"] + tally["slow"], tally.total()
+        on_device = "" if title.startswith("errors") else f"{tally['device'] / total:.1%}"
+        lines.append(f"| {title} | {total} | {right / total:.1%} | {on_device} |")
+    return "\n".join(lines)
+
+
+def _causes(results: Results) -> str:
+    rows: dict[str, defaultdict[str, list[str]]] = {cause: defaultdict(list) for cause in _CAUSES.values()}
+    for case, outcome in results.items():
+        if outcome.falls_short:
+            cause = next(cause for pattern, cause in _CAUSES.items() if re.match(pattern, " ".join(outcome)))
+            rows[cause][case.name].append(_title(case))
+    sections = []
+    for cause, entries in rows.items():
+        groups = defaultdict(list)
+        for name, titles in sorted(entries.items()):
+            groups[", ".join(titles)].append(f"`{name}`")
+        items = [f"- {', '.join(names)}: {titles}" for titles, names in groups.items()]
+        if items:
+            lines = (textwrap.fill(item, 120, subsequent_indent="  ", break_on_hyphens=False) for item in items)
+            sections.append(f"### {cause}\n\n" + "\n".join(lines))
+    return "\n\n".join(sections)
+
+
+def page(results: Results) -> str:
+    cases = {(case.mode, case.dtype): case for case in results}
+    tolerances = {dtype: pair for dtype, pair in judge.TOLERANCES.items() if not dtype.is_complex}
+    return _PAGE.format(
+        summary=summary(results),
+        causes=_causes(results),
+        torch=torch.__version__,
+        jax=jax.__version__,
+        main=cases[ROWS[0]].samples,
+        other=cases[ROWS[1]].samples,
+        errors=cases["errors", "float32"].samples,
+        seed=cases[ROWS[0]].seed,
+        entries=len(ENTRIES),
+        left_out=", ".join(f"`{prefix.removeprefix('torch.ops.aten.')}*`" for prefix in LEFT_OUT),
+        tolerances=", ".join(f"{str(dtype).removeprefix('torch.')} {pair}" for dtype, pair in tolerances.items()),
+        ratio=judge.ERROR_RATIO,
+    )
