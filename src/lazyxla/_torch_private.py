@@ -158,6 +158,10 @@ def rebuild_recipe(tensor: torch.Tensor) -> tuple[Any, ...]:
     return torch._utils._rebuild_tensor_v2, (tensor._typed_storage(), *geometry, hooks, *extra)
 
 
+def identity(generator: torch.Generator) -> int:
+    return generator._cdata  # type: ignore[attr-defined]
+
+
 def is_symbolic(tensor: torch.Tensor) -> bool:
     return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
 

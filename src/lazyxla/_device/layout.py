@@ -92,4 +92,6 @@ def contiguous(shape: Sequence[int], dtype: torch.dtype) -> Layout:
 @functools.lru_cache(TABLE_LIMIT)
 def like(source: Layout, dtype: torch.dtype, memory_format: torch.memory_format | None = None) -> Layout:
     """The layout of `torch.empty_like`."""
+    if source.is_dense and memory_format in (None, torch.preserve_format):
+        return layout(source.shape, source.stride, dtype)
     return layout_of(torch.empty_like(source.on_meta(), dtype=dtype, memory_format=memory_format))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lazyxla._device import indices, rng, steps
-from lazyxla._runtime import platform
+from lazyxla._runtime import allocator, platform
 
 #: Checkpointing saves the random state only if this is set, and the state exists before the runtime does.
 _initialized = True
@@ -49,6 +49,19 @@ def synchronize(device: Any = None) -> None:
     """Runs everything that is pending and waits for it."""
     indices.check(device)
     steps.sync(wait=True)
+
+
+def empty_cache() -> None:
+    """Hands freed memory back to the system. An accelerator's plugin keeps its own pool, which has no such call."""
+    allocator.release_freed_memory()
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    """What the device's arrays take, under the names of `torch.cuda`. The CPU platform does not track a peak."""
+    indices.check(device)
+    usage = platform.current().memory_usage()
+    names = {"bytes_in_use": "allocated_bytes.all.current", "peak_bytes_in_use": "allocated_bytes.all.peak"}
+    return {theirs: usage[ours] for ours, theirs in names.items() if ours in usage}
 
 
 def manual_seed(seed: int) -> None:

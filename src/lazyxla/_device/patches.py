@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
-from lazyxla._device import adam, guard, indices, kernels, module, storage
+from lazyxla._device import adam, generator, guard, indices, kernels, module, storage
 from lazyxla._device.layout import Layout
 from lazyxla._runtime import platform, size_limit
 
@@ -31,6 +31,7 @@ def apply() -> None:
             setattr(owner, name, patched)
     # Ahead of PyTorch's own entry, which would allocate the storage in C++, where the device has no allocator.
     torch.serialization.register_package(19, lambda memory: None, _restore_storage)
+    torch.Generator = generator.Generator  # type: ignore[misc]
     # There is no pinned memory, and no need of it: transfers copy.
     kernels.register("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
 
@@ -89,14 +90,33 @@ def _run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 _patch((sys.modules["torch.optim.adam"], "adam"))(adam.step)
 
 
-@_patch((torch.accelerator, "synchronize"))
-def _synchronize(original: Callable[..., Any], device: Any = None, /) -> None:
-    """A guard written in Python has no hook for it."""
-    module.synchronize(device)
+def _from_the_module(name: str, *owners: Any) -> None:
+    """A guard written in Python has no hook for these, and the device has no allocator in C++."""
+    _patch(*((owner, name) for owner in owners))(lambda original, *args: getattr(module, name)(*args))
+
+
+_from_the_module("synchronize", torch.accelerator)
+_from_the_module("empty_cache", torch.accelerator, torch.accelerator.memory)
+_from_the_module("memory_stats", torch.accelerator, torch.accelerator.memory)
 
 
 def _is_ours(tensor: Tensor) -> bool:
     return storage.is_xla(tensor) and not _torch_private.has_python_dispatch(tensor)
+
+
+@_patch((Tensor, "__dlpack__"))
+def _to_dlpack(original: Callable[..., Any], tensor: Tensor, **options: Any) -> Any:
+    """A write to the device's own buffer would change a value that the graph takes to be fixed, so a copy is lent."""
+    if not _is_ours(tensor):
+        return original(tensor, **options)
+    if options.get("copy") is False:
+        raise BufferError("An xla tensor can only be exported as a copy on the CPU, but copy=False was passed")
+    return original(tensor.cpu(), **options)
+
+
+@_patch((Tensor, "__dlpack_device__"))
+def _dlpack_device(original: Callable[..., Any], tensor: Tensor) -> Any:
+    return original(torch.empty(0, device="cpu") if _is_ours(tensor) else tensor)
 
 
 def _is_padded(tensor: Tensor) -> bool:

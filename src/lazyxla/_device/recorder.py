@@ -15,6 +15,7 @@ from lazyxla._diagnostics.registry import counters
 from lazyxla._graph.node import Node
 from lazyxla._graph.tape import record, record_all
 from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._runtime import interrupts
 from lazyxla._torch_private import Argument, OpOverload
 
 #: Adds one argument to the signature of a call, and to the inputs of its node.
@@ -102,6 +103,7 @@ class Recorder:
     """Records calls to `op`, which is the op that has the lowering `name` or an in-place or `out=` form of it."""
 
     def __init__(self, op: OpOverload, name: str) -> None:
+        interrupts.watch()
         self.op, self.lowered_op = op, _torch_private.find_op(name)
         schema = _torch_private.schema(op)
         lowered_arguments = _torch_private.schema(self.lowered_op).arguments

@@ -1,9 +1,11 @@
 """The device's random state: one 64-bit integer on the host, which each random op takes and advances."""
 
 import threading
+import weakref
 
 import torch
 
+from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
 
 _MODULUS = 1 << 64
@@ -37,13 +39,15 @@ class Stream:
 
 
 default = Stream(torch.initial_seed())
+#: A kernel gets a new Python object for a generator, so its stream is found by the C++ object.
+OF_GENERATORS: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 
 
 def draw(generator: torch.Generator | None) -> int:
     counters["RandomDraw"] += 1
     if generator is None:
         return default.draw()
-    stream = getattr(generator, "stream", None)
+    stream = OF_GENERATORS.get(_torch_private.identity(generator))
     if stream is None:
         raise RuntimeError(f"Expected a 'xla' device type for generator but found '{generator.device.type}'")
     return stream.draw()

@@ -1,8 +1,6 @@
 """A dynamic tensor's value as rules see it: a buffer of fixed shape, and the real sizes."""
 
 import functools
-import math
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -172,10 +170,8 @@ def _dense_geometry(shape: Dims, order: Sequence[int] | None, dtype: torch.dtype
 
 
 @functools.cache
-def _memory() -> float:
-    if platform.name() != "cpu":
-        return (platform.current().device.memory_stats() or {}).get("bytes_limit", math.inf)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+def _memory() -> int:
+    return platform.current().memory_usage()["bytes_limit"]
 
 
 def _too_large(base: Geometry, maker: str) -> torch.OutOfMemoryError:

@@ -51,7 +51,25 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 #: These gradients branch on a size of 0 or 1 only to save work, or to reach the result that the general form gives.
-_BACKWARD_WITH_SHORTCUTS = ("Cumsum", "Logcumsumexp", "Var", "Std", "Mean", "Cat", "Sum", "Repeat", "Index", "Gather")
+_BACKWARD_WITH_SHORTCUTS = (
+    "Cumsum",
+    "Cummax",
+    "Cummin",
+    "Logcumsumexp",
+    "Var",
+    "Std",
+    "Mean",
+    "Cat",
+    "Sum",
+    "Repeat",
+    "Index",
+    "Gather",
+)
+
+
+#: These gradients, and the code in these files, ask about sizes only to choose a layout, and "no" is always safe.
+_BACKWARD_WITH_LAYOUTS = ("MmBackward", "AddmmBackward")
+_FILES_WITH_LAYOUTS = ("TensorImpl.h", "SymbolicShapeMeta.h", "SymbolicShapeMeta.cpp")
 
 
 @contextlib.contextmanager
@@ -68,10 +86,13 @@ def _is_shortcut(condition: Expr) -> bool:
     if not (_thread.skips_shortcuts or _torch_private.running_backward().startswith(_BACKWARD_WITH_SHORTCUTS)):
         return False
     # It is one if the answer is the same for sizes of 2 and for large ones.
-    symbols = expr.symbols(condition)
-    trials = [dict.fromkeys(symbols, 2), {symbol: 1000 + 7 * at for at, symbol in enumerate(symbols)}]
     is_between_sizes = condition.op in ("eq", "ne") and sum(map(bool, expr.terms(condition.args[0]))) > 1
-    return not is_between_sizes and len({expr.evaluate(condition, trial.__getitem__) for trial in trials}) == 1
+    return not is_between_sizes and expr.evaluate(condition, lambda symbol: 2) == _for_large_sizes(condition)
+
+
+def _for_large_sizes(condition: Expr) -> bool:
+    """The answer if every size is large, and no two are equal."""
+    return expr.evaluate(condition, lambda symbol: 1_000_003 + 1009 * expr.symbols(condition).index(symbol))
 
 
 class _ShapeEnv:
@@ -168,8 +189,13 @@ class SizeNode(_torch_private.SymNode):
         return answer
 
     def guard_bool(self, file: Any, line: int) -> bool:
-        if self.constant is None and expr.decide(self.value) is None and _is_shortcut(self.value):
-            return expr.evaluate(self.value, lambda symbol: 2)
+        if self.constant is None and expr.decide(self.value) is None:
+            if file.endswith(_FILES_WITH_LAYOUTS) or _torch_private.running_backward().startswith(
+                _BACKWARD_WITH_LAYOUTS
+            ):
+                return _for_large_sizes(self.value)
+            if _is_shortcut(self.value):
+                return _for_large_sizes(self.value)
         return self.bool_()
 
     guard_size_oblivious = guard_bool

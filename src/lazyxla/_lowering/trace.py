@@ -28,7 +28,11 @@ def jax_scope(platform: str) -> Iterator[None]:
         # Accelerators multiply float32 in fewer bits unless told otherwise.
         jax.default_matmul_precision(None if platform == "cpu" else "highest"),
     ):
-        yield
+        try:
+            yield
+        except SystemError as error:
+            # NumPy turns a Ctrl-C that arrives while it looks up a dtype into this.
+            raise error.__cause__ if isinstance(error.__cause__, KeyboardInterrupt) else error from None
 
 
 def abstract(spec: Spec) -> jax.ShapeDtypeStruct:

@@ -58,9 +58,12 @@ def wait(run: Run | None = None) -> None:
 def _finish_oldest() -> None:
     platform.current()
     with lock:
-        if _in_flight:
+        while _in_flight:
             _in_flight[0].finish()
-            _in_flight.popleft()
+            run = _in_flight.popleft()
+            # After a failure the later runs are finished too, or a loop would always stay ahead of its error.
+            if not (run.failure or run.inherited):
+                break
 
 
 def _run(select: Callable[[], list[Node]]) -> Run | None:

@@ -49,6 +49,13 @@ class Platform:
             own = jax.device_put(array.addressable_data(0), may_alias=False)
             return jax.make_array_from_single_device_arrays(array.shape, self.sharding, [own])
 
+    def memory_usage(self) -> dict[str, int]:
+        """`bytes_in_use` and `bytes_limit`, and whatever else the plugin reports."""
+        return self.device.memory_stats() or {
+            "bytes_in_use": sum(array.nbytes for array in jax.live_arrays(name())),
+            "bytes_limit": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        }
+
     def on_each_rank(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Lets a function use collectives. JAX takes each rank's own arrays to be replicas, and never compares them."""
         if not isinstance(self.sharding, NamedSharding):

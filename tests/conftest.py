@@ -1,0 +1,19 @@
+import gc
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import lazyxla
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_step():
+    """Each test starts with nothing pending, so that its counts are its own."""
+    gc.collect(0)
+    lazyxla.sync()
+    lazyxla.wait()
+    torch.manual_seed(0)

@@ -1,0 +1,65 @@
+"""Jobs that go wrong: `python faults.py NAME`. Each rank first prints its process id."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+
+
+def reduce(size=4, dtype=torch.float32):
+    return xm.all_reduce(xm.REDUCE_SUM, torch.ones(size, dtype=dtype, device="xla")).cpu()
+
+
+def raises(rank):
+    if rank == 1:
+        raise KeyError("rank one gave up")
+    reduce()
+
+
+def killed(rank):
+    os.kill(os.getpid(), signal.SIGKILL) if rank == 1 else reduce()
+
+
+def exits(rank):
+    os._exit(0) if rank == 1 else reduce()
+
+
+def returns(rank):
+    rank == 1 or reduce()
+
+
+def cached_shapes(rank):
+    reduce(4), reduce(6)
+    reduce(4 + 2 * rank)
+
+
+def dtypes(rank):
+    reduce(4, torch.int32 if rank else torch.float32)
+
+
+def kinds_unread(rank):
+    x = torch.ones(4, device="xla")
+    xm.all_gather(x) if rank else xm.all_reduce(xm.REDUCE_SUM, x)
+
+
+def host_and_device(rank):
+    xm.rendezvous("epoch") if rank else reduce()
+
+
+def waits(rank):
+    time.sleep(600) if rank else reduce()
+
+
+def main(rank, name):
+    os.write(1, f"{os.getpid()}\n".encode())
+    xm.rendezvous("started")
+    globals()[name](rank)
+
+
+if __name__ == "__main__":
+    torch_xla.launch(main, (sys.argv[1],), start_method="fork")

@@ -1,0 +1,138 @@
+"""Real processes: collectives, training, and every way in which a job can fail."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from torch_xla.distributed import fsdp
+
+HERE = Path(__file__).parent
+
+
+def start(*command, ranks=2, **environment):
+    environment = os.environ | {"CPU_NUM_DEVICES": str(ranks)} | environment
+    pipe = subprocess.PIPE
+    return subprocess.Popen([sys.executable, *map(str, command)], env=environment, stdout=pipe, stderr=pipe, text=True)
+
+
+def finish(process, timeout=600):
+    try:
+        return process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "method", "names"),
+    [
+        (2, "spawn", "collectives uneven_graphs c10d"),
+        (2, "fork", "sync_batch_norm"),
+        (2, "fork", "data_parallel zero sharded"),
+        (4, "fork", "collectives uneven_graphs c10d"),
+    ],
+)
+def test_programs_hold(ranks, method, names, tmp_path):
+    job = start(HERE / "programs.py", *names.split(), ranks=ranks, START=method, FOLDER=str(tmp_path))
+    output, errors = finish(job)
+    assert job.returncode == 0, errors
+    assert re.findall(r"(\w+) holds on (\d)", output) == [(name, str(ranks)) for name in names.split()]
+
+
+def torchrun_nodes(*command):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [start("-m", "torch.distributed.run", *options, f"--node-rank={node}", *command) for node in range(2)]
+
+
+def test_two_torchrun_nodes():
+    nodes = torchrun_nodes(HERE / "programs.py", "uneven_graphs", "c10d")
+    (output, errors), _ = map(finish, nodes)
+    assert [node.returncode for node in nodes] == [0, 0], errors
+    assert "c10d holds on 2" in output
+
+
+def test_a_rank_that_raises_under_torchrun_ends_both_nodes():
+    nodes = torchrun_nodes(HERE / "faults.py", "raises")
+    _, (_, errors) = (finish(node, 120) for node in nodes)
+    assert all(node.returncode for node in nodes) and "rank one gave up" in errors
+
+
+def started(name):
+    job = start(HERE / "faults.py", name)
+    return job, [int(job.stdout.readline()) for _ in range(2)]
+
+
+def assert_gone(pids):
+    def is_alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+SUM = r"all_reduce\(sum\) of float32\[4\]"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("raises", r"(?s)Rank 1 ended with this error.*in raises.*rank one gave up"),
+        ("killed", "Rank 1 was killed by signal SIGKILL"),
+        ("exits", "Rank 1 exited early with code 0"),
+        ("returns", rf"rank 0 is at {SUM}, but rank 1 is at the end of its program"),
+        ("cached_shapes", rf"number 3: rank 0 is at {SUM}, but rank 1 is at all_reduce\(sum\) of float32\[6\]"),
+        ("dtypes", rf"rank 0 is at {SUM}, but rank 1 is at all_reduce\(sum\) of int32\[4\]"),
+        ("kinds_unread", rf"rank 0 is at {SUM}, but rank 1 is at all_gather"),
+        ("host_and_device", rf"rank 0 is at {SUM}, but rank 1 is at rendezvous 'epoch'"),
+    ],
+)
+def test_a_fault_ends_the_job_and_is_named(name, message):
+    job, pids = started(name)
+    _, errors = finish(job, 30)
+    assert job.returncode == 1 and re.search(message, errors), errors
+    assert_gone(pids)
+
+
+@pytest.mark.parametrize("cause", [signal.SIGINT, signal.SIGKILL])
+def test_ranks_listen_on_loopback_alone_and_end_with_their_parent(cause):
+    job, pids = started("waits")
+    sockets = [found for pid in (job.pid, *pids) for found in psutil.Process(pid).net_connections()]
+    job.send_signal(cause)
+    finish(job, 30)
+    assert_gone(pids)
+    assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_a_missing_truncated_or_newer_shard_is_named(tmp_path):
+    model = fsdp.XlaFullyShardedDataParallel(torch.nn.Linear(2, 2))
+    metadata, prefix = model.get_shard_metadata() | {"world_size": 2}, str(tmp_path / "run")
+
+    def save(rank, **changes):
+        torch.save(
+            {"model": model.state_dict(), "shard_metadata": metadata | {"rank": rank} | changes}, f"{prefix}{rank}.pth"
+        )
+
+    save(0)
+    with pytest.raises(FileNotFoundError, match=r"shard of rank 1 \(of 2 ranks\) is missing"):
+        fsdp.consolidate_sharded_model_checkpoints(prefix)
+    save(1, format_version=2)
+    with pytest.raises(ValueError, match=r"run1\.pth has format 2"):
+        fsdp.consolidate_sharded_model_checkpoints(prefix)
+    os.truncate(f"{prefix}1.pth", 100)
+    with pytest.raises(RuntimeError, match=r"run1\.pth is truncated"):
+        fsdp.consolidate_sharded_model_checkpoints(prefix)
