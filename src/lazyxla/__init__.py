@@ -1,18 +1,22 @@
 """PyTorch on the XLA compiler. Importing this package registers the lazy `xla` device."""
 
-from lazyxla import distributed, metrics
+from lazyxla import amp, distributed, metrics
 from lazyxla._api import (
     compile,
     device,
     fork_rng,
+    get_matmul_precision,
     get_rng_state,
     manual_seed,
+    memory_info,
     save,
+    set_matmul_precision,
     set_rng_state,
     step,
     to_cpu,
     to_device,
 )
+from lazyxla._custom import register_lowering
 from lazyxla._device import registration as _registration  # noqa: F401
 from lazyxla._device.steps import after_step, sync, wait
 from lazyxla._dynamic.sources import bounded, dynamic_shapes
@@ -24,16 +28,21 @@ __all__ = [
     "LoweringWarning",
     "__version__",
     "after_step",
+    "amp",
     "bounded",
     "compile",
     "device",
     "distributed",
     "dynamic_shapes",
     "fork_rng",
+    "get_matmul_precision",
     "get_rng_state",
     "manual_seed",
+    "memory_info",
     "metrics",
+    "register_lowering",
     "save",
+    "set_matmul_precision",
     "set_rng_state",
     "step",
     "sync",

@@ -9,7 +9,10 @@ import torch
 from lazyxla._containers import map_tensors
 from lazyxla._device import files, host, indices, rng, steps, storage
 from lazyxla._distributed import chain
+from lazyxla._lowering import trace
 from lazyxla._runtime import platform
+
+_PRECISIONS = ("default", "high", "highest")
 
 
 def device(index: int | None = None) -> torch.device:
@@ -67,6 +70,27 @@ def fork_rng() -> Iterator[None]:
         yield
     finally:
         rng.default.state = state
+
+
+def set_matmul_precision(precision: str) -> None:
+    """How exactly accelerators multiply float32: "highest", as the CPU does, or the faster "high" or "default".
+
+    On the CPU platform all three are exact. What is already pending runs first, at the earlier precision.
+    """
+    if precision not in _PRECISIONS:
+        raise ValueError(f"Unknown precision {precision!r}. The choices are {', '.join(_PRECISIONS)}.")
+    steps.sync()
+    trace.matmul_precision = precision
+
+
+def get_matmul_precision() -> str:
+    return trace.matmul_precision
+
+
+def memory_info() -> dict[str, int]:
+    """`bytes_used` by the device's arrays and their `bytes_limit`. Accelerators also report `peak_bytes_used`."""
+    names = {"bytes_in_use": "bytes_used", "bytes_limit": "bytes_limit", "peak_bytes_in_use": "peak_bytes_used"}
+    return {names[name]: value for name, value in platform.current().memory_usage().items() if name in names}
 
 
 def to_cpu(data: Any) -> Any:

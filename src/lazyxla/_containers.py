@@ -14,19 +14,20 @@ def map_tensors(data: Any, function: Callable[[torch.Tensor], Any]) -> Any:
 
 def map_instances(data: Any, select: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
     """A copy of `data` with `function` applied to what `select` picks. What occurs twice is mapped once."""
-    done: dict[int, tuple[Any, Any]] = {}
+    return _Mapper(select, function).visit(data)
 
-    def visit(item: Any) -> Any:
-        if id(item) not in done:
-            done[id(item)] = (item, function(item) if select(item) else _rebuild(item, visit))
-        return done[id(item)][1]
 
-    try:
-        return visit(data)
-    finally:
-        # `visit` refers to itself, and tensors must not live on until that cycle is collected.
-        done.clear()
-        del function
+class _Mapper:
+    """Not a closure, which would refer to itself and keep tensors alive until that cycle is collected."""
+
+    def __init__(self, select: Callable[[Any], bool], function: Callable[[Any], Any]) -> None:
+        self._select, self._function = select, function
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, item: Any) -> Any:
+        if id(item) not in self._done:
+            self._done[id(item)] = (item, self._function(item) if self._select(item) else _rebuild(item, self.visit))
+        return self._done[id(item)][1]
 
 
 def _rebuild(item: Any, visit: Callable[[Any], Any]) -> Any:

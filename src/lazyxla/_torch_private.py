@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload as OpOverload
 from torch.autograd import forward_ad
-from torch.fx.experimental.sym_node import SymNode as SymNode
+from torch.fx.experimental import sym_node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
@@ -22,6 +22,7 @@ Schema = torch._C.FunctionSchema
 Argument = torch._C.Argument
 HooksBase: Any = _C._acc.PrivateUse1Hooks
 DeviceGuardBase: Any = _C._acc.DeviceGuard
+SymNode: Any = sym_node.SymNode
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 PRIVATE_USE = _C._autograd.DeviceType.PrivateUse1
 

@@ -66,7 +66,7 @@ WRITES = [
 REBINDS = [assign_data, resize, lambda x, y, a, b: x.set_(y), lambda x, y, a, b: x.t_()]
 SMALL = st.integers(0, 5)
 ACTION = st.tuples(
-    st.sampled_from("view view view write write write rebind read sync".split()),
+    st.sampled_from(["view", "view", "view", "write", "write", "write", "rebind", "read", "sync"]),
     *[st.integers(0, 99)] * 3,
     SMALL,
     SMALL,

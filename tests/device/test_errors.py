@@ -144,7 +144,8 @@ def test_errors_in_hooks_and_a_storm_of_ctrl_c_never_abort():
             except KeyError as error:
                 return error.args[0]
         hooks = [None, lambda a, b: a.register_hook(refuse), lambda a, b: b.register_hook(refuse),
-                 lambda a, b: b.grad_fn.register_hook(refuse), lambda a, b: a.register_post_accumulate_grad_hook(refuse)]
+                 lambda a, b: b.grad_fn.register_hook(refuse),
+                 lambda a, b: a.register_post_accumulate_grad_hook(refuse)]
         print(set(map(attempt, hooks)))
 
         a, b = (torch.zeros(8).to("xla").requires_grad_() for _ in range(2))

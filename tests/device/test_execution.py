@@ -230,7 +230,8 @@ def test_importing_starts_no_runtime_and_leaves_the_users_jax_alone():
         from jax._src import xla_bridge
         print(xla_bridge.backends_are_initialized(), end=" ")
         with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-            print((torch.ones(2, 2, dtype=torch.float64, device="xla") + torch.arange(2, device="xla")).cpu().dtype, end=" ")
+            total = torch.ones(2, 2, dtype=torch.float64, device="xla") + torch.arange(2, device="xla")
+            print(total.cpu().dtype, end=" ")
         print(jax.numpy.ones(1).dtype)
         x = torch.ones(3, device="xla", requires_grad=True)
         (x * x).sum().backward()

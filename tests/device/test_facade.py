@@ -34,7 +34,7 @@ def test_metrics_have_upstreams_names():
 def test_save_writes_cpu_tensors_and_never_half_a_file(tmp_path):
     path, weight = tmp_path / "state.pt", torch.ones(2, device="xla") * 3
     xm.save(collections.OrderedDict(a=weight, tied=weight, step=4), path)
-    with pytest.raises(Exception, match="pickle|lambda"):
+    with pytest.raises(Exception, match=r"pickle|lambda"):
         xm.save({"a": weight, "bad": lambda: 0}, path)
     loaded = torch.load(path)
     assert (loaded["a"].device.type, loaded["a"].tolist(), loaded["step"]) == ("cpu", [3, 3], 4)

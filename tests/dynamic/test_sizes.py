@@ -37,9 +37,13 @@ def test_a_size_prints_as_its_bound_and_runs_nothing():
         found = hits(3, 10)
         rows = found.shape[0]
         assert isinstance(rows, torch.SymInt) and found.size() == (found + 1).size()
-        assert [
-            str(size) for size in (rows, rows + 2, rows * rows, rows // 3, 12 - rows)
-        ] == "<=10 <=12 <=100 <=3 <=12".split()
+        assert [str(size) for size in (rows, rows + 2, rows * rows, rows // 3, 12 - rows)] == [
+            "<=10",
+            "<=12",
+            "<=100",
+            "<=3",
+            "<=12",
+        ]
         assert rows <= 10 and rows - rows == 0 and (rows * 4) % 2 == 0
         assert "<=10" in torch_xla._XLAC._get_xla_tensors_text([found])
     assert cost.executions == 0

@@ -21,8 +21,13 @@ replaceable: dict[tuple[str, str], Callable[..., Any]] = {}
 
 _libraries: dict[str, torch.library.Library] = {}
 
-#: Takes over a call in which a kernel met a dynamic size. Such sizes exist only once this has been set.
-on_symbolic: Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
+
+def _foreign_size(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    raise RuntimeError(f"{op} got a symbolic size that did not come from the xla device")
+
+
+#: Takes over a call in which a kernel met a dynamic size. `_dynamic` sets it before it makes the first one.
+on_symbolic: Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any] = _foreign_size
 
 
 def library(namespace: str) -> torch.library.Library:

@@ -139,7 +139,7 @@ def equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())
 
 
-def restride(tensor: Tensor, layout: Layout, memory: Any = None, offset: int | None = None) -> Tensor:
+def restride(tensor: Tensor, layout: Layout, memory: Any = None, offset: Any = None) -> Tensor:
     """Gives the tensor this layout on `memory` or on its own storage, which grows if it must."""
     memory = tensor.untyped_storage() if memory is None else memory
     offset = tensor.storage_offset() if offset is None else offset
@@ -165,7 +165,7 @@ def resize_(tensor: Tensor, size: Sequence[int], *, memory_format: torch.memory_
 
 
 @decomposition("set_.source_Storage_storage_offset")
-def set_window(tensor: Tensor, memory: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()) -> Tensor:
+def set_window(tensor: Tensor, memory: Any, offset: Any, size: Sequence[int], stride: Sequence[int] = ()) -> Tensor:
     return restride(tensor, new_layout(size, stride or None, tensor.dtype), memory, offset)
 
 

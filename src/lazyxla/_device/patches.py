@@ -200,7 +200,7 @@ def _move_storage(original: Callable[..., Any], memory: UntypedStorage, *, devic
     return _restore_storage(memory, str(device))
 
 
-def _restore_storage(memory: UntypedStorage, location: str) -> UntypedStorage | None:
+def _restore_storage(memory: Any, location: str) -> UntypedStorage | None:
     if location.partition(":")[0] != "xla":
         return None
     indices.check(location)

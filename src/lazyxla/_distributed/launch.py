@@ -126,7 +126,8 @@ class Job:
             self._ended.set()
 
     def _watch(self) -> None:
-        running, done = set(range(len(self.processes))), set()
+        running = set(range(len(self.processes)))
+        done: set[int] = set()
         while running:
             # A rank's own children may keep its pipe open, so its end is polled for as well.
             multiprocessing.connection.wait([self._reports[rank] for rank in running - done], timeout=0.05)

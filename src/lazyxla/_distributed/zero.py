@@ -26,6 +26,8 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         grad_norm_groups: the groups over which the norm is taken, if not those.
     """
 
+    base_optimizer: Any = None
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -45,7 +47,6 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         self._norm_groups = grad_norm_groups or self._group
         self._shards: dict[Tensor, Tensor] = {}
         self._make_base = lambda first: optimizer_class([first], **defaults)
-        self.base_optimizer: Any = None
         super().__init__(params, defaults)
         self.defaults = self.base_optimizer.defaults
 

@@ -112,7 +112,7 @@ def map_arguments(function: Any, values: Any) -> list[Any]:
 
 
 def dynamic_sizes_in(values: Any) -> list[Expr]:
-    found = []
+    found: list[Any] = []
     for value in flatten(values):
         found += dims(value.shape) if isinstance(value, Tensor) else [from_torch(value)]
     return [size for size in found if isinstance(size, Expr)]

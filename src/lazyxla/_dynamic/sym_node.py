@@ -221,7 +221,7 @@ class SizeNode(_torch_private.SymNode):
             sizes.require(self.value, RuntimeError, f"A size of {{value}} failed PyTorch's check at {place}", size)
         return True
 
-    def sym_sum(self, nodes: Sequence["SizeNode"]) -> "SizeNode":  # type: ignore[override]
+    def sym_sum(self, nodes: Sequence["SizeNode"]) -> "SizeNode":
         return SizeNode(sum(node.value for node in nodes))
 
     def round(self, ndigits: int | None = None) -> "SizeNode":
@@ -263,7 +263,7 @@ def _named(name: str) -> Callable[..., Any]:
 
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int) and exponent <= 8:
-        return functools.reduce(expr.multiply, [base] * exponent, 1)
+        return strides.numel([base] * exponent)
     return expr.apply("pow", base, exponent)
 
 
@@ -316,7 +316,7 @@ def _operation(name: str, function: Callable[..., Any]) -> Callable[..., SizeNod
     return method
 
 
-def _layout_question(answer: Callable[[Any, Any], bool]) -> Callable[..., SizeNode]:
+def _layout_question(answer: Callable[[Any, Any], Any]) -> Callable[..., SizeNode]:
     def method(self: SizeNode, shape: Sequence[SizeNode], stride: Sequence[SizeNode]) -> SizeNode:
         return SizeNode(answer(tuple(node.value for node in shape), tuple(node.value for node in stride)))
 

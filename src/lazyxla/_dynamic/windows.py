@@ -56,7 +56,7 @@ def update(node: Node | None, base: Geometry, view: Geometry, offset: Dim, new: 
         if any(dynamic_sizes(view.shape)):
             old = storage.view(node, base.padded, *aligned)
             new = sizes.record("xla::merge", (new, old, dynamic_sizes(view.shape)), view.padded.data)
-        return storage.update(node, base.padded, *aligned, new)
+        return storage.update(node, base.padded, aligned[0], aligned[1], new)
     return sizes.record("xla::scatter_view", (node, new, *_rows(base, view, offset)), base.padded.data)
 
 

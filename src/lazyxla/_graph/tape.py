@@ -5,6 +5,7 @@ Recording takes no lock: appending to a list is atomic, and a cut only touches t
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 from weakref import ref
 
 from lazyxla._graph.node import Node, Op
@@ -17,7 +18,7 @@ effects: list[Node] = []
 
 #: `on_long_history` is called before each op that is recorded while `history` is this long.
 watch_from = 0
-on_long_history: Callable[[Op], None]
+on_long_history: Callable[[Op], Any] = id
 
 
 def record(op: Op, inputs: Sequence[Node]) -> Node:

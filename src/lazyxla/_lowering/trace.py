@@ -15,6 +15,9 @@ from lazyxla._lowering.context import Check, Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
 from lazyxla._lowering.registry import LOWERINGS
 
+#: Accelerators multiply float32 in fewer bits unless told otherwise.
+matmul_precision = "highest"
+
 
 @contextlib.contextmanager
 def jax_scope(platform: str) -> Iterator[None]:
@@ -25,8 +28,7 @@ def jax_scope(platform: str) -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
         jax.disable_jit(False),
         jax.debug_nans(False),
-        # Accelerators multiply float32 in fewer bits unless told otherwise.
-        jax.default_matmul_precision(None if platform == "cpu" else "highest"),
+        jax.default_matmul_precision(None if platform == "cpu" else matmul_precision),
     ):
         try:
             yield

@@ -8,6 +8,7 @@ from lazyxla._diagnostics.registry import counters, timed
 from lazyxla._errors import CompileError
 from lazyxla._graph.cut import Cut
 from lazyxla._graph.numbers import binding_of
+from lazyxla._lowering import trace
 from lazyxla._runtime import platform
 from lazyxla._runtime.program import Program
 
@@ -19,9 +20,14 @@ def size() -> int:
     return len(_programs)
 
 
+def _key(cut: Cut) -> Any:
+    return cut.key, trace.matmul_precision
+
+
 def program_for(cut: Cut) -> Program:
     nodes = cut.nodes
-    found = _programs.get(cut.key)
+    key = _key(cut)
+    found = _programs.get(key)
     if found is None:
         numbers = ((slot, nodes[slot]) for slot in cut.numbers)
         constants = {slot: node.value for slot, node in numbers if binding_of(node.op).starts_constant(node.value)}
@@ -32,7 +38,7 @@ def program_for(cut: Cut) -> Program:
     if len(unchanged) < len(program.constants):
         # Constants that change one after another must not cost a compile each.
         return _compile(cut, {} if is_replacement else unchanged, is_replacement=True)
-    _programs.move_to_end(cut.key)
+    _programs.move_to_end(key)
     counters["CachedCompile"] += 1
     return program
 
@@ -47,8 +53,8 @@ def _compile(cut: Cut, constants: dict[int, Any], is_replacement: bool) -> Progr
     except Exception as error:
         raise CompileError(f"XLA could not compile the pending graph, which is left as it was: {error}") from error
     counters["UncachedCompile"] += 1
-    _programs[cut.key] = (program, is_replacement)
-    _programs.move_to_end(cut.key)
+    _programs[_key(cut)] = (program, is_replacement)
+    _programs.move_to_end(_key(cut))
     while len(_programs) > limit:
         _programs.popitem(last=False)
     return program

@@ -178,6 +178,11 @@ def collective_broadcast(
     distributed.broadcast_(tensors, root_ordinal, groups)
 
 
+def get_memory_info(device: Any = None) -> dict[str, int]:
+    indices.check(device)
+    return lazyxla.memory_info()
+
+
 def get_rng_state(device: Any = None) -> int:
     indices.check(device)
     return lazyxla.get_rng_state()

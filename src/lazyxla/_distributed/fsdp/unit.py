@@ -107,7 +107,7 @@ class Gathered:
         self.full: Sequence[Tensor] = _Gather.apply(unit, after, *(shard.parameter for shard in unit.shards))
 
     def free(self) -> None:
-        """Autograd keeps views of the parameters, which `.data =` would leave on the old storage. So that is emptied."""
+        """Empties the storages, because `.data =` would leave autograd's views of the parameters on the old ones."""
         self._is_freed = True
         for x in self.full:
             x.untyped_storage().resize_(0)

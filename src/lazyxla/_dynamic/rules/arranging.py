@@ -101,7 +101,7 @@ def constant_pad(x: Tensor, pad: Sequence[Any], value: Any) -> Tensor:
         if before < 0 or after < 0:
             start = max(-before, 0)
             x = x.narrow(dim, start, x.shape[dim] - start - max(-after, 0)).clone()
-        edges = [with_size(x.shape, dim, torch.sym_max(width, 0)) for width in (before, after)]
+        edges: list[Any] = [with_size(x.shape, dim, torch.sym_max(width, 0)) for width in (before, after)]
         if dims([before, after]) != (0, 0):
             x = torch.cat([x.new_full(edges[0], value), x, x.new_full(edges[1], value)], dim)
     return x

@@ -18,8 +18,8 @@ def _operands(call: Call) -> dict[str, Any]:
     scores = (*query.shape[:3], key.shape[_ROWS])
     mask = call["attn_mask"] and shapes.toward(call["attn_mask"], scores).masked(0)
     if isinstance(scores[3], Expr):
-        hidden = padded.read(torch.zeros((1, key.layout.shape[_ROWS]), dtype=query.dtype, device="xla"))
-        hidden = hidden.resized((1, scores[3])).masked(-math.inf).data
+        zeros = padded.read(torch.zeros((1, key.layout.shape[_ROWS]), dtype=query.dtype, device="xla"))
+        hidden = zeros.resized((1, scores[3])).masked(-math.inf).data
         mask = hidden if mask is None else mask.data + hidden
     return {"key": key.masked(0, [_ROWS]), "value": call["value"].masked(0, [_ROWS]), "attn_mask": mask}
 

@@ -96,7 +96,8 @@ def bound_index(
 def _rows(shape: Sequence[int], strides: Sequence[Size], offset: Size, segments: Sequence[Any], run: int) -> Array:
     """For each run of a view, its row in the padded storage. `segments` has (real, padded) lengths, innermost first."""
     terms = (lax.broadcasted_iota(jnp.int64, shape, dim) * stride for dim, stride in enumerate(strides))
-    rest, padded, unit = sum(terms, jnp.asarray(offset, jnp.int64)), 0, 1
+    rest = sum(terms, jnp.asarray(offset, jnp.int64))
+    padded, unit = jnp.zeros_like(rest), 1
     for length, bound in segments[:-1]:
         length = jnp.maximum(length, 1)
         padded, rest, unit = padded + lax.rem(rest, length) * unit, lax.div(rest, length), unit * bound

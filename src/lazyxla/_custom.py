@@ -1,0 +1,42 @@
+"""Lets users give their own ops a lowering."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lazyxla import _torch_private
+from lazyxla._device import kernels, registration, schemas
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.registry import lowering
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def register_lowering(name: str, *, static: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+    """Makes a JAX function the xla device's kernel for an op that was defined with `torch.library`.
+
+    The function gets the op's arguments in order, with arrays for tensors, and returns an array or a tuple of
+    them. Floats arrive as 0-d arrays, so that a new value compiles nothing, unless `static` names them. The op's
+    gradient is whatever was registered with `torch.library.register_autograd`.
+
+    Args:
+        name: "namespace::op", or "namespace::op.overload".
+    """
+    if "::" not in name or not _torch_private.is_op(name):
+        raise ValueError(f"There is no op {name!r}. Define it with torch.library first, and name it 'namespace::op'.")
+    arguments = _torch_private.schema(_torch_private.find_op(name)).arguments
+    if unknown := set(static) - {argument.name for argument in arguments}:
+        raise ValueError(f"{name} has no argument {', '.join(sorted(unknown))}")
+    if any(map(schemas.is_written, arguments)):
+        raise ValueError(f"{name} writes to an argument. Give the lowering to a form that returns the new value.")
+    if name in kernels.REGISTERED or schemas.decomposes_above_autograd(name):
+        raise ValueError(f"{name} already has a kernel for the xla device, or is written in other ops")
+
+    def register(function: Function) -> Function:
+        def lower(ctx: Context, *args: Any) -> Any:
+            return function(*args)
+
+        lowering(name, static=static, traced_shapes=True)(lower)
+        registration.register_lowering(name)
+        return function
+
+    return register

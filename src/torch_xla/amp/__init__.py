@@ -1,0 +1,25 @@
+"""Mixed precision."""
+
+from typing import Any
+
+import torch
+
+from lazyxla._device import indices
+from torch_xla.amp import syncfree
+
+__all__ = ["GradScaler", "autocast", "syncfree"]
+
+
+class autocast(torch.autocast):
+    """`torch.autocast("xla")`, in bfloat16 unless told otherwise."""
+
+    def __init__(
+        self, device: Any, enabled: bool = True, dtype: torch.dtype | None = None, cache_enabled: bool = True
+    ) -> None:
+        indices.check(device)
+        super().__init__("xla", dtype or torch.bfloat16, enabled, cache_enabled)
+
+
+class GradScaler(torch.amp.GradScaler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("xla", *args, **kwargs)
