@@ -21,6 +21,7 @@ from lazyxla._device import registration as _registration  # noqa: F401
 from lazyxla._device.steps import after_step, sync, wait
 from lazyxla._dynamic.sources import bounded, dynamic_shapes
 from lazyxla._errors import CompileError, LoweringWarning
+from lazyxla._runtime.disk_cache import initialize as initialize_cache
 from lazyxla._version import __version__
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "fork_rng",
     "get_matmul_precision",
     "get_rng_state",
+    "initialize_cache",
     "manual_seed",
     "memory_info",
     "metrics",

@@ -52,6 +52,9 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 device_type = Setting("PJRT_DEVICE", "CPU", _one_of("CPU", "CUDA", "TPU"), "The platform that runs the programs.")
 cpu_devices = Setting("CPU_NUM_DEVICES", 1, _positive, "How many processes `spawn` starts on the CPU platform.")
 cache_size = Setting("XLA_COMPILATION_CACHE_SIZE", 2048, _positive, "How many compiled programs are kept in memory.")
+disk_cache_path = Setting("XLA_PERSISTENT_CACHE_PATH", "", str, "A private folder in which compiled programs are kept.")
+disk_cache_read_only = Setting("XLA_PERSISTENT_CACHE_READ_ONLY", False, _flag, "Whether that folder is only read.")
+disk_cache_bytes = Setting("LAZYXLA_PERSISTENT_CACHE_BYTES", 1 << 30, _positive, "How large that folder may grow.")
 sync_wait = Setting("XLA_SYNC_WAIT", False, _flag, "Whether every `sync()` waits for its program to finish.")
 experimental: Setting[frozenset[str]] = Setting(
     "XLA_EXPERIMENTAL",

@@ -56,6 +56,7 @@ def full_name(found: Schema) -> str:
     return f"{found.name}.{found.overload_name}" if found.overload_name else found.name
 
 
+@functools.cache
 def find_op(name: str) -> OpOverload:
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")

@@ -1,5 +1,6 @@
 """The platform, and this process's place among the others. There is one process for each device."""
 
+import lazyxla
 from lazyxla import _settings, distributed
 from lazyxla._distributed import launch
 from lazyxla._runtime import cache, topology
@@ -7,6 +8,7 @@ from lazyxla._runtime import cache, topology
 world_size = process_count = distributed.world_size
 global_ordinal = process_index = distributed.rank
 local_ordinal = distributed.local_rank
+initialize_cache = lazyxla.initialize_cache
 local_device_count = launch.local_device_count
 
 

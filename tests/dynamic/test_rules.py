@@ -93,7 +93,12 @@ CASES = {
     "batch norm": Through(lambda: nn.BatchNorm1d(4)),
     "convolution": Through(
         lambda: nn.Sequential(
-            nn.Conv2d(1, 4, 1), nn.Tanh(), nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.MaxPool2d(2), nn.Flatten()
+            nn.Conv2d(1, 4, 2, padding=1),
+            nn.Tanh(),
+            nn.BatchNorm2d(4),
+            nn.GroupNorm(2, 4),
+            nn.MaxPool2d(2),
+            nn.Flatten(),
         ),
         lambda module, x: module(x.view(-1, 1, 2, 2)),
     ),

@@ -77,7 +77,9 @@ def read(tensor: torch.Tensor) -> tuple[Layout, Node]:
     try:
         layout = LAYOUTS[tensor.shape, tensor.stride(), tensor.dtype]
         node, base = tensor.untyped_storage()._xla  # type: ignore[attr-defined]
-    except (KeyError, TypeError, AttributeError):
+    except TypeError:  # A SymInt has no hash.
+        raise Symbolic from None
+    except (KeyError, AttributeError):
         if tensor.is_cpu and tensor.dim() == 0:
             layout = layout_of(tensor)
             return layout, convert(scalars.number(tensor.item()), layout)

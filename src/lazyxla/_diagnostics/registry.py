@@ -1,9 +1,7 @@
 """The process's counters and metrics, under PyTorch/XLA's names."""
 
-import contextlib
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 _SAMPLES_KEPT = 1024
@@ -33,10 +31,3 @@ class Metric:
 
 counters: defaultdict[str, int] = defaultdict(int)
 metrics: defaultdict[str, Metric] = defaultdict(Metric)
-
-
-@contextlib.contextmanager
-def timed(name: str) -> Iterator[None]:
-    start = time.perf_counter_ns()
-    yield
-    metrics[name].add(time.perf_counter_ns() - start)

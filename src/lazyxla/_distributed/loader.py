@@ -1,5 +1,6 @@
 """Loaders that upload batches in the background and end a step at each one."""
 
+import atexit
 import queue
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +13,18 @@ from lazyxla._dynamic.sources import bounded
 from lazyxla._runtime import platform
 
 _END = object()
+_SECONDS_TO_FINISH_A_BATCH = 10
+
+_feeders: dict[threading.Thread, tuple[threading.Semaphore, threading.Event]] = {}
+
+
+@atexit.register
+def _stop_feeders() -> None:
+    """A daemon thread that is inside PyTorch when the interpreter ends aborts the process."""
+    for feeder, (room, stopped) in list(_feeders.items()):
+        stopped.set()
+        room.release()
+        feeder.join(_SECONDS_TO_FINISH_A_BATCH)
 
 
 class DeviceLoader:
@@ -50,9 +63,9 @@ class DeviceLoader:
     def _batches(self, source: Iterator[Any]) -> Iterator[Any]:
         ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         room, stopped = threading.Semaphore(self._prefetch), threading.Event()
-        threading.Thread(
-            target=self._feed, args=(source, ready, room, stopped), name="lazyxla-loader", daemon=True
-        ).start()
+        feeder = threading.Thread(target=self._feed, args=(source, ready, room, stopped), daemon=True)
+        _feeders[feeder] = (room, stopped)
+        feeder.start()
         try:
             count = 0
             while (coming := ready.get()) is not _END:
@@ -76,6 +89,7 @@ class DeviceLoader:
                 failed.set_exception(error)
                 ready.put(failed)
         ready.put(_END)
+        del _feeders[threading.current_thread()]
 
     def _upload(self, batch: Any) -> Any:
         return batch if self._bounds else map_tensors(batch, lambda x: x.to("xla"))

@@ -113,6 +113,8 @@ class SizeNode(_torch_private.SymNode):
 
     shape_env: Any = _ShapeEnv()
     _hint = fx_node = None
+    constant: Any
+    pytype: type
 
     def __init__(self, value: Value) -> None:
         self.value: Any = value

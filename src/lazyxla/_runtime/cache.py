@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 from lazyxla import _settings
-from lazyxla._diagnostics.registry import counters, timed
+from lazyxla._diagnostics.registry import counters
 from lazyxla._errors import CompileError
 from lazyxla._graph.cut import Cut
 from lazyxla._graph.numbers import binding_of
@@ -48,11 +48,9 @@ def _compile(cut: Cut, constants: dict[int, Any], is_replacement: bool) -> Progr
     limit = _settings.cache_size.get()
     program = Program(cut, constants)
     try:
-        with timed("CompileTime"):
-            program.compile()
+        program.compile()
     except Exception as error:
         raise CompileError(f"XLA could not compile the pending graph, which is left as it was: {error}") from error
-    counters["UncachedCompile"] += 1
     _programs[_key(cut)] = (program, is_replacement)
     _programs.move_to_end(_key(cut))
     while len(_programs) > limit:

@@ -1,5 +1,6 @@
 """A cut of the graph, compiled."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -9,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lazyxla._diagnostics.registry import counters, metrics
 from lazyxla._graph.cut import Cut, Step, is_leaf
 from lazyxla._graph.node import PICK, Spec
 from lazyxla._lowering.context import Check
 from lazyxla._lowering.dtypes import TO_NUMPY, cast
 from lazyxla._lowering.trace import abstract, jax_scope, lowered
-from lazyxla._runtime import platform
+from lazyxla._runtime import disk_cache, platform
 
 
 class Program:
@@ -58,7 +60,16 @@ class Program:
             return jitted.lower(*packed, *arrays)
 
     def compile(self) -> None:
-        self._executable = self.lower().compile(platform.current().compiler_options)
+        start = time.perf_counter_ns()
+        lowered, disk = self.lower(), disk_cache.current()
+        path: Any = disk and disk.path_for(lowered)
+        self._executable = disk and disk.load(path, lowered)
+        if self._executable is None:
+            self._executable = lowered.compile(platform.current().compiler_options)
+            metrics["CompileTime"].add(time.perf_counter_ns() - start)
+            counters["UncachedCompile"] += 1
+            if disk:
+                disk.store(path, self._executable)
 
     def arguments(self, cut: Cut) -> list[Any]:
         nodes = cut.nodes
