@@ -208,6 +208,11 @@ def test_a_checkpoint_moves_between_devices_by_map_location():
         assert (loaded.device.type, loaded.tolist()) == (target, [0, 1, 2, 3])
 
 
+def test_a_storage_can_be_made_on_the_device():
+    memory = torch.UntypedStorage([1, 2, 3], device="xla")
+    assert (memory.device.type, memory.clone().tolist(), torch.UntypedStorage(5).nbytes()) == ("xla", [1, 2, 3], 5)
+
+
 def test_data_pointers_tell_storages_apart():
     a, b = ramp(4, device="xla"), ramp(4, device="xla")
     assert a.data_ptr() == a.view(2, 2).data_ptr() == a[1:].data_ptr() - 4 != b.data_ptr()

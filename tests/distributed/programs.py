@@ -86,7 +86,7 @@ def uneven_graphs(rank, world):
     read_by_one = xm.all_reduce(xm.REDUCE_SUM, torch.ones((), device="xla"))
     if rank == 0:
         assert read_by_one.item() == world
-    assert xm.rendezvous("payloads", b"x" * 700 * rank) == tuple(b"x" * 700 * other for other in range(world))
+    assert xm.rendezvous("payloads", b"x" * 700 * rank) == [b"x" * 700 * other for other in range(world)]
     assert xm.mesh_reduce("values", {"rank": rank}, lambda values: [v["rank"] for v in values]) == list(range(world))
 
 

@@ -35,6 +35,7 @@ def finish(process, timeout=600):
     ("ranks", "method", "names"),
     [
         (2, "spawn", "collectives uneven_graphs c10d"),
+        (1, "fork", "sync_batch_norm"),
         (2, "fork", "sync_batch_norm"),
         (2, "fork", "data_parallel zero sharded"),
         (4, "fork", "collectives uneven_graphs c10d"),

@@ -192,6 +192,7 @@ def test_dynamic_tensors_copy_print_and_rebind_like_any():
         other.data = x
         other.add_(1)
         rows[1].neg_()
+        other.unsqueeze_(0).unsqueeze_(2).squeeze_(0).transpose_(0, 1)
         return (
             copies,
             other,

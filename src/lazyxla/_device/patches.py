@@ -193,6 +193,14 @@ def _read_storage(memory: UntypedStorage, *args: Any) -> UntypedStorage:
     return memory.copy_(staged)
 
 
+@_patch((UntypedStorage, "__new__"))
+def _make_storage(original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != "xla":
+        return original(kind, *args, **kwargs)
+    return _restore_storage(original(kind, *args), str(device))
+
+
 @_patch((UntypedStorage, "to"))
 def _move_storage(original: Callable[..., Any], memory: UntypedStorage, *, device: Any, **kwargs: Any) -> Any:
     if torch.device(device).type != "xla":

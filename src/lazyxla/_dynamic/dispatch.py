@@ -12,7 +12,7 @@ from lazyxla._diagnostics.registry import counters
 from lazyxla._dynamic import padded, shapes, sizes, views
 from lazyxla._dynamic.expr import Expr
 from lazyxla._dynamic.padded import NoRule, Padded
-from lazyxla._dynamic.registry import Call, Rule, rule_for
+from lazyxla._dynamic.registry import Call, Rule, rule_for, rule_name
 from lazyxla._dynamic.sym_node import SYMBOLIC, dims, from_torch
 from lazyxla._graph.node import flatten
 from lazyxla._lowering.registry import LOWERINGS
@@ -67,7 +67,8 @@ def _apply(rule: Rule, op: OpOverload, bound: dict[str, Any]) -> Any:
     if in_place:
         target = bound["self"]
         shape = dims(target.shape)
-        if any(step == 0 and size != 1 for size, step in zip(shape, dims(target.stride()))) and "fill" not in op.name():
+        is_expanded = any(step == 0 and size != 1 for size, step in zip(shape, dims(target.stride())))
+        if is_expanded and rule_name(op) not in ("fill", "zero", "set") and torch.Tag.inplace_view not in op.tags:
             raise inference.overlap_error()
     if not rule.sees_buffers:
         args, kwargs = schemas.split(op, bound)

@@ -5,11 +5,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lazyxla._dynamic import expr, shapes, sizes, strides
-from lazyxla._dynamic.expr import Dim, Expr
+from lazyxla._dynamic.expr import Dim
 from lazyxla._dynamic.padded import NoRule, alias
 from lazyxla._dynamic.shapes import axis, with_size
 from lazyxla._dynamic.strides import Dims
@@ -222,7 +221,3 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return alias(
         x, (*with_size(shape, dim, count), size), (*with_size(stride, dim, stride[dim] * step), stride[dim]), offset
     )
-
-
-def has_dynamic_shape(x: Tensor) -> bool:
-    return any(isinstance(size, torch.SymInt) and isinstance(size.node.value, Expr) for size in x.shape)

@@ -44,6 +44,12 @@ def xla_device_hw(device: Any) -> str:
     return runtime.device_type()
 
 
+def xla_real_devices(devices: Sequence[Any] | None = None) -> list[str]:
+    for device in devices or ():
+        indices.check(device)
+    return torch_xla.real_devices() * (1 if devices is None else len(devices))
+
+
 def is_xla_tensor(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "xla"
 
@@ -94,8 +100,8 @@ def set_replication(device: Any, devices: Sequence[Any]) -> None:
         raise ValueError(f"The replicas are the {distributed.world_size()} ranks, but got {len(devices)} devices")
 
 
-def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = ()) -> tuple[bytes, ...]:
-    return distributed.rendezvous(tag, payload.encode() if isinstance(payload, str) else payload, replicas)
+def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = ()) -> list[bytes]:
+    return list(distributed.rendezvous(tag, payload.encode() if isinstance(payload, str) else payload, replicas))
 
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:

@@ -36,6 +36,7 @@ class FullyShardedDataParallel(nn.Module):
         shard_param_on_dim_0: split along the first dimension, so that a part keeps its other dimensions.
         auto_wrap_policy: `policy(module, recurse, unwrapped_params)` says which inner modules to wrap as well.
         auto_wrapper_callable: `callable(module, **options)` wraps each of those, in place of this class.
+        param_init_fn: gives values to a module that has parameters on the meta device, just before it is sharded.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class FullyShardedDataParallel(nn.Module):
         shard_param_on_dim_0: bool = False,
         auto_wrap_policy: Callable[..., bool] | None = None,
         auto_wrapper_callable: Callable[..., nn.Module] | None = None,
+        param_init_fn: Callable[[nn.Module], None] | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name in _SHARED_OPTIONS}
         super().__init__()
@@ -62,6 +64,8 @@ class FullyShardedDataParallel(nn.Module):
         if auto_wrap_policy is not None:
             wrap = auto_wrapper_callable or type(self)
             _wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **options), _uses(module))
+        if param_init_fn is not None and any(parameter.is_meta for parameter in module.parameters()):
+            param_init_fn(module)
         self._fsdp_wrapped_module = module
         self._reshards, self._reshards_as_root = reshard_after_forward, not disable_reshard_on_root
         self._is_root = True
@@ -164,6 +168,7 @@ _SHARED_OPTIONS = (
     "fp32_reduce_scatter",
     "sharding_groups",
     "shard_param_on_dim_0",
+    "param_init_fn",
 )
 
 
@@ -195,9 +200,7 @@ def _originals(module: nn.Module) -> dict[nn.Parameter, Original]:
                     "Put both in one wrapper."
                 )
             if parameter.is_meta:
-                raise ValueError(
-                    f"{type(owner).__name__}.{name} is on the meta device. Give it values before wrapping."
-                )
+                raise ValueError(f"{type(owner).__name__}.{name} is on the meta device. Pass a param_init_fn.")
             found.setdefault(parameter, Original(tuple(parameter.shape), [])).places.append((owner, name))
     for parameter in found:
         parameter._is_sharded = True  # type: ignore[attr-defined]

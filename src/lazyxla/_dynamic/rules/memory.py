@@ -10,7 +10,7 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._device import host, indices, memory, storage
 from lazyxla._device.layout import contiguous, like
-from lazyxla._dynamic import expr, padded, shapes, sizes, strides
+from lazyxla._dynamic import expr, padded, shapes, sizes, strides, views
 from lazyxla._dynamic.expr import bound
 from lazyxla._dynamic.padded import NoRule, Padded
 from lazyxla._dynamic.registry import Call, composed, rule
@@ -142,3 +142,13 @@ def resize_(x: Tensor, size: Sequence[Any], *, memory_format: Any) -> Tensor:
     needed = offset * x.dtype.itemsize + layout.nbytes
     storage.resize(held, max(needed, padded.fix_storage(held)[1].nbytes))
     return set_(x, held, offset, layout.shape, layout.stride)
+
+
+@composed("resize_as")
+def resize_as_(x: Tensor, other: Tensor, *, memory_format: Any) -> Tensor:
+    return resize_(x, other.shape, memory_format=None if memory_format == torch.preserve_format else memory_format)
+
+
+@composed("squeeze")
+def squeeze_(x: Tensor, which: Any = None) -> Tensor:
+    return set_(x, views.squeeze(x, which))
