@@ -1,13 +1,17 @@
 """Splits tensors evenly among ranks, as FSDP and ZeRO both do."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lazyxla._distributed import collectives
 from lazyxla._distributed.groups import Group, Groups
+
+#: From this many bytes, copying a row next to others costs more time and memory than a collective of its own.
+_LARGE_ROW = 1 << 20
 
 
 def as_rows(tensors: Sequence[Tensor], count: int, length: int) -> Tensor:
@@ -30,16 +34,28 @@ def from_rows(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [part.view(shape) for part, shape in zip(rows.reshape(-1)[: sum(counts)].split(counts), shapes)]
 
 
-def gather_rows(shards: Sequence[Tensor], group: Group, after: Sequence[Tensor] = ()) -> Sequence[Tensor]:
-    """For each shard, every rank's as rows, by one collective."""
-    flat = torch.cat([shard.reshape(-1) for shard in shards]).unsqueeze(0)
-    return collectives.all_gather(flat, 0, group, after=after).split([shard.numel() for shard in shards], 1)
+def _in_batches(tensors: Sequence[Tensor], run: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Applies a collective to tensors of rows: to the small ones side by side, and to each large one alone."""
+    batches: dict[Any, list[int]] = {}
+    for index, x in enumerate(tensors):
+        batches.setdefault(index if x.shape[1] * x.element_size() >= _LARGE_ROW else x.dtype, []).append(index)
+    results: dict[int, Tensor] = {}
+    for batch in batches.values():
+        parts = [tensors[index] for index in batch]
+        results |= zip(batch, run(torch.cat(parts, 1)).split([x.shape[1] for x in parts], 1))
+    return [results[index] for index in range(len(tensors))]
 
 
-def average_rows(rows: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
-    """For each tensor of rows, the ranks' mean of this rank's row, by one collective."""
-    mean = collectives.reduce_scatter(torch.cat(list(rows), 1), "sum", 1 / group.size, 0, group)
-    return mean[0].split([x.shape[1] for x in rows])
+def gather_rows(shards: Sequence[Tensor], group: Group, after: Sequence[Tensor] = ()) -> list[Tensor]:
+    """For each shard, every rank's as rows."""
+    rows = [shard.reshape(1, shard.numel()) for shard in shards]
+    return _in_batches(rows, lambda row: collectives.all_gather(row, 0, group, after=after))
+
+
+def average_rows(rows: Sequence[Tensor], group: Group) -> list[Tensor]:
+    """For each tensor of rows, the ranks' mean of this rank's row."""
+    means = _in_batches(rows, lambda x: collectives.reduce_scatter(x, "sum", 1 / group.size, 0, group))
+    return [mean[0] for mean in means]
 
 
 @torch.no_grad()

@@ -19,6 +19,9 @@ lock = threading.RLock()
 #: Called before each cut, to let go of nodes that should not count as held.
 before_cut: list[Callable[[], None]] = []
 
+#: A program takes its memory when it is launched, not when it starts. One this large waits for those before it.
+_TOO_LARGE_TO_QUEUE = 64 << 20
+
 _in_flight: deque[Run] = deque()
 #: The value of a node that has run but has no array: it failed, or no one holds it.
 _GONE = object()
@@ -92,6 +95,8 @@ def _run(select: Callable[[], list[Node]]) -> Run | None:
 def _launch(cut: Cut) -> Run:
     platform.current()
     program = cache.program_for(cut)
+    if program.new_bytes > _TOO_LARGE_TO_QUEUE:
+        wait()
     arguments = program.arguments(cut)
     origins = [cut.nodes[slot].origin for slot in program.arrays]
     run, started = Run(), time.perf_counter_ns()

@@ -26,8 +26,7 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
         # The fast form drops NaN.
         "xla_cpu_enable_fast_min_max": False,
-        # Only a preference. It takes up to a tenth off a step where AVX-512 exists.
-        "xla_cpu_prefer_vector_width": 512,
+        # Do not add xla_cpu_prefer_vector_width=512. It gains a little, but jaxlib 0.10 then miscompiles atan2.
     },
 }
 

@@ -37,6 +37,8 @@ class Program:
         self.arrays = _starting_with(pairs.values(), cut.arrays)
         self.outputs = _starting_with(pairs.keys(), cut.outputs)
         self.checks: list[Check] = []
+        #: The memory that a run allocates.
+        self.new_bytes = 0
         self._executable: Any = None
 
     def lower(self) -> jax.stages.Lowered:
@@ -70,6 +72,8 @@ class Program:
             counters["UncachedCompile"] += 1
             if disk:
                 disk.store(path, self._executable)
+        if usage := self._executable.memory_analysis():
+            self.new_bytes = usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
 
     def arguments(self, cut: Cut) -> list[Any]:
         nodes = cut.nodes

@@ -67,10 +67,7 @@ class Unit:
         """The whole parameters, each on a storage of its own. Waiting for `after` keeps XLA from gathering early."""
         parts = [shard.parameter.detach() for shard in self.shards]
         parts = [x.to(self.compute_dtype or x.dtype) if x.is_floating_point() else x for x in parts]
-        rows: dict[int, Tensor] = {}
-        for dtype in dict.fromkeys(x.dtype for x in parts):
-            chosen = {index: x for index, x in enumerate(parts) if x.dtype == dtype}
-            rows |= zip(chosen, sharding.gather_rows(list(chosen.values()), self.group, after))
+        rows = sharding.gather_rows(parts, self.group, after)
         return [
             x.clone()
             for index, shard in enumerate(self.shards)

@@ -157,11 +157,12 @@ def collective(
     ctx.fail_if(differs.any(), [token, other, said[other]], RuntimeError, describe)
 
     def run(x: Array) -> Array:
-        # The choice keeps XLA from folding a collective of constants.
-        return _KINDS[kind](group, jnp.where(token >= 0, x, ~x if x.dtype == jnp.bool_ else -x - 1), *options)
+        return _KINDS[kind](group, x, *options)
 
     def skip(x: Array) -> Array:
-        return x if x.shape == ctx.out.shape else jnp.zeros(ctx.out.shape, ctx.out.dtype)
+        return jnp.zeros(ctx.out.shape, ctx.out.dtype)
 
+    # The choice keeps XLA from folding a collective of constants. Inside a branch its buffer would never be reused.
+    x = jnp.where(token >= 0, x, ~x if x.dtype == jnp.bool_ else -x - 1)
     result = lax.cond(differs.any(), skip, run, x) if x.size else skip(x)
     return result, _after(_after(token, said), result) + 1
