@@ -199,6 +199,11 @@ def finished_work(result: list[torch.Tensor]) -> Any:
     return _C._distributed_c10d._create_work_from_future(future)
 
 
+def script_as(function: Callable[..., Any], name: str) -> None:
+    """Has TorchScript take a Python wrapper for the op that it wraps."""
+    torch.jit._builtins._register_builtin(function, name)
+
+
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own table, which unlike its attributes takes a tensor that is no Parameter."""
     return module._parameters

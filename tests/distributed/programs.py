@@ -171,6 +171,9 @@ def c10d(rank, world):
     dist.all_gather_object(objects, "a" * rank)
     assert objects == ["a" * other for other in range(world)]
     dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("xla", init_method="xla://")
+    dist.barrier()
 
 
 def network():

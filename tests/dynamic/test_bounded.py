@@ -78,3 +78,11 @@ def test_a_loader_bounds_a_short_last_batch():
     with counting() as cost:
         means = [batch.mean().item() for batch in lazyxla.distributed.DeviceLoader(loader, bounds={0: 4})]
     assert (means, cost.compiles) == ([1.5, 5.5, 8.5], 1)
+
+
+def test_the_patches_for_dynamic_sizes_take_a_symbolic_flag_and_leave_torchscript_working():
+    x = lazyxla.bounded(torch.randn(1, 2, 3, 4), 2, 5)
+    got = F.scaled_dot_product_attention(x, x, x, is_causal=x.shape[2] > 1)
+    torch.testing.assert_close(got.cpu(), F.scaled_dot_product_attention(*[x.cpu()] * 3, is_causal=True))
+    model = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0), nn.BatchNorm1d(3))
+    torch.testing.assert_close(torch.jit.script(model)(x.cpu()[0]), model(x.cpu()[0]))

@@ -44,6 +44,7 @@ def apply_for_dynamic_shapes(verify_batch_size: Callable[..., None]) -> None:
         (Tensor, "tolist", _to_list),
     ]:
         setattr(owner, name, _bind(replacement, getattr(owner, name)))
+    _torch_private.script_as(torch.nn.functional.scaled_dot_product_attention, "aten::scaled_dot_product_attention")
 
 
 def apply_for_sync_batch_norm(ours: Callable[..., Tensor]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lazyxla._device import storage
-from lazyxla._distributed import chain, groups
+from lazyxla._distributed import chain, groups, host
 from lazyxla._distributed.groups import Group, Groups
 from lazyxla._dynamic import padded, views
 from lazyxla._lowering.ops.collectives import REDUCTIONS
@@ -41,6 +41,7 @@ def _run(
     tensors = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in about)
     settings = ", ".join([*map(str, options), *filter(None, [note])])
     description = f"{kind}{f'({settings})' if settings else ''} of {tensors}{groups.describe(members)}"
+    host.connect(group)
     return chain.record(kind, flat, shape, group, description, options, after)
 
 

@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ import torch
 from lazyxla._distributed import chain, groups
 from lazyxla._distributed.groups import Group
 from lazyxla._lowering import handshake
-from lazyxla._runtime import executor, platform
+from lazyxla._runtime import executor, platform, topology
 
 _SMALLEST_MESSAGE = 256
 
@@ -40,6 +41,7 @@ def _gather(words: np.ndarray[Any, Any], group: Group) -> np.ndarray[Any, Any]:
 
 def _agree(description: str, group: Group) -> None:
     """The same handshake as before a collective in the graph, so that a rank that is at one of those is noticed."""
+    connect(group)
     count = chain.flush()
     executor.wait()
     ours = handshake.encode(description)
@@ -119,10 +121,25 @@ def _silenced_stdout() -> Iterator[None]:
         os.close(saved)
 
 
-def _after_joining() -> None:
-    # The first collective of a group times out after 30 s, and ranks may be further apart than that later on.
+_connected: set[tuple[int, ...]] = set()
+
+
+def connect(group: Group) -> None:
+    """A group's first collective gives up on a rank after 30 s, so its ranks first wait for one another in the store."""
+    platform.current()
+    if group.callers in _connected:
+        return
+    chain.flush()
+    store, keys = topology.current().store, {rank: f"connect/{group.callers}/{rank}" for rank in group.callers}
+    store.set(keys[group.rank], "")
+    store.wait(list(keys.values()), timedelta(days=1))
     with _silenced_stdout():
-        _gather(handshake.encode("the start"), groups.resolve(None))
+        _gather(handshake.encode("the start"), group)
+    _connected.add(group.callers)
+
+
+def _after_joining() -> None:
+    connect(groups.resolve(None))
     atexit.register(_at_exit)
 
 
