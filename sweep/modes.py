@@ -85,7 +85,8 @@ def _with_dynamic_rows(first: Any) -> Any:
     if not isinstance(first, torch.Tensor) or first.dim() == 0:
         raise Skip
     if first.is_cpu:
-        return first.detach().contiguous().requires_grad_(first.requires_grad)
+        # A copy, as on the device, so that `as_strided` cannot reach the rest of a larger storage.
+        return first.detach().clone(memory_format=torch.contiguous_format).requires_grad_(first.requires_grad)
     rows, ones = lazyxla.bounded([first.detach().cpu(), torch.ones(first.shape, dtype=first.dtype)], 0, len(first) + 3)
     if rows.is_floating_point() or rows.is_complex():
         # Padding is zero, so this leaves 0 / 0 there and the values elsewhere.

@@ -24,13 +24,14 @@ _TITLES = {
 #: Each is a mode and a dtype.
 ROWS = [*(("values", dtype) for dtype in DTYPES), *((mode, "float32") for mode in _TITLES)]
 
-#: Why an entry falls short. The first pattern to match "<verdict> <detail>" decides.
+#: Why an entry falls short. The first pattern to match "<verdict> <detail> <name>" decides.
 _CAUSES = {
     r"crashes": "Crashes",
     r"raises .*complex32": "Refused: XLA has no `complex32`",
     r"raises": "Raises where the CPU does not",
     r"wrong raised nothing": "Accepts a call that the CPU refuses",
     r"wrong raised": "Refuses a call with another type of exception",
+    r"wrong .*float16.* matrix_exp$": "Differs from the CPU, whose own result is garbage, even for the identity matrix",
     r"wrong": "Differs from the CPU by more than the tolerance",
     r"slow .*ExactShape": "Right, but has no rule for padding: reads the dynamic size and runs on the exact shape",
     r"slow .*aten::(nonzero|masked_select|_?unique|repeat_interleave|bincount)": (
@@ -59,8 +60,8 @@ fallback, read no size and execute nothing before the result is read.
 
 - torch {torch} and jax {jax}, on XLA's CPU backend.
 - These are samples, not the whole database: up to {main} samples of each entry in the float32 row, and up to {other}
-  in the others, chosen with seed {seed}. The errors row runs up to {errors} of each entry's `error_inputs`, and compares
-  the type of exception. `--samples` and `--seed` choose others.
+  in the others, chosen with seed {seed}. The errors row runs up to {errors} of each entry's `error_inputs`, and
+  compares the type of exception. `--samples` and `--seed` choose others.
 - A row counts the entries that the CPU supports in its dtype and mode, out of {entries}. Left out are those that need
   CUDA or sparse tensors ({left_out}), and samples that are sparse or that the CPU itself refuses.
 - In the dynamic rows the first input has a bounded leading dimension, with NaN in its padding.
@@ -107,7 +108,8 @@ def _causes(results: Results) -> str:
     rows: dict[str, defaultdict[str, list[str]]] = {cause: defaultdict(list) for cause in _CAUSES.values()}
     for case, outcome in results.items():
         if outcome.falls_short:
-            cause = next(cause for pattern, cause in _CAUSES.items() if re.match(pattern, " ".join(outcome)))
+            text = " ".join([*outcome, case.name])
+            cause = next(cause for pattern, cause in _CAUSES.items() if re.match(pattern, text))
             rows[cause][case.name].append(_title(case))
     sections = []
     for cause, entries in rows.items():
