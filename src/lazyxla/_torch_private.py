@@ -117,7 +117,6 @@ def fake_mode() -> Any:
 # Tensors and storages
 
 _set_storage = kernel_at(_aten.set_.source_Storage_storage_offset, "CPU")
-_resize_meta = kernel_at(_aten.resize_.default, "Meta")
 _storage_at = _C._construct_storage_from_data_pointer
 _NO_MEMORY = 1 << 62
 
@@ -129,21 +128,26 @@ def set_storage(
     _set_storage(tensor, storage, offset, shape, stride)
 
 
-if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+def address_of(storage: Any) -> int:
+    """An address that is unique among live storages, and maps no memory."""
+    return _NO_MEMORY | id(storage) << 14
+
+
+STORAGES_HAVE_ADDRESSES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+if STORAGES_HAVE_ADDRESSES:
 
     def claim_bytes(storage: Any, device: torch.device, nbytes: int) -> None:
-        """Gives a storage of no bytes a size, and an address that is unique but maps no memory."""
-        storage._swap_data_ptr_(_storage_at(_NO_MEMORY | id(storage) << 14, device, nbytes))
+        """Gives a storage of no bytes a size and an address."""
+        storage._swap_data_ptr_(_storage_at(address_of(storage), device, nbytes))
 
     def release_bytes(storage: Any, device: torch.device) -> None:
         storage._swap_data_ptr_(_storage_at(0, device, 0))
 
-else:  # Before torch 2.12 a storage can only grow, and has no address.
+else:  # In torch 2.11 the size that a storage reports can only grow, and it has no address.
 
     def claim_bytes(storage: Any, device: torch.device, nbytes: int) -> None:
-        window = create_empty_tensor((0,), torch.uint8)
-        _set_storage(window, storage, 0, (0,), (1,))
-        _resize_meta(window, (nbytes,))
+        set_symbolic_storage(create_empty_tensor((0,), torch.uint8), storage, 0, (nbytes,), (1,))
 
     def release_bytes(storage: Any, device: torch.device) -> None:
         pass

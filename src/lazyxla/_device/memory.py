@@ -147,10 +147,12 @@ def restride(tensor: Tensor, layout: Layout, memory: Any = None, offset: Any = N
         raise Symbolic
     if memory.device.type != "xla":
         raise RuntimeError(f'Attempted to set the storage of an xla tensor to a storage on device "{memory.device}".')
+    if not isinstance(memory._xla[1], Layout):
+        raise Symbolic
     if offset < 0:
         raise RuntimeError(f"Tensor: invalid storage offset {offset}")
     needed = offset * layout.dtype.itemsize + layout.nbytes
-    if layout.numel and needed > memory.nbytes():
+    if layout.numel and needed > memory._xla[1].nbytes:
         storage.resize(memory, needed)
     _torch_private.set_storage(tensor, memory, offset, layout.shape, layout.stride)
     return tensor

@@ -182,6 +182,15 @@ def _new_storage(memory: UntypedStorage) -> UntypedStorage:
     return torch.empty(0, device=memory.device).untyped_storage()
 
 
+if not _torch_private.STORAGES_HAVE_ADDRESSES:
+    # PyTorch takes a storage without one to be invalid.
+    _storage_method((UntypedStorage, "data_ptr"))(_torch_private.address_of)
+
+    @_storage_method((UntypedStorage, "copy_"))
+    def _copy_storage(memory: UntypedStorage, source: UntypedStorage, non_blocking: bool = False) -> UntypedStorage:
+        return _bytes(memory).copy_(_bytes(source)).untyped_storage()
+
+
 @_storage_method(*_torch_private.WRITE_STORAGE)
 def _write_storage(memory: UntypedStorage, *args: Any) -> Any:
     return getattr(memory.cpu(), _torch_private.WRITE_STORAGE[0][1])(*args)
