@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,7 +52,10 @@ def test_integers():
     matches_cpu(pool, torch.randint(-9, 2, (2, 6, 6)))
 
 
-def test_unpooling_keeps_the_last_duplicate():
+def test_unpooling_keeps_the_last_duplicate(request):
+    # The CPU's threads race to write a duplicate, so only one thread gives a reference.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     indices = torch.tensor([[[5, 0], [5, 15]]])
     matches_cpu(
         with_gradient(lambda x: F.max_unpool2d(x, indices.to(x.device), 2)), torch.randn(1, 2, 2).requires_grad_()
