@@ -29,8 +29,8 @@ PRIVATE_USE = _C._autograd.DeviceType.PrivateUse1
 #: A contiguous tensor on the device, over a storage of no bytes.
 create_empty_tensor: Callable[[Sequence[int], torch.dtype], torch.Tensor] = _C._acc.create_empty_tensor
 backend_name: Callable[[], str] = _C._get_privateuse1_backend_name
-set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
-set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
+#: A kernel must not reach a subclass's `__torch_function__` again: a lazy module's parameters raise in theirs.
+without_subclass_overrides = _C.DisableTorchFunctionSubclass
 
 
 def register_backend(name: str, module: Any, hooks: Any, guard: Any) -> None:

@@ -23,7 +23,7 @@ def executions() -> int:
 def fallbacks() -> dict[str, int]:
     """How often each op has run on the CPU. Reading a number, as `item()` does, is not a fallback."""
     found = counters().items()
-    return {name: count for name, count in found if name.startswith("aten::") and name != "aten::_local_scalar_dense"}
+    return {name: count for name, count in found if _is_op(name) and name != "aten::_local_scalar_dense"}
 
 
 def counters() -> dict[str, int]:
@@ -51,6 +51,10 @@ def report(counter_names: Iterable[str] | None = None, metric_names: Iterable[st
         if name in known:
             lines += [f"Counter: {name}", f"  Value: {known[name]}"]
     return "".join(f"{line}\n" for line in lines)
+
+
+def _is_op(counter: str) -> bool:
+    return "::" in counter and not counter.startswith(("xla::", "ExactShape::"))
 
 
 def _count(name: str) -> int:

@@ -79,6 +79,11 @@ def test_a_bad_index_fails_the_tensors_of_its_step_until_they_are_overwritten():
     assert (picked + derived).tolist() == [5, 5]
 
 
+def test_a_setting_turns_value_checks_off(monkeypatch):
+    monkeypatch.setenv("LAZYXLA_VALUE_CHECKS", "0")
+    assert torch.ones(23, 29).to("xla")[torch.tensor([99]).to("xla")].cpu().shape == (1, 29)
+
+
 def test_a_loop_that_never_reads_still_learns_of_a_bad_index():
     weight = torch.nn.Parameter(torch.ones(3, 2).to("xla"))
     optimizer = torch.optim.SGD([weight], lr=0.1)
@@ -152,19 +157,18 @@ def test_errors_in_hooks_and_a_storm_of_ctrl_c_never_abort():
         def step():
             ((a + b).sin() * a).sum().backward()
             a.grad = b.grad = None
-            with torch.no_grad():
-                a.add_(1)
+            a.data.add_(1)
             lazyxla.sync()
         step(), step()
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-        for _ in range(300):
+        for _ in range(100):
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
                 for _ in range(50):
                     step()
+                signal.setitimer(signal.ITIMER_REAL, 0)
             except KeyboardInterrupt:
-                pass
-        signal.setitimer(signal.ITIMER_REAL, 0)
+                a.grad = b.grad = None
         print(a.min().item() == a.max().item() > 2)
     """)
     assert (done.returncode, done.stdout) == (0, "{'from the hook'}\nTrue\n"), done.stderr

@@ -67,7 +67,6 @@ def test_sample_of_modules(info):
     assert_same(got, run("cpu"), lambda: run("cpu", torch.float64))
 
 
-@pytest.mark.xfail(strict=True, reason="the upload asks an uninitialized parameter for its shape")
 def test_lazy_module_moves_before_its_first_call():
     assert torch.nn.LazyLinear(3).to("xla")(torch.ones(2, 4, device="xla")).shape == (2, 3)
 

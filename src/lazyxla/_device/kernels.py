@@ -77,7 +77,8 @@ def composite(*names: str) -> Callable[[Function], Function]:
 def _for_fixed_sizes(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         try:
-            return function(*args, **kwargs)
+            with _torch_private.without_subclass_overrides():
+                return function(*args, **kwargs)
         except Symbolic:
             pass
         return on_symbolic(_torch_private.find_op(name), args, kwargs)

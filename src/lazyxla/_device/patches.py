@@ -32,6 +32,7 @@ def apply() -> None:
     # Ahead of PyTorch's own entry, which would allocate the storage in C++, where the device has no allocator.
     torch.serialization.register_package(19, lambda memory: None, _restore_storage)
     torch.Generator = generator.Generator  # type: ignore[misc]
+    torch.nn.TransformerEncoder.mask_check = _MaskCheck()  # type: ignore[assignment]
     # There is no pinned memory, and no need of it: transfers copy.
     kernels.register("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
 
@@ -186,9 +187,12 @@ if not _torch_private.STORAGES_HAVE_ADDRESSES:
     # PyTorch takes a storage without one to be invalid.
     _storage_method((UntypedStorage, "data_ptr"))(_torch_private.address_of)
 
-    @_storage_method((UntypedStorage, "copy_"))
-    def _copy_storage(memory: UntypedStorage, source: UntypedStorage, non_blocking: bool = False) -> UntypedStorage:
-        return _bytes(memory).copy_(_bytes(source)).untyped_storage()
+    @_patch((UntypedStorage, "copy_"))
+    def _copy_storage(original: Callable[..., Any], memory: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        if "xla" not in (memory.device.type, source.device.type):
+            return original(memory, source, *args, **kwargs)
+        _bytes(memory).copy_(_bytes(source))
+        return memory
 
 
 @_storage_method(*_torch_private.WRITE_STORAGE)
@@ -224,3 +228,15 @@ def _restore_storage(memory: Any, location: str) -> UntypedStorage | None:
     indices.check(location)
     platform.name()
     return _bytes(memory).to("xla").untyped_storage()
+
+
+class _MaskCheck:
+    """`nn.TransformerEncoder.mask_check`, held true on the device: without it the encoder would not ask, and nest."""
+
+    def __get__(self, encoder: Any, owner: type | None = None) -> Any:
+        if encoder is None:
+            return self
+        return encoder.__dict__.get("mask_check", True) or any(map(storage.is_xla, encoder.parameters()))
+
+    def __set__(self, encoder: Any, value: bool) -> None:
+        encoder.__dict__["mask_check"] = value

@@ -103,7 +103,6 @@ class Recorder:
     """Records calls to `op`, which is the op that has the lowering `name` or an in-place or `out=` form of it."""
 
     def __init__(self, op: OpOverload, name: str) -> None:
-        interrupts.watch()
         self.op, self.lowered_op = op, _torch_private.find_op(name)
         schema = _torch_private.schema(op)
         lowered_arguments = _torch_private.schema(self.lowered_op).arguments
@@ -125,7 +124,7 @@ class Recorder:
             min(item.alias_info.before_set, default=""): item.name for item in schema.arguments if item.alias_info
         }
         self.returns = [item.alias_info and aliases[min(item.alias_info.before_set)] for item in schema.returns]
-        self.counter = schema.name.replace("aten::", "xla::")
+        self.counter = f"xla::{schema.name.removeprefix('aten::')}"
         self.plans: dict[tuple[Any, ...], Plan | None] = {}
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -151,7 +150,8 @@ class Recorder:
             raise Symbolic from None
         if plan is None:
             if signature not in self.plans:
-                plan = remember(self.plans, signature, make_plan(self.op, self.lowered_op, args, kwargs))
+                with interrupts.deferred():
+                    plan = remember(self.plans, signature, make_plan(self.op, self.lowered_op, args, kwargs))
             if plan is None:
                 inputs.clear()
                 return fallback.run_on_cpu(self.op, *args, **kwargs)

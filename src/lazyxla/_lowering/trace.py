@@ -30,11 +30,7 @@ def jax_scope(platform: str) -> Iterator[None]:
         jax.debug_nans(False),
         jax.default_matmul_precision(None if platform == "cpu" else matmul_precision),
     ):
-        try:
-            yield
-        except SystemError as error:
-            # NumPy turns a Ctrl-C that arrives while it looks up a dtype into this.
-            raise error.__cause__ if isinstance(error.__cause__, KeyboardInterrupt) else error from None
+        yield
 
 
 def abstract(spec: Spec) -> jax.ShapeDtypeStruct:

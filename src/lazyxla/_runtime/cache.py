@@ -9,7 +9,7 @@ from lazyxla._errors import CompileError
 from lazyxla._graph.cut import Cut
 from lazyxla._graph.numbers import binding_of
 from lazyxla._lowering import trace
-from lazyxla._runtime import platform
+from lazyxla._runtime import interrupts, platform
 from lazyxla._runtime.program import Program
 
 #: Each program, and whether it already replaced one whose constants changed.
@@ -48,7 +48,8 @@ def _compile(cut: Cut, constants: dict[int, Any], is_replacement: bool) -> Progr
     limit = _settings.cache_size.get()
     program = Program(cut, constants)
     try:
-        program.compile()
+        with interrupts.deferred():
+            program.compile()
     except Exception as error:
         raise CompileError(f"XLA could not compile the pending graph, which is left as it was: {error}") from error
     _programs[_key(cut)] = (program, is_replacement)

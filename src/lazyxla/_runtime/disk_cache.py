@@ -82,7 +82,7 @@ class DiskCache:
                 path.unlink(missing_ok=True)
 
 
-def _decode(data: bytes, lowered: jax.stages.Lowered) -> Any:
+def _decode(data: bytes, lowered: Any) -> Any:
     if not data.startswith(_HEADER):
         raise ValueError("it has another format")
     digest, payload = data[len(_HEADER) :][:_DIGEST_BYTES], data[len(_HEADER) + _DIGEST_BYTES :]

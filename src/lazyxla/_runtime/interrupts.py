@@ -18,16 +18,16 @@ class _Handler:
         self.inner = inner
 
     def __call__(self, number: int, frame: Any) -> None:
-        if HOLD in state or _is_launching:
+        if HOLD in state or _is_deferring:
             state[RESEND] = functools.partial(_thread.interrupt_main, number)  # type: ignore[arg-type]
         else:
             self.inner(number, frame)
 
 
-_is_launching = False
+_is_deferring = False
 
 
-def watch() -> bool:
+def _watch() -> bool:
     """Puts our handler in front of the one for Ctrl-C, again if that has changed. Only the main thread can."""
     if threading.current_thread() is not threading.main_thread():
         return False
@@ -39,13 +39,16 @@ def watch() -> bool:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    global _is_launching
-    if not watch():
+    """For a launch, and for tracing: NumPy turns a Ctrl-C that arrives while it looks up a dtype into another error."""
+    global _is_deferring
+    if not _watch():
         yield
         return
+    before = _is_deferring
     try:
-        _is_launching = True
+        _is_deferring = True
         yield
     finally:
-        _is_launching = False
-        state.pop(RESEND, int)()
+        _is_deferring = before
+        if not before:
+            state.pop(RESEND, int)()

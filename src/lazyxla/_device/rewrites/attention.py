@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._device import storage
 from lazyxla._device.kernels import composite, decomposition
 
 aten = torch.ops.aten
@@ -86,18 +85,3 @@ def scaled_dot_product_attention(
 def _suits_nested_tensor(source: Tensor, mask: Tensor) -> bool:
     """Keeps `nn.TransformerEncoder` from turning a padded batch into a nested tensor, which the device lacks."""
     return False
-
-
-class _MaskCheck:
-    """`nn.TransformerEncoder.mask_check`, held true on the device: without it the encoder would not ask, and nest."""
-
-    def __get__(self, encoder: Any, owner: type | None = None) -> Any:
-        if encoder is None:
-            return self
-        return encoder.__dict__.get("mask_check", True) or any(map(storage.is_xla, encoder.parameters()))
-
-    def __set__(self, encoder: Any, value: bool) -> None:
-        encoder.__dict__["mask_check"] = value
-
-
-torch.nn.TransformerEncoder.mask_check = _MaskCheck()  # type: ignore[assignment]
