@@ -9,7 +9,8 @@ import torch
 from lazyxla import _torch_private
 from lazyxla._torch_private import Argument, OpOverload, Schema, full_name, overload_schemas
 
-_DTYPES = {code: dtype for code, dtype in enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])}
+#: A schema gives a default dtype by its number, and only ever an integer one.
+_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def is_written(argument: Argument) -> bool:

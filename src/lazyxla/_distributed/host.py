@@ -125,7 +125,7 @@ _connected: set[tuple[int, ...]] = set()
 
 
 def connect(group: Group) -> None:
-    """A group's first collective gives up on a rank after 30 s, so its ranks first wait for one another in the store."""
+    """A group's first collective gives up on a rank after 30 s, so its ranks first meet in the store."""
     platform.current()
     if group.callers in _connected:
         return
