@@ -132,6 +132,9 @@ def _start() -> Platform:
 def _join(place: topology.Topology) -> None:
     # JAX would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
+    if name() == "cpu":
+        # XLA would give each rank a thread for every core, and they spin while they wait.
+        os.environ.setdefault("PJRT_NPROC", str(max(1, (os.cpu_count() or 1) // place.local_world_size)))
     address = place.coordinator()
     jax.distributed.initialize(
         address,
