@@ -7,6 +7,7 @@ must be writable only by people whom its readers trust.
 import contextlib
 import functools
 import hashlib
+import operator
 import os
 import pickle
 import platform as host
@@ -82,14 +83,14 @@ class DiskCache:
                 path.unlink(missing_ok=True)
 
 
-def _decode(data: bytes, lowered: Any) -> Any:
+def _decode(data: bytes, lowered: jax.stages.Lowered) -> Any:
     if not data.startswith(_HEADER):
         raise ValueError("it has another format")
     digest, payload = data[len(_HEADER) :][:_DIGEST_BYTES], data[len(_HEADER) + _DIGEST_BYTES :]
     if hashlib.sha256(payload).digest() != digest:
         raise ValueError("it is truncated or damaged")
     target = platform.current()
-    devices = sorted(target.sharding.device_set, key=lambda device: device.process_index)
+    devices = sorted(target.sharding.device_set, key=operator.attrgetter("process_index"))
     with jax.enable_x64(True):
         return serialize_executable.deserialize_and_load(
             payload, lowered.in_tree, lowered.out_tree, backend=target.device.client, execution_devices=devices
