@@ -82,7 +82,7 @@ def layout(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> L
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    return layout(tensor.shape, tensor.stride(), tensor.dtype)
+    return layout(tensor.size(), tensor.stride(), tensor.dtype)
 
 
 def contiguous(shape: Sequence[int], dtype: torch.dtype) -> Layout:

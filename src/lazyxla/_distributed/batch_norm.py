@@ -69,7 +69,7 @@ class SyncBatchNorm(_torch_private.BatchNorm):
             raise ValueError(f"expected 2D to 5D input (got {x.dim()}D input)")
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or groups.resolve(self.groups).world_size == 1:
+        if not self.training or (x.is_cpu and groups.resolve(self.groups).world_size == 1):
             return super().forward(x)
         self._check_input_dim(x)
         if x.shape[1] != self.num_features:
