@@ -14,21 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 
 from lazyxla import _jax_private, _settings
 from lazyxla._lowering.handshake import AXIS
-from lazyxla._runtime import allocator, topology
+from lazyxla._runtime import allocator, compiler_options, topology
 
 _SECONDS_TO_MISS_A_RANK = 20
-
-_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
-    "all": {
-        # Otherwise XLA drops a round trip through a narrower float, which PyTorch performs.
-        "xla_allow_excess_precision": False,
-    },
-    "cpu": {
-        # The fast form drops NaN.
-        "xla_cpu_enable_fast_min_max": False,
-        # Do not add xla_cpu_prefer_vector_width=512. It gains a little, but jaxlib 0.10 then miscompiles atan2.
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -111,7 +99,7 @@ def cannot_start(cause: object) -> RuntimeError:
 
 def _start() -> Platform:
     place = topology.current()
-    options = _COMPILER_OPTIONS["all"] | _COMPILER_OPTIONS.get(name(), {})
+    options = compiler_options.for_platform(name())
     if name() == "cpu":
         allocator.keep_freed_memory()
     if place.world_size > 1:
