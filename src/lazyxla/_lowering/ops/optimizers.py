@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
@@ -19,11 +20,6 @@ def number(x: Array) -> Array:
     return cast(x, jnp.float64).reshape(())
 
 
-def step_counts(steps: Tensors) -> Array:
-    """All counts in one vector, so that what follows from them takes one kernel instead of one for each parameter."""
-    return cast(jnp.stack([step.reshape(()) for step in steps]), jnp.float64)
-
-
 def decayed(grad: Array, param: Array, weight_decay: Array) -> Array:
     return jnp.where(weight_decay == 0, grad, grad + cast(weight_decay, param.dtype) * param)
 
@@ -33,21 +29,26 @@ def fused_step(
     params: Tensors,
     grads: Tensors,
     states: list[Tensors],
+    steps: Sequence[Array | None],
     maximize: bool,
     grad_scale: Array | None,
     found_inf: Array | None,
 ) -> Written:
-    """The new parameters, gradients and states, given `update(index, param, grad, *state) -> (param, *state)`."""
-    rows = []
-    for index, old in enumerate(zip(params, grads, *states)):
+    """The new parameters, gradients and states, given `update(step, param, grad, *state) -> (param, *state)`."""
+
+    # Parameters of one shape are traced once and, as nothing here tells them apart, share their compiled kernels.
+    @jax.jit
+    def advance(step: Array | None, *old: Array) -> Tensors:
         param, grad, *state = map(widen, old)
         if grad_scale is not None:
             grad = grad / cast(number(grad_scale), grad.dtype)
-        param, *state = update(index, param, -grad if maximize else grad, *state)
+        param, *state = update(step, param, -grad if maximize else grad, *state)
         new = [param, grad, *state]
         if found_inf is not None:
             new = [jnp.where(number(found_inf) == 1, before, after) for before, after in zip(old, new)]
-        rows.append(new)
+        return new
+
+    rows = map(advance, steps, params, grads, *states)
     new_params, new_grads, *new_states = map(list, zip(*rows))
     return new_params, None if grad_scale is None else new_grads, *new_states
 
@@ -71,24 +72,24 @@ def adam(
     grad_scale: Array | None,
     found_inf: Array | None,
 ) -> Written:
-    lr, counts = number(lr), step_counts(steps)
-    step_sizes = lr / (1 - beta1**counts)
-    corrections = 1 / jnp.sqrt(1 - beta2**counts)
+    lr = number(lr)
+    kept, rate1, rate2 = 1 - lr * weight_decay, 1 - beta1, 1 - beta2
 
-    def update(index: int, param: Array, grad: Array, mean: Array, square: Array, *peak: Array) -> Sequence[Array]:
+    def update(step: Array, param: Array, grad: Array, mean: Array, square: Array, *peak: Array) -> Sequence[Array]:
         narrow = partial(cast, dtype=param.dtype)
+        step_size, correction = lr / (1 - beta1 ** number(step)), lax.rsqrt(1 - beta2 ** number(step))
         if decoupled:
-            param = param * narrow(1 - lr * weight_decay)
+            param = param * narrow(kept)
         else:
             grad = decayed(grad, param, weight_decay)
-        mean = mean + narrow(1 - beta1) * (grad - mean)
-        square = narrow(beta2) * square + narrow(1 - beta2) * grad * grad
+        mean = mean + narrow(rate1) * (grad - mean)
+        square = narrow(beta2) * square + narrow(rate2) * grad * grad
         peak = tuple(jnp.maximum(previous, square) for previous in peak)
-        spread = jnp.sqrt(peak[0] if amsgrad else square) * narrow(corrections[index]) + narrow(eps)
-        return param - narrow(step_sizes[index]) * mean / spread, mean, square, *peak
+        spread = jnp.sqrt(peak[0] if amsgrad else square) * narrow(correction) + narrow(eps)
+        return param - narrow(step_size) * mean / spread, mean, square, *peak
 
     states = [means, squares, peaks] if amsgrad else [means, squares]
-    written = fused_step(update, params, grads, states, maximize, grad_scale, found_inf)
+    written = fused_step(update, params, grads, states, steps, maximize, grad_scale, found_inf)
     return written if amsgrad else (*written, None)
 
 
@@ -112,7 +113,7 @@ def sgd(
     grad_scale: Array | None,
     found_inf: Array | None,
 ) -> Written:
-    def update(index: int, param: Array, grad: Array, velocity: Array | None = None) -> Sequence[Array]:
+    def update(step: None, param: Array, grad: Array, velocity: Array | None = None) -> Sequence[Array]:
         narrow = partial(cast, dtype=param.dtype)
         grad = decayed(grad, param, weight_decay)
         if velocity is None:
@@ -121,7 +122,8 @@ def sgd(
         direction = grad + narrow(momentum) * velocity if nesterov else velocity
         return param - narrow(number(lr)) * direction, velocity
 
-    written = fused_step(update, params, grads, [velocities] if velocities else [], maximize, grad_scale, found_inf)
+    states = [velocities] if velocities else []
+    written = fused_step(update, params, grads, states, [None] * len(params), maximize, grad_scale, found_inf)
     return written if velocities else (*written, None)
 
 
@@ -140,15 +142,14 @@ def adagrad(
     grad_scale: Array | None,
     found_inf: Array | None,
 ) -> Written:
-    step_sizes = number(lr) / (1 + (step_counts(steps) - 1) * lr_decay)
-
-    def update(index: int, param: Array, grad: Array, total: Array) -> Sequence[Array]:
+    def update(step: Array, param: Array, grad: Array, total: Array) -> Sequence[Array]:
         narrow = partial(cast, dtype=param.dtype)
+        step_size = number(lr) / (1 + (number(step) - 1) * lr_decay)
         grad = decayed(grad, param, weight_decay)
         total = total + grad * grad
-        return param - narrow(step_sizes[index]) * grad / (jnp.sqrt(total) + narrow(eps)), total
+        return param - narrow(step_size) * grad / (jnp.sqrt(total) + narrow(eps)), total
 
-    return *fused_step(update, params, grads, [sums], maximize, grad_scale, found_inf), *unchanged
+    return *fused_step(update, params, grads, [sums], steps, maximize, grad_scale, found_inf), *unchanged
 
 
 # One schema marks the step counts as written, though neither kernel writes them.
