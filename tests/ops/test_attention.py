@@ -5,6 +5,13 @@ from harness import matches_cpu
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lazyxla._lowering.ops import attention
+
+
+def attend_with_gradients(query, key, value, mask):
+    output = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
+    return output, torch.autograd.grad(output, (query, key, value), output.detach() / 8)
+
 
 def heads(count, length):
     return torch.randn(2, length, count, 4).transpose(1, 2).requires_grad_()
@@ -74,3 +81,31 @@ def test_encoder_with_padding(positions):
         return encoder.to(x.device)(x, src_key_padding_mask=padding) * positions[..., None]
 
     matches_cpu(infer, torch.randn(2, 3, 8), PADDING, positions)
+
+
+@pytest.mark.parametrize(
+    ("scores_at_a_time", "mask_shape"), [(1, None), (600, (9, 7)), (600, (4, 1, 1, 7)), (1, (1, 4, 9, 7))]
+)
+def test_parts_of_a_large_problem(monkeypatch, scores_at_a_time, mask_shape):
+    for name, value in {"_MOST_SCORES": 0, "_SCORES_AT_A_TIME": scores_at_a_time, "_LEAST_BLOCK": 2}.items():
+        monkeypatch.setattr(attention, name, value)
+    operands = [torch.randn(4, *shape, 3, requires_grad=True) for shape in [(4, 9), (2, 7), (2, 7)]]
+    matches_cpu(attend_with_gradients, *operands, mask_shape and torch.randn(mask_shape))
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 128, 64), (1, 2, 515, 8)])
+def test_large_causal(shape):
+    query, key, value = (torch.rand(shape, requires_grad=True) for _ in range(3))
+    matches_cpu(attend_with_gradients, query, key, value, None)
+
+
+def test_causal_rows_ignore_a_later_nan_key():
+    query, key, value = torch.rand(3, 4, 4, 128, 64)
+    key[0, 0, 100] = torch.nan
+    matches_cpu(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), query, key, value)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_huge_scores(is_causal):
+    query, key, value = torch.randn(3, 2, 2, 8, 5)
+    matches_cpu(lambda *x: F.scaled_dot_product_attention(*x, is_causal=is_causal), query * 1e6, key * 1e6, value)

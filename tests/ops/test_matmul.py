@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import late_compiles, matches_cpu
@@ -40,3 +41,26 @@ def test_bilinear_gradients():
 def test_changing_factors_stop_compiling():
     x = torch.randn(2, 2, device="xla")
     assert late_compiles(lambda step: torch.addmm(x, x, x, beta=step / 2, alpha=step / 3).cpu(), warm_up=4) == 0
+
+
+def whole_numbers(*shape):
+    """Their products are exact in any order."""
+    return torch.randint(-3, 4, shape).float()
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 512, 512), (5, 512, 512), (1024, 16, 256), (1024, 256, 16)]
+)
+def test_large_linear(rows, inputs, outputs):
+    def with_gradients(x, weight, bias, grad):
+        y = F.linear(x, weight, bias)
+        return y, torch.autograd.grad(y, (x, weight, bias), grad), torch.addmm(bias, x[0], weight.T)
+
+    operands = [whole_numbers(*shape).requires_grad_() for shape in [(1, rows, inputs), (outputs, inputs), (outputs,)]]
+    matches_cpu(with_gradients, *operands, whole_numbers(1, rows, outputs), rtol=0, atol=0)
+
+
+def test_large_batch_of_small_products():
+    a, b = whole_numbers(2, 64, 64, 64)
+    a[0, 0, 0], a[1, 1, 1] = torch.nan, torch.inf
+    matches_cpu(lambda a, b: (a @ b, a.mT @ b.mT, torch.baddbmm(b, a, b, alpha=2)), a, b, rtol=0, atol=0)

@@ -27,3 +27,18 @@ def test_narrow_input_with_float32_parameters():
         return torch.native_layer_norm(x, (4,), weight, weight, 1e-5), F.group_norm(x, 2, weight, weight)
 
     matches_cpu(norms, torch.randn(3, 4, 4, dtype=torch.bfloat16), torch.randn(4))
+
+
+def test_large_gradients():
+    def gradients(x, weight, bias, grad):
+        return torch.autograd.grad(F.layer_norm(x, (512,), weight, bias), (x, weight, bias), grad)
+
+    shapes = [(4, 128, 512), 512, 512, (4, 128, 512)]
+    matches_cpu(gradients, *(torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes))
+
+
+def test_activations_keep_the_nan_of_a_large_reduction():
+    x = torch.randn(256, 256)
+    x[3, 5] = torch.nan
+    for activation in (F.relu, F.hardsigmoid, F.hardswish):
+        matches_cpu(lambda x, activation=activation: activation(x - x.mean(1, keepdim=True)), x)

@@ -13,3 +13,8 @@ def test_scalar():
         return x.softmax(0), torch.autograd.grad(x.log_softmax(-1) + x.softmax(0), x)
 
     matches_cpu(with_gradient, torch.tensor(3.0, requires_grad=True))
+
+
+def test_large_gradient():
+    x, grad = torch.randn(2, 256, 1024, dtype=torch.float64, requires_grad=True)
+    matches_cpu(lambda x, grad: torch.autograd.grad(x.log_softmax(1), x, grad), x, grad)

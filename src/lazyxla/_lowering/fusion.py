@@ -1,24 +1,44 @@
 """Control over what XLA fuses."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from lazyxla._lowering.context import Context
+
+Results = TypeVar("Results")
 
 #: Below this many elements, one more kernel costs more than a slow loop does.
 _LARGE = 1 << 18
 
 
-def alone(ctx: Context, function: Callable[[Array], Array], x: Array) -> Array:
-    """`function(x)`, as a kernel that XLA:CPU fuses with nothing.
+def alone(ctx: Context, function: Callable[[Array], Results], x: Array, size: int | None = None) -> Results:
+    """`function(x)`, as a call that XLA:CPU does not inline, if `size` or else `x` is large.
 
-    A transpose or a mask that is fused with a reshape becomes a scalar loop with divisions, several times slower
-    than the two apart. XLA:CPU drops barriers before it fuses, but never fuses across a conditional.
+    XLA:CPU drops barriers before it fuses, but leaves such a call alone, which has three uses:
+
+    - A transpose or a mask that is fused with a reshape becomes a scalar loop with divisions, several times slower
+      than the two apart.
+    - What a gradient recomputes is neither shared with the forward pass nor computed early, so it holds no memory
+      between the two.
+    - The results appear together. An optimizer can then overwrite a weight without a copy, since whatever else reads
+      the weight is known to be done.
     """
-    if ctx.platform != "cpu" or x.size < _LARGE:
+    if ctx.platform != "cpu" or (x.size if size is None else size) < _LARGE:
         return function(x)
-    result = jax.eval_shape(function, x)
-    return lax.cond(lax.optimization_barrier(True), function, lambda _: jnp.zeros(result.shape, result.dtype), x)
+
+    @jax.jit
+    def call(x: Array) -> Results:
+        return jax.tree.map(_in_row_major_order, function(x))
+
+    # As a context manager this would also mark every call inside the function.
+    return set_xla_metadata(call(x), inlineable="false")
+
+
+def _in_row_major_order(x: Array) -> Array:
+    """Otherwise a transpose leaves a call as the layout of its result, and is fused with what follows after all."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if x.ndim > 1 else x

@@ -11,11 +11,12 @@ from lazyxla._lowering.ops.elementwise import pointwise, rounded
 from lazyxla._lowering.registry import lowering
 
 # Piecewise linear. Each comparison is turned so that NaN takes the CPU's branch.
+# None uses `maximum`, which drops NaN when XLA:CPU gives it to YNNPACK along with a reduction before it.
 
 
 @pointwise("relu")
 def relu(x: Array) -> Array:
-    return jnp.maximum(x, 0)
+    return jnp.where(x < 0, 0, x)
 
 
 @pointwise("threshold")
@@ -66,7 +67,7 @@ def shrink_backward(grad: Array, x: Array, width: Array) -> Array:
 
 @pointwise("hardsigmoid")
 def hardsigmoid(x: Array) -> Array:
-    return jnp.clip(x + 3, 0, 6) / 6
+    return jnp.where(x < -3, 0, jnp.where(x > 3, 6, x + 3)) / 6
 
 
 @pointwise("hardsigmoid_backward")
@@ -179,7 +180,8 @@ def gelu(x: Array, approximate: str) -> Array:
 
 @pointwise("gelu_backward")
 def gelu_backward(grad: Array, x: Array, approximate: str) -> Array:
-    gate = gelu_gate(x, approximate)
+    # Mirrored, so that XLA does not share it with the forward pass, which would write it out and keep it until now.
+    gate = -gelu_gate(-x, approximate)
     if approximate == "tanh":
         gate_slope = (1 - gate * gate) * (GELU_SLOPE + 3 * GELU_SLOPE * GELU_CUBIC * (x * x))
     else:

@@ -1,18 +1,34 @@
 """Scaled dot-product attention, and the fused ops that transformer modules call in evaluation mode."""
 
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from lazyxla._lowering.axes import pad_axis
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
-from lazyxla._lowering.ops.matmul import contract, linear, product, row_major
+from lazyxla._lowering.fusion import alone
+from lazyxla._lowering.ops.activations import relu
+from lazyxla._lowering.ops.matmul import batched, linear, row_major
 from lazyxla._lowering.ops.norms import layer_norm
 from lazyxla._lowering.ops.softmax import safe_softmax_terms, softmax
 from lazyxla._lowering.registry import lowering
 
 # The `mask_type` of a [batch, key] mask. The other types broadcast against the scores as they are.
 _KEY_PADDING = 1
+
+#: With more scores than this the CPU loops over the heads, which costs a copy of each operand.
+_MOST_SCORES = 1 << 24
+_SCORES_AT_A_TIME = 1 << 21
+#: Causal attention is cut into blocks of queries. Each block has kernels of its own to compile.
+_LEAST_BLOCK, _MOST_BLOCKS = 256, 4
+
+Results = tuple[Array, ...]
 
 
 def _scale(query: Array, scale: Array | None) -> Array:
@@ -24,31 +40,78 @@ def _by_key_head(x: Array, key: Array) -> Array:
     return x.reshape(*key.shape[:2], -1, x.shape[-1])
 
 
-def _match(query: Array, key: Array) -> Array:
-    """The dot product of each query's row with each key's."""
-    return contract("bhqe,bhke->bhqk", _by_key_head(query, key), key).reshape(*query.shape[:3], -1)
+def _match(ctx: Context, query: Array, key: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:
+    """`then` of the dot product of each query's row with each key's."""
+    shape = (*query.shape[:3], key.shape[2])
+    return batched(ctx, "bhqe,bhke->bhqk", _by_key_head(query, key), key, lambda y: then(y.reshape(shape)))
 
 
-def _scores(query: Array, key: Array, is_causal: bool, mask: Array | None, scale: Array | None) -> Array:
-    scale = _scale(query, scale)
+def _scores(
+    ctx: Context, query: Array, key: Array, first: int | None, mask: Array | None, scale: Array | None
+) -> Array:
+    """Causal attention gives the position of the `first` query."""
+    factor = _scale(query, scale)
     # There are usually fewer queries to scale than scores, but a narrow float would be rounded again.
-    scores = _match(query * scale, key) if scale.dtype == query.dtype else _match(query, key) * scale
-    if is_causal:
-        scores = jnp.where(jnp.tri(query.shape[2], key.shape[2], dtype=bool), scores, -jnp.inf)
+    scores = _match(ctx, query * factor, key) if factor.dtype == query.dtype else _match(ctx, query, key) * factor
+    if first is not None:
+        scores = jnp.where(jnp.tri(query.shape[2], key.shape[2], first, dtype=bool), scores, -jnp.inf)
     return scores if mask is None else scores + cast(mask, scores.dtype)
 
 
-def _mix(weights: Array, rows: Array) -> Array:
-    """For each query, the weighted sum of the keys' rows."""
-    mixed = contract("bhqk,bhke->bhqe", _by_key_head(cast(weights, rows.dtype), rows), rows)
-    return mixed.reshape(*weights.shape[:3], -1)
+def _mix(ctx: Context, weights: Array, rows: Array, total: Array | float = 1.0) -> Array:
+    """For each query, the weighted sum of the keys' rows, over its `total`."""
+    shape = (*weights.shape[:3], rows.shape[3])
+    weights = _by_key_head(cast(weights, rows.dtype), rows)
+    return batched(ctx, "bhqk,bhke->bhqe", weights, rows, lambda y: y.reshape(shape) / total)
 
 
 def _mix_transposed(ctx: Context, weights: Array, rows: Array, key: Array) -> Array:
     """For each key, the weighted sum of the queries' rows."""
     # Transposing the rows and the result moves less than transposing the weights.
     columns = row_major(ctx, _by_key_head(rows, key).mT)
-    return row_major(ctx, product(columns, _by_key_head(cast(weights, rows.dtype), key))).mT
+    return row_major(ctx, batched(ctx, "bheq,bhqk->bhek", columns, _by_key_head(cast(weights, rows.dtype), key))).mT
+
+
+def _largest_divisor(count: int, limit: int) -> int:
+    return next(part for part in range(max(min(count, limit), 1), 0, -1) if count % part == 0)
+
+
+def _by_heads(
+    ctx: Context, function: Callable[..., Results], query: Array, key: Array, *others: Array | None
+) -> Results:
+    """`function` of its operands, for a few heads at a time if all of their scores would not fit the CPU's cache."""
+    batch, heads = key.shape[:2]
+    scores = math.prod(query.shape[:3]) * key.shape[2]
+    if ctx.platform != "cpu" or scores <= _MOST_SCORES:
+        return function(query, key, *others)
+    fitting = _SCORES_AT_A_TIME * batch * heads // scores
+    parts = batch // _largest_divisor(batch, fitting // heads), heads // _largest_divisor(heads, fitting)
+
+    def take(x: Array, index: Array) -> Array:
+        for axis, position in enumerate(divmod(index, parts[1])):
+            if x.shape[axis] > 1:
+                size = x.shape[axis] // parts[axis]
+                x = lax.dynamic_slice_in_dim(x, position * size, size, axis, allow_negative_indices=False)
+        return x
+
+    def for_part(index: Array) -> Results:
+        return function(*(None if x is None else take(x, index) for x in (query, key, *others)))
+
+    return tuple(x.reshape(batch, -1, *x.shape[3:]) for x in lax.map(for_part, jnp.arange(math.prod(parts))))
+
+
+def _blocks(ctx: Context, query: Array, is_causal: bool, mask: Array | None) -> list[tuple[slice, slice]]:
+    """Runs of queries, each with the keys that it can see. Four causal blocks save 3/8 of the work."""
+    length = query.shape[2]
+    count = min(length // _LEAST_BLOCK, _MOST_BLOCKS)
+    if ctx.platform != "cpu" or not is_causal or mask is not None or count < 2:
+        return [(slice(0, None), slice(None))]
+    edges = [length * block // count for block in range(count + 1)]
+    return [(slice(start, end), slice(end)) for start, end in itertools.pairwise(edges)]
+
+
+def _with_four_dimensions(mask: Array | None) -> Array | None:
+    return None if mask is None else mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
 
 
 @lowering("_scaled_dot_product_flash_attention_for_cpu", static=("dropout_p",))
@@ -61,9 +124,17 @@ def attention(
     is_causal: bool,
     mask: Array | None,
     scale: Array | None,
-) -> tuple[Array, Array]:
-    weights, total, logsumexp = safe_softmax_terms(_scores(query, key, is_causal, mask, scale), -1)
-    return _mix(weights, value) / total, logsumexp.squeeze(-1)
+) -> Results:
+    def attend(query: Array, key: Array, value: Array, mask: Array | None) -> Results:
+        outputs, logsumexps = [], []
+        for rows, seen in _blocks(ctx, query, is_causal, mask):
+            scores = _scores(ctx, query[:, :, rows], key[:, :, seen], rows.start if is_causal else None, mask, scale)
+            weights, total, logsumexp = safe_softmax_terms(scores, -1)
+            outputs.append(_mix(ctx, weights, value[:, :, seen], total))
+            logsumexps.append(logsumexp.squeeze(-1))
+        return jnp.concatenate(outputs, 2), jnp.concatenate(logsumexps, 2)
+
+    return _by_heads(ctx, attend, query, key, value, _with_four_dimensions(mask))
 
 
 @lowering("_scaled_dot_product_flash_attention_for_cpu_backward", static=("dropout_p",))
@@ -79,13 +150,36 @@ def attention_backward(
     is_causal: bool,
     mask: Array | None,
     scale: Array | None,
-) -> tuple[Array, Array, Array]:
-    weights = jnp.exp(_scores(query, key, is_causal, mask, scale) - logsumexp[..., None])
-    expected = (widen(grad) * widen(output)).sum(-1, keepdims=True)
-    grad_scores = weights * (_match(grad, value) - expected)
-    grad_query, grad_key = _mix(grad_scores, key), _mix_transposed(ctx, grad_scores, query, key)
-    scale = _scale(query, scale)
-    return grad_query * scale, grad_key * scale, _mix_transposed(ctx, weights, grad, key)
+) -> Results:
+    def of_block(
+        first: int,
+        mask: Array | None,
+        key: Array,
+        value: Array,
+        query: Array,
+        grad: Array,
+        output: Array,
+        logsumexp: Array,
+    ) -> Results:
+        weights = jnp.exp(_scores(ctx, query, key, first if is_causal else None, mask, scale) - logsumexp[..., None])
+        expected = (widen(grad) * widen(output)).sum(-1, keepdims=True)
+        grad_scores = _match(ctx, grad, value, lambda y: weights * (y - expected) * _scale(query, scale))
+        grad_key, grad_value = _mix_transposed(ctx, grad_scores, query, key), _mix_transposed(ctx, weights, grad, key)
+        return _mix(ctx, grad_scores, key), grad_key, grad_value
+
+    def of_heads(query: Array, key: Array, value: Array, mask: Array | None, *by_query: Array) -> Results:
+        blocks = [
+            of_block(rows.start, mask, key[:, :, seen], value[:, :, seen], *(x[:, :, rows] for x in (query, *by_query)))
+            for rows, seen in _blocks(ctx, query, is_causal, mask)
+        ]
+        grad_query, *by_key = zip(*blocks)
+        padded = ([pad_axis(x, 2, 0, key.shape[2] - x.shape[2]) for x in parts] for parts in by_key)
+        return jnp.concatenate(grad_query, 2), *(functools.reduce(jnp.add, parts) for parts in padded)
+
+    def gradients(grad: Array) -> Results:
+        return _by_heads(ctx, of_heads, query, key, value, _with_four_dimensions(mask), grad, output, logsumexp)
+
+    return alone(ctx, gradients, grad, logsumexp.size * key.shape[2])
 
 
 @lowering("_native_multi_head_attention")
@@ -109,12 +203,12 @@ def multi_head_attention(
         linear(x, weight, bias).reshape(*x.shape[:2], heads, width // heads).swapaxes(1, 2)
         for x, weight, bias in zip((query, key, value), jnp.split(qkv_weight, 3), jnp.split(qkv_bias, 3))
     )
-    scores = _scores(query, key, False, None, None)
+    scores = _scores(ctx, query, key, None, None, None)
     if mask is not None:
         hidden = mask[:, None, None] if mask.ndim == 2 and mask_type == _KEY_PADDING else mask
         scores = jnp.where(cast(hidden, bool), -jnp.inf, scores)
     weights = softmax(scores, -1)
-    mixed = cast(_mix(weights, value), value.dtype).swapaxes(1, 2)
+    mixed = cast(_mix(ctx, weights, value), value.dtype).swapaxes(1, 2)
     output = linear(mixed.reshape(*mixed.shape[:2], width), out_weight, out_bias)
     if not need_weights:
         return output, None
@@ -151,7 +245,7 @@ def transformer_encoder_layer(
 
     def feed_forward(x: Array) -> Array:
         hidden = widen(linear(x, weight1, bias1))
-        hidden = jax.nn.gelu(hidden, approximate=False) if use_gelu else jnp.maximum(hidden, 0)
+        hidden = jax.nn.gelu(hidden, approximate=False) if use_gelu else relu(hidden)
         return linear(cast(hidden, x.dtype), weight2, bias2)
 
     for block, weight, bias in ((attend, norm_weight1, norm_bias1), (feed_forward, norm_weight2, norm_bias2)):

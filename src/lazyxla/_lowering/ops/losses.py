@@ -71,7 +71,8 @@ def huber_loss(ctx: Context, x: Array, target: Array, reduction: int, delta: Arr
 @lowering("huber_loss_backward")
 def huber_loss_backward(ctx: Context, grad: Array, x: Array, target: Array, reduction: int, delta: Array) -> Array:
     x, target, delta = _promoted(ctx, x, target, delta)
-    return jnp.clip(x - target, -delta, delta) * shared(grad, x.size, reduction)
+    error = x - target
+    return jnp.where(error < -delta, -delta, jnp.where(error > delta, delta, error)) * shared(grad, x.size, reduction)
 
 
 def _odds(ctx: Context, x: Array, target: Array) -> Array:

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
+from lazyxla._lowering.fusion import alone
 from lazyxla._lowering.registry import lowering
 
 Results = tuple[Array | None, ...]
@@ -70,9 +71,13 @@ def native_layer_norm_backward(
 ) -> Results:
     grad, x = _rows(grad, len(shape)), _rows(x, len(shape))
     mean, rstd = (widen(statistic).reshape(len(x), 1) for statistic in (mean, rstd))
-    standard = (x - mean) * rstd
-    grad_x = _standardize_backward(_affine(grad, weight, None, x.shape[1:]), standard, rstd)
-    return _shaped(ctx, grad_x, (grad * standard).sum(0), grad.sum(0))
+
+    def gradients(grad: Array) -> tuple[Array, Array, Array]:
+        standard = (x - mean) * rstd
+        grad_x = _standardize_backward(_affine(grad, weight, None, x.shape[1:]), standard, rstd)
+        return grad_x, (grad * standard).sum(0), grad.sum(0)
+
+    return _shaped(ctx, *alone(ctx, gradients, grad))
 
 
 @lowering("native_group_norm")

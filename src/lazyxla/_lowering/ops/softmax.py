@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
+from lazyxla._lowering.fusion import alone
 from lazyxla._lowering.registry import lowering
 
 
@@ -60,4 +61,5 @@ def softmax_backward(ctx: Context, grad: Array, output: Array, dim: int, input_d
 @lowering("_log_softmax_backward_data")
 def log_softmax_backward(ctx: Context, grad: Array, output: Array, dim: int, input_dtype: DTypeLike) -> Array:
     grad = widen(grad)
-    return grad - jnp.exp(widen(output)) * _total(grad, dim)
+    # YNNPACK would take the whole formula along with the sum, and then both operands have to be written out for it.
+    return grad - jnp.exp(widen(output)) * alone(ctx, lambda grad: _total(grad, dim), grad)
