@@ -1,6 +1,11 @@
 """PyTorch on the XLA compiler. Importing this package registers the lazy `xla` device."""
 
-from lazyxla import amp, distributed, metrics
+from lazyxla import _installation
+
+# Before anything imports torch or JAX, whose own errors would not name the cause.
+_installation.check()
+
+from lazyxla import amp, distributed, export, metrics, profiler, spmd
 from lazyxla._api import (
     compile,
     device,
@@ -10,45 +15,77 @@ from lazyxla._api import (
     manual_seed,
     memory_info,
     save,
+    set_compile_options,
     set_matmul_precision,
     set_rng_state,
     step,
     to_cpu,
     to_device,
 )
+from lazyxla._compiler.control_flow import assume_pure, scan, scan_layers, while_loop
+from lazyxla._compiler.interop import call_jax, from_jax, to_jax
 from lazyxla._custom import register_lowering
 from lazyxla._device import registration as _registration  # noqa: F401
+from lazyxla._device.checking import check_ops
+from lazyxla._device.eager import eager_mode
+from lazyxla._device.eager import is_on as is_eager_mode
 from lazyxla._device.steps import after_step, sync, wait
+from lazyxla._dynamic.barrier import optimization_barrier_
 from lazyxla._dynamic.sources import bounded, dynamic_shapes
-from lazyxla._errors import CompileError, LoweringWarning
+from lazyxla._errors import CompileError, ExportError, LoweringWarning, MismatchError, RecompileWarning
+from lazyxla._explain import explain
 from lazyxla._runtime.disk_cache import initialize as initialize_cache
+from lazyxla._torch_private import hide_all_from_dynamo as _hide_from_dynamo
 from lazyxla._version import __version__
 
 __all__ = [
     "CompileError",
+    "ExportError",
     "LoweringWarning",
+    "MismatchError",
+    "RecompileWarning",
     "__version__",
     "after_step",
     "amp",
+    "assume_pure",
     "bounded",
+    "call_jax",
+    "check_ops",
     "compile",
     "device",
     "distributed",
     "dynamic_shapes",
+    "eager_mode",
+    "explain",
+    "export",
     "fork_rng",
+    "from_jax",
     "get_matmul_precision",
     "get_rng_state",
     "initialize_cache",
+    "is_eager_mode",
     "manual_seed",
     "memory_info",
     "metrics",
+    "optimization_barrier_",
+    "profiler",
     "register_lowering",
     "save",
+    "scan",
+    "scan_layers",
+    "set_compile_options",
     "set_matmul_precision",
     "set_rng_state",
+    "spmd",
     "step",
     "sync",
     "to_cpu",
     "to_device",
+    "to_jax",
     "wait",
+    "while_loop",
 ]
+
+_hide_from_dynamo(
+    globals(), vars(distributed), vars(metrics), vars(spmd), but=("device", "rank", "local_rank", "world_size")
+)

@@ -1,16 +1,16 @@
 """The public functions that a single-process program uses, beside those of `_device.steps`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from lazyxla._containers import map_tensors
-from lazyxla._device import files, host, indices, rng, steps, storage
+from lazyxla._device import files, indices, rng, steps, storage
 from lazyxla._distributed import chain
 from lazyxla._lowering import trace
-from lazyxla._runtime import platform
+from lazyxla._runtime import cache, executor, platform, transfer
 
 _PRECISIONS = ("default", "high", "highest")
 
@@ -28,6 +28,7 @@ def compile(
     full_graph: bool = False,
     name: str | None = None,
     max_different_graphs: int | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Makes each call of `function` one step. Its Python runs on every call.
 
@@ -37,8 +38,9 @@ def compile(
         full_graph: raise if anything inside, such as a read or a fallback, would split the step.
         name: what errors call the region.
         max_different_graphs: raise if the region records more graphs than this.
+        options: XLA's options for the region's programs, as for `set_compile_options`.
     """
-    region = steps.Region(full_graph, name or getattr(function, "__name__", None), max_different_graphs)
+    region = steps.Region(full_graph, name or getattr(function, "__name__", None), max_different_graphs, options)
     return region if function is None else region(function)
 
 
@@ -87,8 +89,17 @@ def get_matmul_precision() -> str:
     return trace.matmul_precision
 
 
+def set_compile_options(options: Mapping[str, Any] | None) -> None:
+    """XLA's options, by their flags' names, for the programs from now on. What is already pending runs first."""
+    steps.launch()
+    cache.set_options(options)
+
+
 def memory_info() -> dict[str, int]:
-    """`bytes_used` by the device's arrays and their `bytes_limit`. Accelerators also report `peak_bytes_used`."""
+    """`bytes_used` by the device's arrays and their `bytes_limit`, and `peak_bytes_used`.
+
+    The CPU platform keeps no peak, so there it is the process's, which includes the host's own memory.
+    """
     names = {"bytes_in_use": "bytes_used", "bytes_limit": "bytes_limit", "peak_bytes_in_use": "peak_bytes_used"}
     return {names[name]: value for name, value in platform.current().memory_usage().items() if name in names}
 
@@ -97,8 +108,10 @@ def to_cpu(data: Any) -> Any:
     """`data` with a CPU copy of each device tensor in its containers. Runs at most one program."""
     found: list[torch.Tensor] = []
     map_tensors(data, found.append)
-    host.compute(filter(storage.is_xla, found))
-    return map_tensors(data, _cpu_copy)
+    nodes = [node for x in found if storage.is_xla(x) and (node := storage.contents(x)[0])]
+    with transfer.reading(nodes) if nodes else contextlib.nullcontext():
+        executor.compute(nodes)
+        return map_tensors(data, _cpu_copy)
 
 
 def _cpu_copy(tensor: torch.Tensor) -> torch.Tensor:

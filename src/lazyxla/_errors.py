@@ -7,3 +7,15 @@ class CompileError(RuntimeError):
 
 class LoweringWarning(UserWarning):
     """A lowering failed on valid arguments, which is a bug in it. The op ran on the CPU instead."""
+
+
+class RecompileWarning(UserWarning):
+    """A loop keeps compiling new programs. The message names what changes."""
+
+
+class MismatchError(AssertionError):
+    """Under `check_ops`, an op gave another result on the device than on the CPU."""
+
+
+class ExportError(RuntimeError):
+    """A program cannot be exported, or a saved export cannot be read."""

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import distributed, xla_bridge
-from jax._src.interpreters import pxla
+from jax._src.interpreters import mlir, pxla
 from jax._src.lax import lax as lax_internal
 from jax._src.lib import _jax
 
@@ -16,9 +16,11 @@ def weaken(x: Any) -> jax.Array:
     return lax_internal._convert_element_type(x, dtype, weak_type=dtype != np.bool_)
 
 
-def put(host: np.ndarray[Any, Any], sharding: jax.sharding.Sharding, device: Any) -> jax.Array:
-    """`jax.device_put` for one device, at a seventh of its cost. The result may alias `host`."""
-    return pxla.batched_device_put(jax.core.ShapedArray(host.shape, host.dtype), sharding, [host], [device])
+def put(host: np.ndarray[Any, Any], sharding: jax.sharding.Sharding, devices: list[Any]) -> jax.Array:
+    """`jax.device_put` of a whole array to each device, at a seventh of its cost. The result may alias `host`."""
+    return pxla.batched_device_put(
+        jax.core.ShapedArray(host.shape, host.dtype), sharding, [host] * len(devices), devices
+    )
 
 
 def listen_for_cpu_collectives_on(address: str) -> None:
@@ -29,3 +31,16 @@ def listen_for_cpu_collectives_on(address: str) -> None:
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(distributed_client=client, hostname=address))
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def stablehlo_bytecode(lowered: jax.stages.Lowered) -> bytes:
+    return mlir.module_to_bytecode(lowered.compiler_ir("stablehlo"))
+
+
+def backends_have_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def devices_of(lowered: Any) -> list[Any]:
+    """The devices that a program runs on, in its order."""
+    return list(lowered._lowering._device_list)

@@ -50,12 +50,18 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 device_type = Setting("PJRT_DEVICE", "CPU", _one_of("CPU", "CUDA", "TPU"), "The platform that runs the programs.")
-cpu_devices = Setting("CPU_NUM_DEVICES", 1, _positive, "How many processes `spawn` starts on the CPU platform.")
+cpu_devices = Setting(
+    "CPU_NUM_DEVICES",
+    1,
+    _positive,
+    "On the CPU platform, how many processes `spawn` starts, or each one's devices under SPMD.",
+)
 cache_size = Setting("XLA_COMPILATION_CACHE_SIZE", 2048, _positive, "How many compiled programs are kept in memory.")
 disk_cache_path = Setting("XLA_PERSISTENT_CACHE_PATH", "", str, "A private folder in which compiled programs are kept.")
 disk_cache_read_only = Setting("XLA_PERSISTENT_CACHE_READ_ONLY", False, _flag, "Whether that folder is only read.")
 disk_cache_bytes = Setting("LAZYXLA_PERSISTENT_CACHE_BYTES", 1 << 30, _positive, "How large that folder may grow.")
 sync_wait = Setting("XLA_SYNC_WAIT", False, _flag, "Whether every `sync()` waits for its program to finish.")
+eager = Setting("XLA_USE_EAGER_DEBUG_MODE", False, _flag, "Whether the process starts in eager mode.")
 experimental: Setting[frozenset[str]] = Setting(
     "XLA_EXPERIMENTAL",
     frozenset(),
@@ -71,6 +77,42 @@ max_steps_in_flight = Setting(
 keep_freed_memory = Setting(
     "LAZYXLA_KEEP_FREED_MEMORY", True, _flag, "Whether, on the CPU platform, glibc keeps up to 1 GiB of freed memory."
 )
+collect_between_steps = Setting(
+    "LAZYXLA_COLLECT_BETWEEN_STEPS", True, _flag, "Whether Python's garbage collections wait for the end of a step."
+)
 value_checks = Setting(
     "LAZYXLA_VALUE_CHECKS", True, _flag, "Whether programs look for bad values, such as an index out of range."
 )
+spmd = Setting("XLA_USE_SPMD", False, _flag, "Whether one program spans all devices, as after `spmd.enable()`.")
+debug = Setting("PT_XLA_DEBUG", False, _flag, "The same as level 2.")
+debug_level = Setting(
+    "PT_XLA_DEBUG_LEVEL",
+    0,
+    lambda text: int(_one_of("0", "1", "2")(text)),
+    "At 1, each compile, read and fallback is explained as it happens. At 2, each execution is too.",
+)
+debug_file = Setting("PT_XLA_DEBUG_FILE", "", str, "A file to add those explanations to, in place of standard error.")
+check_ops = Setting(
+    "LAZYXLA_CHECK_OPS", False, _flag, "Whether every op is compared with the CPU's, as under `check_ops`."
+)
+dump_file = Setting("XLA_SAVE_TENSORS_FILE", "", str, "A file to which the graph of every execution is added.")
+dump_format = Setting("XLA_SAVE_TENSORS_FMT", "TEXT", _one_of("TEXT", "HLO", "STABLEHLO"), "The form of those graphs.")
+hlo_debug = Setting(
+    "XLA_HLO_DEBUG", False, _flag, "Whether dumps of HLO and StableHLO name the op behind each instruction."
+)
+metrics_file = Setting("XLA_METRICS_FILE", "", str, "A file to which the metrics report is added at each `sync()`.")
+
+#: PyTorch/XLA's variables that would change a program's results or placement, with what to use instead.
+LEFT_OUT = {
+    "XLA_USE_BF16": 'use `torch.autocast("xla")`, or convert the model',
+    "XLA_DOWNCAST_BF16": 'use `torch.autocast("xla")`, or convert the model',
+    "XLA_USE_F16": 'use `torch.autocast("xla", torch.float16)`',
+    "XLA_USE_32BIT_LONG": "make the tensors `torch.int32`",
+    "XLA_AUTO_SPMD": "mark the inputs and the large weights with `mark_sharding`",
+    "PJRT_LIBRARY_PATH": "install the platform's JAX plugin",
+}
+
+
+def left_out() -> list[str]:
+    given = (name for name in LEFT_OUT if os.environ.get(name, "").lower() not in ("", "0", "false"))
+    return [f"{name} is set, but has no effect in lazyxla: {LEFT_OUT[name]}." for name in given]

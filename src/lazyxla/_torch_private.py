@@ -2,18 +2,25 @@
 
 import contextlib
 import functools
+import inspect
+import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.while_loop import while_loop_op
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental import sym_node
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 _C: Any = torch._C
 _aten = torch.ops.aten
@@ -109,9 +116,7 @@ def plain_dispatch() -> Iterator[None]:
 
 def fake_mode() -> Any:
     """A context whose CPU tensors have shapes and strides but no data."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    return FakeTensorMode(allow_fallback_kernels=False)
+    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
 
 
 # Tensors and storages
@@ -139,7 +144,7 @@ if STORAGES_HAVE_ADDRESSES:
 
     def claim_bytes(storage: Any, device: torch.device, nbytes: int) -> None:
         """Gives a storage of no bytes a size and an address."""
-        storage._swap_data_ptr_(_storage_at(address_of(storage), device, nbytes))
+        storage._swap_data_ptr_(_storage_at(_NO_MEMORY | id(storage) << 14, device, nbytes))  # `address_of`, inlined
 
     def release_bytes(storage: Any, device: torch.device) -> None:
         storage._swap_data_ptr_(_storage_at(0, device, 0))
@@ -223,8 +228,65 @@ REDUCE_TENSOR = [(torch.Tensor, "_reduce_ex_internal")]
 WRITE_STORAGE = [(torch.UntypedStorage, "_write_file")]
 VERIFY_BATCH_SIZE = (torch.nn.functional, "_verify_batch_size")
 SYNC_BATCH_NORM = (torch.nn.modules._functions.SyncBatchNorm, "apply")
+MAKE_FAKE = (fake_tensor.FakeTensorConverter, "from_real_tensor")
+CannotFake = fake_tensor.UnsupportedFakeTensorException
 READ_STORAGE = [(torch.UntypedStorage, "_set_from_file")]
 
 
 def has_python_dispatch(tensor: torch.Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
+def through_aot_autograd(graph: Any, example_inputs: Any, compiler: Callable[[Any], Callable[..., Any]]) -> Any:
+    """Dynamo's graph with its gradient, each as a graph of ATen ops that `compiler` has taken."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    return aot_autograd(fw_compiler=lambda aten_graph, _: make_boxed_func(compiler(aten_graph)))(graph, example_inputs)
+
+
+def hide_from_dynamo(function: Any) -> Any:
+    """Has Dynamo break its graph at this function, and leave alone all that the function calls."""
+    if code := getattr(function, "__code__", None):
+        frames = _C._dynamo.eval_frame
+        frames.set_code_exec_strategy(
+            code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        )
+        function._torchdynamo_disable = True
+    return function
+
+
+def hide_all_from_dynamo(*namespaces: Mapping[str, Any], but: Sequence[str] = ()) -> None:
+    for namespace in namespaces:
+        for value in namespace.values():
+            if (
+                inspect.isfunction(value)
+                and value.__name__ not in but
+                and value.__code__.co_filename.startswith(os.path.dirname(__file__))
+            ):
+                hide_from_dynamo(value)
+
+
+COND, WHILE_LOOP = cond_op, while_loop_op
+no_torch_function = _C._disabled_torch_function_impl
+without_function_modes = _C.DisableTorchFunction
+
+
+def through_function_modes(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """The tensors as the active `TorchFunctionMode`s would pass them to an op."""
+    return [torch.ops.aten.alias.default(x) for x in tensors] if _C._is_torch_function_mode_enabled() else tensors
+
+
+def implement_higher_order(op: Any, ours: Callable[..., Any], takes: Callable[[Any], bool]) -> None:
+    """Makes `ours` the device's form of an op such as `torch.cond`, gradient included, for calls that it `takes`."""
+    keys = _C.DispatchKey
+    for key, general in (keys.AutogradPrivateUse1, keys.Autograd), (keys.PrivateUse1, keys.CompositeExplicitAutograd):
+
+        def kernel(*args: Any, theirs: Any = op.py_kernels[general], **kwargs: Any) -> Any:
+            return ours(*args) if takes(args) and not any(kwargs.values()) else theirs(*args, **kwargs)
+
+        op.py_impl(key)(hide_from_dynamo(kernel))
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    return torch._decomp.decomposition_table.get(op)

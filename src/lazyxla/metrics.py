@@ -3,9 +3,8 @@
 The counter `xla::<op>` counts calls that were recorded, and `aten::<op>` those that ran on the CPU.
 """
 
-from collections.abc import Iterable
-
 from lazyxla._diagnostics import registry
+from lazyxla._diagnostics.registry import report
 
 __all__ = ["clear", "compiles", "counters", "executions", "fallbacks", "report"]
 
@@ -37,22 +36,6 @@ def clear() -> None:
     registry.metrics.clear()
 
 
-def report(counter_names: Iterable[str] | None = None, metric_names: Iterable[str] | None = None) -> str:
-    """The named counters and metrics, or all of them, as text."""
-    lines = []
-    for name in sorted(registry.metrics) if metric_names is None else metric_names:
-        if metric := registry.metrics.get(name):
-            values = sorted(value for _, value in list(metric.samples))
-            shown = (f"{rank}%={_format(name, values[len(values) * rank // 100])}" for rank in (1, 10, 50, 90, 99))
-            lines += [f"Metric: {name}", f"  TotalSamples: {metric.count}"]
-            lines += [f"  Accumulator: {_format(name, metric.total)}", f"  Percentiles: {'; '.join(shown)}"]
-    known = counters()
-    for name in known if counter_names is None else counter_names:
-        if name in known:
-            lines += [f"Counter: {name}", f"  Value: {known[name]}"]
-    return "".join(f"{line}\n" for line in lines)
-
-
 def _is_op(counter: str) -> bool:
     return "::" in counter and not counter.startswith(("xla::", "ExactShape::"))
 
@@ -60,9 +43,3 @@ def _is_op(counter: str) -> bool:
 def _count(name: str) -> int:
     metric = registry.metrics.get(name)
     return metric.count if metric else 0
-
-
-def _format(name: str, value: float) -> str:
-    if name.endswith("Time"):
-        return f"{value / 1e6:.3f}ms"
-    return f"{value:.0f}B" if name.endswith("Data") else f"{value:.2f}"

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from lazyxla import metrics
+from lazyxla import metrics, spmd
 from lazyxla._dynamic import inspection
+from lazyxla._runtime import dumps, executor
+from torch_xla import _left_out
+
+__getattr__ = _left_out.attributes_of(__name__)
 
 
 def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
@@ -31,3 +35,18 @@ def _get_executed_fallback_ops() -> list[str]:
 
 def _xla_metrics_report() -> str:
     return metrics.report()
+
+
+def _get_xla_tensors_hlo(tensors: Sequence[torch.Tensor]) -> str:
+    return dumps.render(inspection.program_of(tensors), "hlo")
+
+
+def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
+    return spmd.sharding_text(tensor)
+
+
+def _set_allow_execution(allowed: bool) -> None:
+    """While it is off, whatever would launch a program on this thread raises."""
+    objection = "_set_allow_execution(False) forbids execution"
+    executor.thread.objections[:] = [other for other in executor.thread.objections if other != objection]
+    executor.thread.objections[:0] = [] if allowed else [objection]

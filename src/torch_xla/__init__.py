@@ -7,8 +7,9 @@ import torch
 
 import lazyxla
 from lazyxla import device, step
+from lazyxla import set_compile_options as set_custom_compile_options
 from lazyxla._device import indices as _indices
-from torch_xla import _XLAC, runtime
+from torch_xla import _XLAC, experimental, runtime
 
 #: The release of PyTorch/XLA whose API this offers. Libraries choose their calls by it.
 __version__ = f"2.9.0+lazyxla.{lazyxla.__version__}"
@@ -19,10 +20,12 @@ __all__ = [
     "device",
     "device_count",
     "devices",
+    "experimental",
     "launch",
     "manual_seed",
     "real_devices",
     "runtime",
+    "set_custom_compile_options",
     "step",
     "sync",
 ]
@@ -38,9 +41,12 @@ def compile(
     full_graph: bool = False,
     name: str | None = None,
     max_different_graphs: int | None = None,
+    custom_compile_options: dict[str, Any] | None = None,
 ) -> Any:
     """Makes a function's every call, or a block, one step."""
-    return lazyxla.compile(f, full_graph=full_graph, name=name, max_different_graphs=max_different_graphs)
+    return lazyxla.compile(
+        f, full_graph=full_graph, name=name, max_different_graphs=max_different_graphs, options=custom_compile_options
+    )
 
 
 def launch(

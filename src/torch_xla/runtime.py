@@ -1,15 +1,31 @@
-"""The platform, and this process's place among the others. There is one process for each device."""
+"""The platform, and this process's place among the others. There is one process for each device, except under SPMD."""
 
 import lazyxla
-from lazyxla import _settings, distributed
+from lazyxla import _settings, distributed, spmd
 from lazyxla._distributed import launch
-from lazyxla._runtime import cache, topology
+from lazyxla._runtime import cache, platform, topology
 
-world_size = process_count = distributed.world_size
-global_ordinal = process_index = distributed.rank
+process_count = distributed.world_size
+process_index = distributed.rank
 local_ordinal = distributed.local_rank
 initialize_cache = lazyxla.initialize_cache
 local_device_count = launch.local_device_count
+is_spmd = spmd.is_enabled
+
+
+def use_spmd(auto: bool = False) -> None:
+    if auto:
+        raise ValueError("Automatic sharding is left out. Mark the inputs and the large weights with mark_sharding.")
+    spmd.enable()
+
+
+def world_size() -> int:
+    """How many replicas there are. Under SPMD all processes are one."""
+    return 1 if is_spmd() else process_count()
+
+
+def global_ordinal() -> int:
+    return 0 if is_spmd() else process_index()
 
 
 def device_type() -> str:
@@ -24,18 +40,20 @@ def addressable_device_count() -> int:
     return 1
 
 
-addressable_runtime_device_count = addressable_device_count
+def addressable_runtime_device_count() -> int:
+    return len(platform.current().devices) if is_spmd() else 1
 
 
 def global_device_count() -> int:
     return world_size()
 
 
-global_runtime_device_count = global_device_count
+def global_runtime_device_count() -> int:
+    return spmd.device_count() if is_spmd() else world_size()
 
 
 def global_runtime_device_attributes() -> list[dict[str, str]]:
-    return [{"name": f"{device_type()}:{rank}"} for rank in range(world_size())]
+    return [{"name": f"{device_type()}:{rank}"} for rank in range(global_runtime_device_count())]
 
 
 def host_index() -> int:
@@ -44,10 +62,6 @@ def host_index() -> int:
 
 def get_master_ip() -> str:
     return topology.current().master_address
-
-
-def is_spmd() -> bool:
-    return False
 
 
 def get_num_cached_compilation_graph() -> int:

@@ -1,5 +1,6 @@
 """Runs an op on the CPU, for any op or arguments that have no lowering."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ import torch
 from lazyxla import _torch_private
 from lazyxla._device import host, indices, kernels, memory, rng, schemas, storage
 from lazyxla._device.layout import Symbolic, layout_of
+from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph.node import flatten
-from lazyxla._lowering.registry import LOWERINGS
-from lazyxla._runtime import transfer
+from lazyxla._runtime import executor, transfer
 from lazyxla._torch_private import OpOverload, tree_map_only
 
 
@@ -25,16 +26,28 @@ def kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     schema = _torch_private.schema(op)
     bound = schemas.bind(op, args, kwargs)
-    lowering = LOWERINGS.get(_torch_private.full_name(schema))
-    names = [argument.name for argument in schema.arguments if schemas.is_written(argument)]
-    written = flatten([bound[name] for name in (*names, *(lowering.mutates if lowering else ()))])
+    written = flatten([bound[name] for name in schemas.written_by(op)])
     tensors = {id(value): value for value in flatten(list(bound.values())) if isinstance(value, torch.Tensor)}
     for tensor in tensors.values():
         if tensor.dim() > 0 or not tensor.is_cpu or any(tensor is other for other in written):
             storage.locate(tensor)
+    executor.refuse_while_tracing(f"{schema.name} would run on the CPU")
     counters[schema.name] += 1
+    with events.span(events.FALLBACK, *_explanation(op)):
+        return _run(op, bound, {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu}, written)
 
-    tensors = {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu}
+
+@functools.cache
+def _explanation(op: OpOverload) -> tuple[str, str]:
+    name = _torch_private.schema(op).name
+    if torch.Tag.dynamic_output_shape in op.tags:
+        remedy = "Turn on lazyxla.dynamic_shapes(), or use a form of fixed size, such as torch.where."
+        return f"{name} ran on the CPU, because the size of its result depends on the data", remedy
+    remedy = "Use other ops or dtypes, or give an op of your own a kernel with lazyxla.register_lowering."
+    return f"{name} ran on the CPU, because it has no lowering for these arguments", remedy
+
+
+def _run(op: OpOverload, bound: dict[str, Any], tensors: dict[int, torch.Tensor], written: list[Any]) -> Any:
     host.compute(tensors.values())
     copies = {key: _download(tensor) for key, tensor in tensors.items()}
     bound = tree_map_only(torch.Tensor, lambda tensor: copies.get(id(tensor), tensor), bound)

@@ -38,7 +38,7 @@ def library(namespace: str) -> torch.library.Library:
 
 def register(name: str, function: Callable[..., Any], key: str = DEVICE_KEY) -> None:
     name = qualify(name)
-    library(name.partition("::")[0]).impl(name, function, key)
+    library(name.partition("::")[0]).impl(name, _torch_private.hide_from_dynamo(function), key)
     if key == DEVICE_KEY:
         REGISTERED[name] = function
 

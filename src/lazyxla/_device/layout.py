@@ -20,12 +20,25 @@ class Symbolic(Exception):
 
 
 class Layout:
-    __slots__ = ("data", "dtype", "extent", "is_contiguous", "is_dense", "nbytes", "numel", "shape", "spec", "stride")
+    __slots__ = (
+        "data",
+        "dtype",
+        "extent",
+        "is_complex",
+        "is_contiguous",
+        "is_dense",
+        "nbytes",
+        "numel",
+        "shape",
+        "spec",
+        "stride",
+    )
 
     def __init__(self, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> None:
         if dtype not in TO_NUMPY:
             raise TypeError(f"The xla device has no {dtype} tensors, because XLA has no such type")
         self.shape, self.stride, self.dtype = shape, stride, dtype
+        self.is_complex = dtype.is_complex
         self.spec = Spec(shape, dtype)
         self.data = data_op(self.spec)
         self.numel = math.prod(shape)

@@ -11,7 +11,6 @@ from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
 from lazyxla._device import adam, generator, guard, indices, kernels, module, storage
-from lazyxla._device.layout import Layout
 from lazyxla._runtime import platform, size_limit
 
 Places = Sequence[tuple[Any, str]]
@@ -43,6 +42,7 @@ def apply_for_dynamic_shapes(verify_batch_size: Callable[..., None]) -> None:
         (*_torch_private.VERIFY_BATCH_SIZE, verify_batch_size),
         (torch.nn.functional, "scaled_dot_product_attention", _attention),
         (Tensor, "tolist", _to_list),
+        (*_torch_private.MAKE_FAKE, _make_fake),
     ]:
         setattr(owner, name, _bind(replacement, getattr(owner, name)))
     _torch_private.script_as(torch.nn.functional.scaled_dot_product_attention, "aten::scaled_dot_product_attention")
@@ -58,6 +58,13 @@ def apply_for_sync_batch_norm(ours: Callable[..., Tensor]) -> None:
 def _to_list(original: Callable[..., Any], tensor: Tensor) -> Any:
     """The binding asks for a fixed `numel` before it copies to the CPU."""
     return original(tensor.detach().cpu() if _torch_private.is_symbolic(tensor) and _is_ours(tensor) else tensor)
+
+
+def _make_fake(original: Callable[..., Any], converter: Any, mode: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo would take our sizes for its own. Told this, it leaves the code to run op by op."""
+    if _torch_private.is_symbolic(x) and _is_ours(x):
+        raise _torch_private.CannotFake("an xla tensor with a bounded dynamic size")
+    return original(converter, mode, x, *args, **kwargs)
 
 
 def _attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -121,17 +128,13 @@ def _dlpack_device(original: Callable[..., Any], tensor: Tensor) -> Any:
     return original(torch.empty(0, device="cpu") if _is_ours(tensor) else tensor)
 
 
-def _is_padded(tensor: Tensor) -> bool:
-    return _torch_private.is_symbolic(tensor) or not isinstance(storage.contents(tensor)[1], Layout)
-
-
 @_patch(*_torch_private.REDUCE_TENSOR)
 def _reduce(original: Callable[..., Any], tensor: Tensor, protocol: int) -> Any:
     """PyTorch takes xla tensors to have no storage, so `torch.save` and `copy.copy` would lose their aliasing."""
     if not _is_ours(tensor):
         return original(tensor, protocol)
     torch.utils.hooks.warn_if_has_hooks(tensor)
-    if _is_padded(tensor):
+    if storage.is_padded(tensor):
         tensor = tensor.detach().cpu().to(tensor.device).requires_grad_(tensor.requires_grad)
     return _torch_private.rebuild_recipe(tensor)
 
@@ -141,7 +144,7 @@ def _deepcopy(original: Callable[..., Any], tensor: Tensor, memo: dict[Any, Any]
     """For the same reason, copies of tensors that share a storage would not share one."""
     is_new = id(tensor) not in memo
     result = original(tensor, memo)
-    if is_new and _is_ours(tensor) and not (tensor.is_conj() or tensor.is_neg() or _is_padded(tensor)):
+    if is_new and _is_ours(tensor) and not (tensor.is_conj() or tensor.is_neg() or storage.is_padded(tensor)):
         memory = copy.deepcopy(tensor.untyped_storage(), memo)
         with torch.no_grad():
             result.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -32,6 +32,8 @@ class Plan:
     writes: tuple[tuple[str, Any], ...]
     #: The layout of the result, if that is one new tensor with elements and nothing is written.
     single: Layout | None
+    #: The results are several new tensors or Nones, and nothing is written.
+    is_flat: bool = False
 
 
 def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
@@ -51,10 +53,9 @@ def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwa
     if lowering.random:
         template += (scalars.ARGUMENT[int].spec,)
 
-    written = [argument.name for argument in schema.arguments if schemas.is_written(argument)]
+    written = schemas.written_by(op)
     results: tuple[Any, ...] = () if lowering.traced_shapes and op is lowered_op else inference.infer(op, bound)
     if op is lowered_op:
-        written += lowering.mutates
         new = tuple(result for result, returned in zip(results, schema.returns) if returned.alias_info is None)
         targets = computed = tuple(bound[key] for key in written)
     else:
@@ -81,7 +82,8 @@ def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwa
     kept = _where_given((*new, *targets), lowered.outs)
     new, targets = kept[: len(new)], kept[len(new) :]
     is_single = not written and len(new) == 1 and isinstance(new[0], Layout)
-    return Plan(node_op, new, tuple(zip(written, targets)), new[0] if is_single else None)
+    is_flat = not written and len(new) == len(schema.returns) > 1 and tuple not in map(type, new)
+    return Plan(node_op, new, tuple(zip(written, targets)), new[0] if is_single else None, is_flat)
 
 
 def validate(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """The kernel of every op that has a lowering. This is the hot path: a table lookup and a node for each call."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,14 +22,17 @@ from lazyxla._torch_private import Argument, OpOverload
 
 #: Adds one argument to the signature of a call, and to the inputs of its node.
 Scanner = Callable[[Any, list[Any], list[Node]], None]
+#: Gets an op, its arguments, and a function that records the call, whose result it must return.
+Observer = Callable[[OpOverload, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
 
+observers: list[Observer] = []
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
     def scan(value: Any, key: list[Any], inputs: list[Node]) -> None:
-        if isinstance(value, Tensor):
+        if type(value) in _PLAIN or isinstance(value, Tensor):
             layout, node = read(value)
             key.append(layout)
             inputs.append(node)
@@ -159,9 +164,12 @@ class Recorder:
         counters[self.counter] += 1
         if self.is_random:
             generator = (dict(zip(self.names, args)) | kwargs).get("generator")
-            inputs.append(scalars.number(rng.draw(generator)))
+            inputs.append(Node(scalars.SEED, (), rng.draw(generator)))
         if plan.single is not None:
             return new_tensor(plan.single, record(plan.op, inputs))  # type: ignore[arg-type]
+        if plan.is_flat:
+            nodes = iter(record_all(plan.op, inputs))  # type: ignore[arg-type]
+            return tuple([entry and new_tensor(entry, next(nodes)) for entry in plan.new])
         return self._record_general(plan, inputs, args, kwargs)
 
     def _record_general(self, plan: Plan, inputs: list[Node], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -188,14 +196,29 @@ def recording_kernel(name: str, lowered_name: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         nonlocal recorder
         if recorder is None:
-            recorder = Recorder(_torch_private.find_op(name), lowered_name).record
+            recorder = Recorder(_torch_private.find_op(name), lowered_name)
+        if observers:
+            return _observed(recorder, args, kwargs)
         try:
-            return recorder(args, kwargs)
+            return recorder.record(args, kwargs)
         except Symbolic:
             pass
-        return kernels.on_symbolic(_torch_private.find_op(name), args, kwargs)
+        return kernels.on_symbolic(recorder.op, args, kwargs)
 
     return kernel
+
+
+def observe(observer: Observer, enabled: bool) -> None:
+    observers[:] = [other for other in observers if other is not observer] + [observer] * bool(enabled)
+
+
+def _observed(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call: Callable[[], Any] = functools.partial(recorder.record, args, kwargs)
+    for observer in observers:
+        call = functools.partial(observer, recorder.op, args, kwargs, call)
+    with contextlib.suppress(Symbolic):
+        return call()
+    return kernels.on_symbolic(recorder.op, args, kwargs)
 
 
 def _wrap(entry: Any, nodes: Iterator[Node]) -> Any:

@@ -29,7 +29,7 @@ def _register() -> None:
     if taken != "privateuseone":
         raise ImportError(f"lazyxla needs PyTorch's one slot for an outside device, but {taken!r} has taken it")
     _torch_private.register_backend("xla", module, _hooks, _guard)
-    kernels.library("_").fallback(fallback.kernel, kernels.DEVICE_KEY)
+    kernels.library("_").fallback(_torch_private.hide_from_dynamo(fallback.kernel), kernels.DEVICE_KEY)
     _lowering.load()
     for family in pkgutil.iter_modules(rewrites.__path__):
         importlib.import_module(f"{rewrites.__name__}.{family.name}")

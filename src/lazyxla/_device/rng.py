@@ -7,10 +7,10 @@ import torch
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
+from lazyxla._graph.numbers import SEED_STEP
 
 _MODULUS = 1 << 64
-#: The odd constant of SplitMix64, which visits every state before it repeats.
-_STEP = 0x9E3779B97F4A7C15
+_INVERSE_STEP = pow(SEED_STEP, -1, _MODULUS)
 
 
 class Stream:
@@ -24,10 +24,12 @@ class Stream:
         self.initial_seed = self.state = state % _MODULUS
 
     def draw(self) -> int:
-        """A seed for one op, as a signed 64-bit integer."""
+        return seed_of(self.skip(1))
+
+    def skip(self, draws: int) -> int:
         with self._lock:
-            self.state = state = (self.state + _STEP) % _MODULUS
-        return state - _MODULUS // 2
+            self.state = state = (self.state + draws * SEED_STEP) % _MODULUS
+        return state
 
     def save(self) -> torch.Tensor:
         return torch.tensor(list(self.state.to_bytes(8, "little")), dtype=torch.uint8, device="cpu")
@@ -36,6 +38,19 @@ class Stream:
         if not isinstance(saved, torch.Tensor) or saved.dtype != torch.uint8 or saved.shape != (8,):
             raise RuntimeError("The xla random state is a uint8 tensor of 8 elements, as get_rng_state returns")
         self.state = int.from_bytes(bytes(saved.tolist()), "little")
+
+
+def seed_of(state: int) -> int:
+    """A state as the signed 64-bit integer that an op takes."""
+    return state - _MODULUS // 2
+
+
+def state_of(seed: int) -> int:
+    return seed + _MODULUS // 2
+
+
+def draws_between(earlier: int, later: int) -> int:
+    return (later - earlier) * _INVERSE_STEP % _MODULUS
 
 
 default = Stream(torch.initial_seed())

@@ -15,6 +15,7 @@ ARGUMENT: Table = {kind: number_op(dtype, Binding.NEVER) for kind, dtype in DTYP
 CONSTANT_INTEGER: Table = ARGUMENT | {int: number_op(torch.int64, Binding.AT_FIRST)}
 CONSTANT_IF_SIMPLE: Table = {kind: number_op(dtype, Binding.IF_SIMPLE) for kind, dtype in DTYPES.items()}
 
+SEED = number_op(torch.int64, Binding.SEED)
 _UNSIGNED = number_op(torch.uint64, Binding.NEVER)
 _INT64_END = 1 << 63
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lazyxla import _torch_private
+from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._torch_private import Argument, OpOverload, Schema, full_name, overload_schemas
 
 #: A schema gives a default dtype by its number, and only ever an integer one.
@@ -15,6 +16,16 @@ _DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 def is_written(argument: Argument) -> bool:
     return argument.alias_info is not None and argument.alias_info.is_write
+
+
+@functools.cache
+def written_by(op: OpOverload) -> list[str]:
+    """The arguments that the op writes, with those that its schema does not admit to."""
+    schema = _torch_private.schema(op)
+    lowering = LOWERINGS.get(full_name(schema))
+    return [argument.name for argument in schema.arguments if is_written(argument)] + [
+        *(lowering.mutates if lowering else ())
+    ]
 
 
 def holds_tensors(argument: Argument) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -11,10 +11,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lazyxla import _settings
+from lazyxla._diagnostics import events, registry
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph import tape
 from lazyxla._graph.cut import Cut
-from lazyxla._runtime import executor, size_limit, transfer
+from lazyxla._runtime import cache, executor, platform, size_limit, transfer
 from lazyxla._runtime.run import Run
 
 
@@ -26,6 +27,9 @@ class _ThreadState(threading.local):
         self.closures: list[tuple[Callable[[], Any], bool]] = []
 
 
+#: Called before the step is launched.
+after_optimizer_step: list[Callable[[torch.optim.Optimizer], None]] = []
+
 _thread = _ThreadState()
 _background = ThreadPoolExecutor(1, thread_name_prefix="lazyxla-closures")
 _unfinished: list[Future[Any]] = []
@@ -35,15 +39,23 @@ def sync(wait: bool = False) -> None:
     """Runs everything that is pending as one program. With `wait`, also waits for it and raises its error."""
     counters["MarkStep"] += 1
     _end_step(wait)
+    if path := _settings.metrics_file.get():
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(f"[MetricsData; step={counters['MarkStep']}]\n{registry.report()}\n")
 
 
-def _launch_step() -> Run | None:
+def is_in_region() -> bool:
+    return bool(_thread.regions)
+
+
+def launch() -> Run | None:
     size_limit.note_step()
     return None if tape.is_empty() else executor.run_all()
 
 
 def _end_step(wait: bool = False) -> None:
-    run = _launch_step()
+    run = launch()
+    events.note(events.STEP)
     if wait or _settings.sync_wait.get():
         executor.wait()
         if run and run.failure:
@@ -82,17 +94,26 @@ def after_step(closure: Callable[..., Any], args: tuple[Any, ...] = (), run_asyn
 class Region(contextlib.ContextDecorator):
     """Code that is one step. What was pending before it runs first, so that its graph is the same each time."""
 
-    def __init__(self, full_graph: bool = False, name: str | None = None, max_graphs: int | None = None) -> None:
+    def __init__(
+        self,
+        full_graph: bool = False,
+        name: str | None = None,
+        max_graphs: int | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
         if max_graphs is not None and max_graphs < 1:
             raise ValueError(f"max_different_graphs must be at least 1, but got {max_graphs}")
         self._full_graph, self._max_graphs = full_graph, max_graphs
         self._label = f"the compiled region {name!r}" if name else "the compiled region"
         self._graphs: set[Any] = set()
+        self._options, self._outer_options = options, list[dict[str, Any]]()
 
     def __enter__(self) -> None:
         if not _thread.regions:
-            _launch_step()
+            launch()
         _thread.regions.append(self)
+        if self._options is not None:
+            self._outer_options.append(cache.set_options(self._options))
         if self._full_graph:
             executor.thread.objections.append(f"{self._label} has full_graph=True")
 
@@ -100,10 +121,16 @@ class Region(contextlib.ContextDecorator):
         _thread.regions.pop()
         if self._full_graph:
             executor.thread.objections.pop()
-        if kind is None and self._max_graphs is not None:
-            self._count_graph(self._max_graphs)
-        if kind is None and not _thread.regions:
-            sync()
+        try:
+            if kind is None and self._max_graphs is not None:
+                self._count_graph(self._max_graphs)
+            if kind is None and not _thread.regions:
+                sync()
+            elif kind is None and self._options is not None:
+                launch()  # An inner region with options of its own cannot share a program.
+        finally:
+            if self._options is not None:
+                cache.set_options(self._outer_options.pop())
 
     def _count_graph(self, limit: int) -> None:
         with executor.lock:
@@ -120,6 +147,8 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: A
     if torch.compiler.is_compiling():
         return
     _upload_initial_state()
+    for hook in after_optimizer_step:
+        hook(optimizer)
     if _thread.regions or (tape.is_empty() and not _thread.closures):
         return
     # The stack shows an outer optimizer's step. A count kept by hooks would be wrong after an exception.
@@ -140,7 +169,8 @@ def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: 
 def _upload_initial_state() -> None:
     """Makes inputs of the zeros that an optimizer starts from, so that its first step has the graph of the others."""
     start, _thread.first_step_from = _thread.first_step_from, None
-    if start is not None:
+    # Under SPMD they would be whole on every device.
+    if start is not None and not platform.is_spmd():
         with executor.lock:
             for node in tape.since(start):
                 if node.op.name in ("aten::zeros", "aten::zeros_like") and node.value is None:

@@ -50,6 +50,11 @@ def contents(tensor: torch.Tensor) -> tuple[Node | None, Any]:
     return tensor.untyped_storage()._xla  # type: ignore[attr-defined]
 
 
+def is_padded(tensor: torch.Tensor) -> bool:
+    """Whether a plain device tensor, or the value on its storage, has a dynamic size."""
+    return _torch_private.is_symbolic(tensor) or type(contents(tensor)[1]) is not Layout
+
+
 def set_contents(tensor: torch.Tensor, node: Node | None, layout: Any) -> None:
     storage: Any = tensor.untyped_storage()
     old = storage._xla[0]
@@ -87,7 +92,7 @@ def read(tensor: torch.Tensor) -> tuple[Layout, Node]:
     if base is None or layout is not base or node is None:
         node, base, layout, offset = locate(tensor)
         node = view(node, base, layout, offset)
-    if tensor.is_neg() or tensor.is_conj():
+    if tensor.is_neg() or (layout.is_complex and tensor.is_conj()):
         node = resolve_flags(node, tensor)
     return layout, node
 
@@ -108,7 +113,7 @@ def write(tensor: torch.Tensor, value: Node, known: Layout | None = None) -> Non
 
     A recorded op passes the layout that the tensor is `known` to have, which saves looking at it again.
     """
-    if known is not None and value.op.data is known.data and not known.dtype.is_complex:
+    if known is not None and value.op.data is known.data and not known.is_complex:
         storage: Any = tensor.untyped_storage()
         old, base = getattr(storage, "_xla", (None, None))
         if base is known and old is not None and not tensor.is_neg():

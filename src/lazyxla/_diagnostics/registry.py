@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 _SAMPLES_KEPT = 1024
@@ -31,3 +32,25 @@ class Metric:
 
 counters: defaultdict[str, int] = defaultdict(int)
 metrics: defaultdict[str, Metric] = defaultdict(Metric)
+
+
+def report(counter_names: Iterable[str] | None = None, metric_names: Iterable[str] | None = None) -> str:
+    """The named counters and metrics, or all of them, as text."""
+    lines = []
+    for name in sorted(metrics) if metric_names is None else metric_names:
+        if metric := metrics.get(name):
+            values = sorted(value for _, value in list(metric.samples))
+            shown = (f"{rank}%={_format(name, values[len(values) * rank // 100])}" for rank in (1, 10, 50, 90, 99))
+            lines += [f"Metric: {name}", f"  TotalSamples: {metric.count}"]
+            lines += [f"  Accumulator: {_format(name, metric.total)}", f"  Percentiles: {'; '.join(shown)}"]
+    known = dict(sorted(counters.copy().items()))
+    for name in known if counter_names is None else counter_names:
+        if name in known:
+            lines += [f"Counter: {name}", f"  Value: {known[name]}"]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _format(name: str, value: float) -> str:
+    if name.endswith("Time"):
+        return f"{value / 1e6:.3f}ms"
+    return f"{value:.0f}B" if name.endswith("Data") else f"{value:.2f}"

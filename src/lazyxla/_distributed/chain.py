@@ -15,7 +15,7 @@ from lazyxla._distributed.groups import Group
 from lazyxla._dynamic import padded
 from lazyxla._graph import tape
 from lazyxla._graph.node import Node, Op, Spec, intern, map_entries
-from lazyxla._runtime import executor, transfer
+from lazyxla._runtime import executor, platform, transfer
 
 _TOKEN = contiguous((), torch.int64)
 
@@ -35,6 +35,9 @@ def record(
 ) -> Tensor:
     """The result of a collective on `x`, which does not start before the tensors in `after` are computed."""
     global _token
+    if platform.is_spmd() and group.world_size > 1:
+        raise RuntimeError(f"{kind} has no meaning under SPMD, where a tensor is one value across all the devices")
+    executor.refuse_while_tracing(f"{kind} must keep its place among the collectives")
     counters[f"xla::{kind}"] += 1
     value, waits = storage.read(x)[1], [padded.read(tensor).node for tensor in after]
     types = tuple(node.op.data for node in waits)

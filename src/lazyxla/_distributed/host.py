@@ -28,11 +28,11 @@ def _gatherer(group: Group) -> Callable[..., Any]:
     def gather(words: jax.Array) -> jax.Array:
         return handshake.gather_by_sum(words, group.rank, group.callers, group.world_size)
 
-    return jax.jit(platform.current().on_each_rank(gather))
+    return jax.jit(platform.of_this_rank().on_each_rank(gather))
 
 
 def _gather(words: np.ndarray[Any, Any], group: Group) -> np.ndarray[Any, Any]:
-    target = platform.current()
+    target = platform.of_this_rank()
     try:
         return np.asarray(_gatherer(group)(target.put(words.copy())))
     except jax.errors.JaxRuntimeError as error:
@@ -126,7 +126,7 @@ _connected: set[tuple[int, ...]] = set()
 
 def connect(group: Group) -> None:
     """A group's first collective gives up on a rank after 30 s, so its ranks first meet in the store."""
-    platform.current()
+    platform.of_this_rank()
     if group.callers in _connected:
         return
     chain.flush()

@@ -1,10 +1,12 @@
 """Starts one process for each device, and ends them all if one fails."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -17,7 +19,7 @@ from typing import Any
 
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from lazyxla import _settings
+from lazyxla import _installation, _settings
 from lazyxla._device import steps
 from lazyxla._distributed import host
 from lazyxla._runtime import platform, topology
@@ -25,6 +27,7 @@ from lazyxla._runtime.topology import Topology
 
 _DONE = "done"
 _SECONDS_TO_BE_STOPPED = 10
+_TPU_GRIDS = {1: "1,1,1", 4: "2,2,1", 8: "4,2,1"}
 
 
 def local_device_count() -> int:
@@ -32,12 +35,17 @@ def local_device_count() -> int:
     place = topology.current()
     if place.world_size > 1 or place.folder:
         return place.local_world_size
+    if platform.is_spmd():
+        return 1
     if platform.name() == "cpu":
         return _settings.cpu_devices.get()
-    probe = "import sys, jax; print(jax.local_device_count(sys.argv[1]))"
+    _installation.require_plugin(platform.name())
+    # The cores of one TPU chip share their coordinates, and cannot go to different processes.
+    count = "len({str(getattr(device, 'coords', device)) for device in jax.local_devices(backend=sys.argv[1])})"
+    probe = f"import sys, jax; print({count})"
     done = subprocess.run([sys.executable, "-c", probe, platform.name()], capture_output=True, text=True)
     if done.returncode:
-        raise platform.cannot_start(done.stderr.strip().splitlines()[-1])
+        raise _installation.cannot_start(platform.name(), done.stderr.strip().splitlines()[-1])
     return int(done.stdout)
 
 
@@ -64,8 +72,6 @@ def spawn(
     if place.world_size > 1 or (count == 1 and join):
         function(place.rank, *args)
         return None
-    if platform.name() == "tpu":
-        raise RuntimeError("spawn cannot divide a TPU host among processes. Start them with torchrun.")
     if start_method == "fork" and platform.is_started():
         raise RuntimeError("start_method='fork' cannot follow a use of the xla device in this process. Use 'spawn'.")
     job = Job(function, args, count, daemon, start_method)
@@ -83,13 +89,16 @@ class Job:
         context: Any = multiprocessing.get_context(method)
         self.processes: list[Any] = []
         self._reports: list[Connection] = []
+        environments = _tpu_environments(count) if platform.name() == "tpu" else [{}] * count
         self._folder = tempfile.mkdtemp(prefix="lazyxla-")
         self._error: BaseException | None = None
         try:
             for rank in range(count):
                 report, sender = context.Pipe(duplex=False)
                 place = Topology(rank, count, rank, count, folder=self._folder)
-                process = context.Process(target=_run_rank, args=(place, sender, function, args), daemon=daemon)
+                process = context.Process(
+                    target=_run_rank, args=(place, environments[rank], sender, function, args), daemon=daemon
+                )
                 process.start()
                 sender.close()
                 self.processes.append(process)
@@ -162,6 +171,24 @@ class Job:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
+def _tpu_environments(count: int) -> list[dict[str, str]]:
+    """What tells libtpu, in each process, which chip is its own and where the others are."""
+    if count not in _TPU_GRIDS:
+        raise ValueError(f"A TPU host can be divided among 1, 4 or 8 processes, not {count}")
+    with contextlib.ExitStack() as stack:
+        ports = [
+            stack.enter_context(socket.create_server((topology.LOOPBACK, 0))).getsockname()[1] for _ in range(count)
+        ]
+    shared = {
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_BOUNDS": _TPU_GRIDS[count],
+        "TPU_PROCESS_ADDRESSES": ",".join(f"localhost:{port}" for port in ports),
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+    own = ("CLOUD_TPU_TASK_ID", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_PORT")
+    return [shared | dict(zip(own, map(str, (rank, rank, port)))) for rank, port in enumerate(ports)]
+
+
 def _receive(report: Connection) -> Any:
     try:
         return report.recv() if report.poll() else None
@@ -169,8 +196,11 @@ def _receive(report: Connection) -> Any:
         return None
 
 
-def _run_rank(place: Topology, report: Connection, function: Callable[..., Any], args: Sequence[Any]) -> None:
+def _run_rank(
+    place: Topology, environment: dict[str, str], report: Connection, function: Callable[..., Any], args: Sequence[Any]
+) -> None:
     topology.assume(place)
+    os.environ.update(environment)
     threading.Thread(target=_die_with_parent, args=(place,), name="lazyxla-orphan-watch", daemon=True).start()
     try:
         platform.current()

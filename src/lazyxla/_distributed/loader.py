@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from lazyxla._containers import map_tensors
 from lazyxla._device import steps
 from lazyxla._dynamic.sources import bounded
 from lazyxla._runtime import platform
+from lazyxla._spmd.inputs import Sharding, upload
 
 _END = object()
 _SECONDS_TO_FINISH_A_BATCH = 10
@@ -35,6 +35,7 @@ class DeviceLoader:
         batches_per_step: how many batches pass between two calls of `sync()`.
         threads: how many threads upload.
         bounds: for each dimension whose size changes, its bound. Batches then go through `lazyxla.bounded`.
+        sharding: under SPMD, a `ShardingSpec` for the batch's tensors, or a dict of them for a batch that is one.
     """
 
     def __init__(
@@ -44,11 +45,12 @@ class DeviceLoader:
         batches_per_step: int = 1,
         threads: int = 1,
         bounds: Mapping[int, int] | None = None,
+        sharding: Sharding = None,
     ) -> None:
         for name, value in (("prefetch", prefetch), ("batches_per_step", batches_per_step), ("threads", threads)):
             if value < 1:
                 raise ValueError(f"{name} must be at least 1, but got {value}")
-        self.loader, self._bounds = loader, dict(bounds or {})
+        self.loader, self._bounds, self._sharding = loader, dict(bounds or {}), sharding
         self._prefetch, self._batches_per_step, self._threads = prefetch, batches_per_step, threads
 
     def __len__(self) -> int:
@@ -92,8 +94,10 @@ class DeviceLoader:
         del _feeders[threading.current_thread()]
 
     def _upload(self, batch: Any) -> Any:
-        return batch if self._bounds else map_tensors(batch, lambda x: x.to("xla"))
+        return batch if self._bounds else upload(batch, self._sharding)
 
     def _finish(self, batch: Any) -> Any:
         # `bounded` records ops, whose place in the graph must not depend on another thread's timing.
-        return bounded(batch, list(self._bounds), list(self._bounds.values())) if self._bounds else batch
+        if not self._bounds:
+            return batch
+        return upload(bounded(batch, list(self._bounds), list(self._bounds.values())), self._sharding)

@@ -9,6 +9,7 @@ from torch import Tensor
 from lazyxla._device import steps
 from lazyxla._distributed import collectives
 from lazyxla._distributed.groups import Groups, resolve
+from lazyxla._runtime import platform
 
 
 def gradients_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -18,7 +19,7 @@ def gradients_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 def reduce_gradients(optimizer: torch.optim.Optimizer, groups: Groups = None) -> None:
     """Averages the optimizer's gradients over the ranks, with one collective for each dtype."""
     group = resolve(groups)
-    if group.world_size > 1:
+    if group.world_size > 1 and not platform.is_spmd():
         collectives.all_reduce_(gradients_of(optimizer), "sum", 1 / group.size, groups)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._device import inference, schemas
+from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._dynamic import padded, shapes, sizes, views
 from lazyxla._dynamic.expr import Expr
@@ -15,7 +16,6 @@ from lazyxla._dynamic.padded import NoRule, Padded
 from lazyxla._dynamic.registry import Call, Rule, rule_for, rule_name
 from lazyxla._dynamic.sym_node import SYMBOLIC, dims, from_torch
 from lazyxla._graph.node import flatten
-from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._torch_private import OpOverload
 
 #: What an op raises for bad arguments. On padded shapes the message would be wrong, so the exact ones decide.
@@ -43,15 +43,6 @@ def is_view(op: OpOverload) -> bool:
     return aliases or _torch_private.full_name(schema) in views.VIEWS
 
 
-@functools.cache
-def _written(op: OpOverload) -> list[str]:
-    schema = _torch_private.schema(op)
-    lowering = LOWERINGS.get(_torch_private.full_name(schema))
-    return [item.name for item in schema.arguments if schemas.is_written(item)] + list(
-        lowering.mutates if lowering else ()
-    )
-
-
 def _run_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (function := views.VIEWS.get(op.name())) is not None:
         try:
@@ -63,7 +54,7 @@ def _run_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _apply(rule: Rule, op: OpOverload, bound: dict[str, Any]) -> Any:
-    in_place = _written(op) == ["self"]
+    in_place = schemas.written_by(op) == ["self"]
     if in_place:
         target = bound["self"]
         shape = dims(target.shape)
@@ -102,6 +93,8 @@ def _as_tensors(result: Any, maker: str) -> Any:
 
 def count_exact(op: OpOverload) -> None:
     counters[f"ExactShape::{_torch_private.schema(op).name.partition('::')[2]}"] += 1
+    remedy = "Each size then compiles a program. Use other ops on this dimension, or pad it yourself."
+    events.note(events.SIZE_READ, f"{op.name()} has no rule for these dynamic sizes, and ran on the exact ones", remedy)
 
 
 def read_number(value: Any) -> Any:
@@ -136,7 +129,7 @@ def _run_exact(op: OpOverload, bound: dict[str, Any]) -> Any:
 
     args, kwargs = schemas.split(op, dict(zip(bound, map_arguments(exact, bound.values()))))
     results = op(*args, **kwargs)
-    written = [tensor for tensor in flatten([bound[name] for name in _written(op)]) if id(tensor) in copies]
+    written = [tensor for tensor in flatten([bound[name] for name in schemas.written_by(op)]) if id(tensor) in copies]
     for tensor in written:
         copy = copies[id(tensor)]
         if copy.shape == tuple(map(read_number, tensor.shape)):

@@ -6,8 +6,11 @@ import torch
 
 from lazyxla._device import storage
 from lazyxla._dynamic import padded
-from lazyxla._graph import text
+from lazyxla._graph import tape, text
+from lazyxla._graph.cut import Cut
+from lazyxla._graph.subgraph import needed_by
 from lazyxla._runtime import executor
+from lazyxla._runtime.program import Program
 
 
 def is_pending(tensor: torch.Tensor) -> bool:
@@ -19,3 +22,16 @@ def graph_text(tensors: Sequence[torch.Tensor]) -> str:
     roots = [padded.read(tensor).node for tensor in tensors]
     with executor.lock:
         return text.render(roots, {node: tensor.shape for node, tensor in zip(roots, tensors)})
+
+
+def program_of(tensors: Sequence[torch.Tensor] | None) -> Program:
+    """The program that would compute these tensors, or everything pending."""
+    with executor.lock:
+        if tensors is None:
+            cut = Cut(tape.pending())
+            return Program(cut, {}, cut.outputs)
+        values = [padded.read(tensor) for tensor in tensors]
+        # An op for each, so that a tensor which is already computed is a result too.
+        roots = [storage.convert(value.node, value.layout) for value in values]
+        cut = Cut(needed_by(roots, tape.pending()))
+        return Program(cut, {}, list(map(cut.nodes.index, roots)))

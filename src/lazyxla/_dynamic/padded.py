@@ -82,7 +82,7 @@ def is_symbolic(tensor: Tensor) -> bool:
 
 def is_dynamic(tensor: Tensor) -> bool:
     """Whether the kernels for fixed sizes cannot read the tensor."""
-    return storage.is_xla(tensor) and (is_symbolic(tensor) or type(storage.contents(tensor)[1]) is not Layout)
+    return storage.is_xla(tensor) and storage.is_padded(tensor)
 
 
 def place(tensor: Tensor) -> tuple[Geometry, Dim]:

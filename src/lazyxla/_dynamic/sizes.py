@@ -8,6 +8,7 @@ import torch
 from lazyxla._device import scalars
 from lazyxla._device.layout import contiguous
 from lazyxla._device.storage import engine_op
+from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._dynamic import expr
 from lazyxla._dynamic.expr import Dim, Expr, Symbol, Value
@@ -66,13 +67,18 @@ def is_known(value: Value) -> bool:
 def read_all(values: Iterable[Value], also: Sequence[Node] = ()) -> None:
     """Makes these values known on the host, and computes the nodes in `also`, with at most one program."""
     unknown = [symbol for value in values for symbol in expr.symbols(value) if symbol.value is None]
-    executor.compute([*(symbol.node for symbol in unknown), *also])
-    for symbol in unknown:
-        if symbol.value is None:
-            counters["SizeRead"] += 1
-            count = torch.empty((), dtype=torch.int64, device="cpu")
-            transfer.download(symbol.node, count)
-            symbol.value = int(count)
+    if not unknown:
+        executor.compute(also)
+        return
+    reason = f"a size from {' and '.join(sorted({symbol.source for symbol in unknown}))} was read back"
+    with events.span(events.SIZE_READ, reason, "Use x.shape[dim] as it is, without int(), len() or a branch on it."):
+        executor.compute([*(symbol.node for symbol in unknown), *also])
+        for symbol in unknown:
+            if symbol.value is None:
+                counters["SizeRead"] += 1
+                count = torch.empty((), dtype=torch.int64, device="cpu")
+                transfer.download(symbol.node, count)
+                symbol.value = int(count)
 
 
 def read(value: Value) -> Any:

@@ -1,7 +1,8 @@
 """A set of pending nodes, numbered so that equal graphs have equal keys."""
 
+import itertools
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lazyxla._graph.node import DATA, NUMBER, Node, Op
 
@@ -22,45 +23,27 @@ class Cut:
 
     def __init__(self, nodes: list[Node]) -> None:
         """Takes `nodes`, inputs first, and empties the list so that it does not hold them."""
-        self.nodes: list[Node] = []
+        # Written with comprehensions and C callables, because this runs over every node of every step.
+        sources = [source for node in nodes for source in node.inputs]
+        leaves = [node for node in dict.fromkeys(sources) if node.value is not None]
+        #: The computed values in the order of their first use, and then the pending nodes.
+        self.nodes: list[Node] = leaves + nodes
+        edges = tuple(map(dict(zip(self.nodes, itertools.count())).__getitem__, sources))
+        ops, first = tuple([node.op for node in self.nodes]), len(leaves)
+        del sources, leaves, nodes[:]
         #: The slots of the device arrays and of the Python numbers that the graph uses.
-        self.arrays: list[int] = []
-        self.numbers: list[int] = []
-        key, uses = self._number(nodes)
-        nodes.clear()
+        self.arrays = [slot for slot in range(first) if ops[slot].name != NUMBER]
+        self.numbers = [slot for slot in range(first) if ops[slot].name == NUMBER]
 
         self.nodes.append(Node(None, ()))  # type: ignore[arg-type]
         counts = list(map(sys.getrefcount, self.nodes))
         self.nodes.pop()
         unheld = counts.pop()
-        self.held = [count - used > unheld for count, used in zip(counts, uses)]
-        self.outputs = [
-            slot
-            for slot, node in enumerate(self.nodes)
-            if self.held[slot] and node.value is None and node.op.spec is not None
-        ]
-        self.key = (tuple(key), tuple(self.outputs))
-
-    def _number(self, nodes: list[Node]) -> tuple[list[Any], list[int]]:
-        slots: dict[Node, int] = {}
-        key: list[Any] = []
-        uses: list[int] = []
-        for node in nodes:
-            for source in node.inputs:
-                slot = slots.get(source)
-                if slot is None:
-                    slot = slots[source] = len(uses)
-                    uses.append(1)
-                    key.append(source.op)
-                    (self.numbers if source.op.name == NUMBER else self.arrays).append(slot)
-                else:
-                    uses[slot] += 1
-                key.append(slot)
-            slots[node] = len(uses)
-            uses.append(0)
-            key.append(node.op)
-        self.nodes = list(slots)
-        return key, uses
+        for slot in edges:
+            counts[slot] -= 1
+        self.held = held = [count > unheld for count in counts]
+        self.outputs = [slot for slot in range(first, len(ops)) if held[slot] and ops[slot].spec is not None]
+        self.key = (ops, edges, tuple(self.outputs))
 
     def steps(self) -> list[Step]:
         """The graph's structure, one step for each slot, with no reference to a node."""

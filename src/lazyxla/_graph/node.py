@@ -54,7 +54,7 @@ class Op:
         self.spec: Any = results[0] if is_value else None
         self.picks = () if is_value else tuple(intern(PICK, (index,), (spec,)) for index, spec in enumerate(results))
         #: The op of such a node once it is computed, which also stands for its type in tables.
-        self.data: Any = self if name == DATA or not is_value else data_op(results[0])
+        self.data: Any = self if (name == DATA and not args) or not is_value else data_op(results[0])
 
 
 DATA, PICK, NUMBER = "xla::data", "xla::pick", "xla::number"

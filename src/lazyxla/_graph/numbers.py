@@ -5,6 +5,9 @@ from typing import Any
 
 from lazyxla._graph.node import NUMBER, Op, Spec, intern
 
+#: What each random op adds to the state: SplitMix64's odd constant, which visits every state before it repeats.
+SEED_STEP = 0x9E3779B97F4A7C15
+
 
 class Binding(enum.Enum):
     """When a number is compiled in as a constant. One that is then seen to change becomes an argument."""
@@ -12,6 +15,8 @@ class Binding(enum.Enum):
     NEVER = enum.auto()
     AT_FIRST = enum.auto()
     IF_SIMPLE = enum.auto()
+    #: Never either. A function that is traced once and run often takes new ones each time.
+    SEED = enum.auto()
 
     def starts_constant(self, value: Any) -> bool:
         if self is Binding.IF_SIMPLE:

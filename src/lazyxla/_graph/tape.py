@@ -5,10 +5,12 @@ Recording takes no lock: appending to a list is atomic, and a cut only touches t
 """
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 from weakref import ref
 
 from lazyxla._graph.node import Node, Op
+from lazyxla._graph.subgraph import needed_by
 
 _entries: list[ref[Node]] = []
 #: The op of each node recorded since the last step, dead ones included.
@@ -19,12 +21,14 @@ effects: list[Node] = []
 #: `on_long_history` is called before each op that is recorded while `history` is this long.
 watch_from = 0
 on_long_history: Callable[[Op], Any] = id
+#: Replaced while someone wants to know where each node was recorded.
+make_node: Callable[[Op, Sequence[Node]], Node] = Node
 
 
 def record(op: Op, inputs: Sequence[Node]) -> Node:
     if len(history) >= watch_from:
         on_long_history(op)
-    node = Node(op, inputs)
+    node = make_node(op, inputs)
     _entries.append(ref(node))
     history.append(op)
     return node
@@ -36,8 +40,8 @@ def record_all(op: Op, inputs: Sequence[Node]) -> list[Node]:
         return [record(op, inputs)]
     if len(history) >= watch_from:
         on_long_history(op)
-    whole = (Node(op, inputs),)
-    picks = [Node(pick, whole) for pick in op.picks]
+    whole = (make_node(op, inputs),)
+    picks = list(map(Node, op.picks, repeat(whole)))
     if not picks:
         effects.extend(whole)
     # In one step, so that no cut sees the node without its picks.
@@ -70,11 +74,8 @@ def is_empty() -> bool:
 
 def ancestors(targets: Sequence[Node]) -> list[Node]:
     """The pending nodes that `targets` and the effects need, inputs first."""
-    needed = {*targets, *effects}
     nodes = pending()
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(node.inputs)
+    needed = set(needed_by([*targets, *effects], nodes))
     # An op's other results come with it, or it would have to run again for them.
     return [node for node in nodes if node in needed or (_is_pick(node) and node.inputs[0] in needed)]
 

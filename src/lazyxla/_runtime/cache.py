@@ -1,16 +1,22 @@
 """The compiled programs of this process, by the structure of their graphs."""
 
+import itertools
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 from lazyxla import _settings
+from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._errors import CompileError
 from lazyxla._graph.cut import Cut
+from lazyxla._graph.difference import Graph
 from lazyxla._graph.numbers import binding_of
 from lazyxla._lowering import trace
-from lazyxla._runtime import interrupts, platform
+from lazyxla._runtime import interrupts, platform, recompiles
 from lazyxla._runtime.program import Program
+
+_PROGRAMS_COMPARED = 32
 
 #: Each program, and whether it already replaced one whose constants changed.
 _programs: OrderedDict[Any, tuple[Program, bool]] = OrderedDict()
@@ -20,8 +26,19 @@ def size() -> int:
     return len(_programs)
 
 
+def set_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns the options of before."""
+    before = dict(Program.custom_options)
+    Program.custom_options = tuple(sorted((name, _option_value(value)) for name, value in (options or {}).items()))
+    return before
+
+
+def _option_value(value: Any) -> Any:
+    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
+
+
 def _key(cut: Cut) -> Any:
-    return cut.key, trace.matmul_precision
+    return cut.key, trace.matmul_precision, Program.custom_options
 
 
 def program_for(cut: Cut) -> Program:
@@ -47,11 +64,15 @@ def _compile(cut: Cut, constants: dict[int, Any], is_replacement: bool) -> Progr
     platform.current()
     limit = _settings.cache_size.get()
     program = Program(cut, constants)
-    try:
-        with interrupts.deferred():
-            program.compile()
-    except Exception as error:
-        raise CompileError(f"XLA could not compile the pending graph, which is left as it was: {error}") from error
+    with events.span(events.COMPILE) as event:
+        graph = Graph(program.steps, cut.outputs, {slot: cut.nodes[slot].value for slot in cut.numbers})
+        latest = itertools.islice(reversed(_programs.values()), _PROGRAMS_COMPARED)
+        recompiles.examine(cut, graph, (Graph(old.steps, old.outputs, old.constants) for old, _ in latest), event)
+        try:
+            with interrupts.deferred():
+                program.compile()
+        except Exception as error:
+            raise CompileError(f"XLA could not compile the pending graph, which is left as it was: {error}") from error
     _programs[_key(cut)] = (program, is_replacement)
     _programs.move_to_end(_key(cut))
     while len(_programs) > limit:

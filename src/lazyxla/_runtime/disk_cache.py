@@ -7,7 +7,6 @@ must be writable only by people whom its readers trust.
 import contextlib
 import functools
 import hashlib
-import operator
 import os
 import pickle
 import platform as host
@@ -21,7 +20,7 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
-from lazyxla import _settings
+from lazyxla import _jax_private, _settings
 from lazyxla._diagnostics.registry import counters
 from lazyxla._runtime import platform, topology
 
@@ -35,8 +34,9 @@ class DiskCache:
     folder: Path
     is_read_only: bool
 
-    def path_for(self, lowered: jax.stages.Lowered) -> Path:
-        digest = hashlib.sha256(f"{_circumstances()}\n{lowered.as_text()}".encode()).hexdigest()
+    def path_for(self, lowered: jax.stages.Lowered, options: object) -> Path:
+        devices = [device.id for device in _jax_private.devices_of(lowered)]
+        digest = hashlib.sha256(f"{_circumstances()}\n{devices}{options}\n{lowered.as_text()}".encode()).hexdigest()
         return self.folder / f"{digest}{_SUFFIX}"
 
     def load(self, path: Path, lowered: jax.stages.Lowered) -> Any:
@@ -90,7 +90,7 @@ def _decode(data: bytes, lowered: jax.stages.Lowered) -> Any:
     if hashlib.sha256(payload).digest() != digest:
         raise ValueError("it is truncated or damaged")
     target = platform.current()
-    devices = sorted(target.sharding.device_set, key=operator.attrgetter("process_index"))
+    devices = _jax_private.devices_of(lowered)
     with jax.enable_x64(True):
         return serialize_executable.deserialize_and_load(
             payload, lowered.in_tree, lowered.out_tree, backend=target.device.client, execution_devices=devices

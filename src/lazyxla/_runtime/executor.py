@@ -3,14 +3,16 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count, repeat
 
 from lazyxla import _settings
+from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import metrics
 from lazyxla._graph import tape
 from lazyxla._graph.cut import Cut
 from lazyxla._graph.node import Node
-from lazyxla._runtime import cache, interrupts, platform
+from lazyxla._runtime import cache, collector, dumps, interrupts, platform
 from lazyxla._runtime.run import Failure, Run, failure_of, spread
 
 #: Held while the graph is cut and launched. Recording does not need it.
@@ -31,6 +33,8 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         #: Why no program may be launched now.
         self.objections: list[str] = []
+        #: How many functions are being traced, on inputs that have no values.
+        self.tracing = 0
 
 
 thread = _ThreadState()
@@ -52,6 +56,10 @@ def compute(targets: Sequence[Node]) -> None:
                 raise failure.exception()
 
 
+def has_array(node: Node) -> bool:
+    return node.value is not None and node.value is not _GONE
+
+
 def wait(run: Run | None = None) -> None:
     """Waits for `run` and those before it, or for every run."""
     while not (run and run.is_finished) and _in_flight:
@@ -62,11 +70,25 @@ def _finish_oldest() -> None:
     platform.current()
     with lock:
         while _in_flight:
-            _in_flight[0].finish()
+            with events.span(events.EXECUTE):
+                _in_flight[0].finish()
             run = _in_flight.popleft()
             # After a failure the later runs are finished too, or a loop would always stay ahead of its error.
             if not (run.failure or run.inherited):
                 break
+
+
+def refuse_while_tracing(action: str) -> None:
+    if thread.tracing:
+        raise RuntimeError(f"{action}, but the function is being traced")
+
+
+def abandon(nodes: Iterable[Node], failure: Failure) -> None:
+    """Makes pending nodes that can never run raise `failure` when they are used."""
+    run = Run()
+    run.fail(failure)
+    for node in nodes:
+        _mark_failed(node, (run, 0))
 
 
 def _run(select: Callable[[], list[Node]]) -> Run | None:
@@ -82,8 +104,10 @@ def _run(select: Callable[[], list[Node]]) -> Run | None:
             return None
         if thread.objections:
             raise RuntimeError(f"A read, a fallback or a sync would split the step, but {thread.objections[-1]}")
-        run = _launch(cut)
+        with events.span(events.EXECUTE, "a program was launched"):
+            run, size = _launch(cut), len(cut.nodes)
         del cut
+        collector.after_launch(size)
         if run.failure:
             raise run.failure.exception()
         limit = _settings.max_steps_in_flight.get()
@@ -95,6 +119,7 @@ def _run(select: Callable[[], list[Node]]) -> Run | None:
 def _launch(cut: Cut) -> Run:
     platform.current()
     program = cache.program_for(cut)
+    dumps.append_to_file(cut, program)
     if program.new_bytes > _TOO_LARGE_TO_QUEUE:
         wait()
     arguments = program.arguments(cut)
@@ -110,9 +135,12 @@ def _launch(cut: Cut) -> Run:
         else:
             run.start(program, findings, origins, started)
             _in_flight.append(run)
-        for position, (slot, result) in enumerate(zip(program.outputs, results)):
-            _settle(cut.nodes[slot], result, (run, position))
-        for node in cut.nodes:
+        nodes = cut.nodes
+        for slot, op, result, origin in zip(program.outputs, program.result_ops, results, zip(repeat(run), count())):
+            node = nodes[slot]
+            # The value comes last, because other threads take it as the sign that the node is computed.
+            node.op, node.inputs, node.origin, node.value = op, (), origin, result
+        for node in nodes:
             if node.value is None:
                 node.value, node.inputs = _GONE, ()
         _drop_finished_effects()
@@ -121,10 +149,8 @@ def _launch(cut: Cut) -> Run:
     return run
 
 
-def _settle(node: Node, value: object, origin: tuple[Run, int]) -> None:
-    node.op, node.inputs, node.origin = node.op.data, (), origin
-    # Last, because other threads take it as the sign that the node is computed.
-    node.value = value
+def _mark_failed(node: Node, origin: tuple[Run, int]) -> None:
+    node.op, node.inputs, node.origin, node.value = node.op.data, (), origin, _GONE
 
 
 def _drop_finished_effects() -> None:
@@ -143,6 +169,6 @@ def _abandon_dependents_of_failures(cut: Cut) -> Failure | None:
     with interrupts.deferred():
         for slot in run.inherited:
             if cut.nodes[slot].value is None:
-                _settle(cut.nodes[slot], _GONE, (run, slot))
+                _mark_failed(cut.nodes[slot], (run, slot))
         _drop_finished_effects()
     return first

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import resource
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -12,7 +14,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from lazyxla import _jax_private, _settings
+from lazyxla import _installation, _jax_private, _settings
+from lazyxla._diagnostics.registry import metrics
 from lazyxla._lowering.handshake import AXIS
 from lazyxla._runtime import allocator, compiler_options, topology
 
@@ -21,31 +24,47 @@ _SECONDS_TO_MISS_A_RANK = 20
 
 @dataclass(frozen=True)
 class Platform:
-    device: Any
+    #: This process's devices: one, except under SPMD.
+    devices: list[Any]
+    #: That of an array which is whole on each device.
     sharding: jax.sharding.Sharding
     compiler_options: dict[str, Any]
     pid: int
+    #: Under SPMD, the devices of all processes, by id. Otherwise empty.
+    mesh_devices: tuple[Any, ...] = ()
+
+    @property
+    def device(self) -> Any:
+        return self.devices[0]
 
     def put(self, host: np.ndarray[Any, Any]) -> jax.Array:
         """The result may alias `host`."""
         with jax.enable_x64(True):
-            return _jax_private.put(host, self.sharding, self.device)
+            return _jax_private.put(host, self.sharding, self.devices)
 
     def copy(self, array: jax.Array) -> jax.Array:
         with jax.enable_x64(True):
-            own = jax.device_put(array.addressable_data(0), may_alias=False)
-            return jax.make_array_from_single_device_arrays(array.shape, self.sharding, [own])
+            parts = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
+            return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+
+    def adopt(self, array: jax.Array) -> jax.Array:
+        """One of the user's arrays as a program takes it. It is copied only to devices that lack it."""
+        with jax.enable_x64(True):
+            parts = [jax.device_put(array.astype(array.dtype), device) for device in self.devices]
+            return jax.make_array_from_single_device_arrays(array.shape, self.sharding, parts)
 
     def memory_usage(self) -> dict[str, int]:
         """`bytes_in_use` and `bytes_limit`, and whatever else the plugin reports."""
         return self.device.memory_stats() or {
             "bytes_in_use": sum(array.nbytes for array in jax.live_arrays(name())),
+            "peak_bytes_in_use": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            * (1 if sys.platform == "darwin" else 1024),
             "bytes_limit": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         }
 
     def on_each_rank(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Lets a function use collectives. JAX takes each rank's own arrays to be replicas, and never compares them."""
-        if not isinstance(self.sharding, NamedSharding):
+        if self.mesh_devices or not isinstance(self.sharding, NamedSharding):
             return function
         spec = self.sharding.spec
         return jax.shard_map(function, mesh=self.sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
@@ -56,6 +75,8 @@ after_joining: list[Callable[[], None]] = []
 
 _lock = threading.RLock()
 _started: Platform | None = None
+_spmd: Platform | None = None
+_wants_spmd = False
 
 
 @functools.cache
@@ -73,12 +94,38 @@ def is_forked() -> bool:
     return _started is not None and _started.pid != os.getpid()
 
 
+def is_spmd() -> bool:
+    return _wants_spmd or _spmd is not None or (_started is None and _settings.spmd.get())
+
+
+def use_spmd() -> None:
+    """Makes one program span every device of every process. Call it before the first use of the device."""
+    global _wants_spmd, _spmd
+    with _lock:
+        if _started is not None and _spmd is None:
+            # A rank that `spawn` started has a runtime before it has run any of the user's code.
+            if topology.current().folder is None or any(name in metrics for name in ("OutboundData", "ExecuteTime")):
+                raise RuntimeError("SPMD must be turned on before the xla device is first used, or with XLA_USE_SPMD=1")
+            _spmd = _spanning(_started)
+        _wants_spmd = True
+        os.environ[_settings.spmd.variable] = "1"  # For the processes that `spawn` starts.
+
+
 def current() -> Platform:
-    global _started
+    """Where the graph runs."""
+    own = of_this_rank()
+    return _spmd or own
+
+
+def of_this_rank() -> Platform:
+    """One device for each process, even under SPMD."""
+    global _started, _spmd
     if _started is None:
         with _lock:
             if _started is None:
-                _started = _start()
+                own = _start()
+                _spmd = _spanning(own) if is_spmd() else None
+                _started = own
                 for callback in after_joining if topology.current().world_size > 1 else ():
                     callback()
     elif _started.pid != os.getpid():
@@ -89,32 +136,48 @@ def current() -> Platform:
     return _started
 
 
-def cannot_start(cause: object) -> RuntimeError:
-    plugin = {"cuda": "jax[cuda13]", "tpu": "jax[tpu]"}.get(name(), "jax")
-    return RuntimeError(
-        f"PJRT_DEVICE={name().upper()}, but jax {jax.__version__} cannot start that platform: {cause}\n"
-        f"Install its plugin with: pip install '{plugin}=={jax.__version__}'"
-    )
-
-
 def _start() -> Platform:
+    for message in _settings.left_out():
+        warnings.warn(message, stacklevel=2)
     place = topology.current()
     options = compiler_options.for_platform(name())
     if name() == "cpu":
         allocator.keep_freed_memory()
+        if is_spmd():
+            _make_cpu_devices()
+    else:
+        _installation.require_plugin(name())
     if place.world_size > 1:
         _join(place)
     try:
         device = jax.local_devices(backend=name())[0]
     except RuntimeError as error:
-        raise cannot_start(error) from None
+        raise _installation.cannot_start(name(), error) from None
     # A DataLoader's workers never use JAX, and `current` refuses a child that tries.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
     if place.world_size == 1:
-        return Platform(device, SingleDeviceSharding(device), options, os.getpid())
+        return Platform([device], SingleDeviceSharding(device), options, os.getpid())
     first_of_each = {each.process_index: each for each in reversed(jax.devices(name()))}
     mesh = Mesh(np.array([first_of_each[rank] for rank in range(place.world_size)]), (AXIS,))
-    return Platform(device, NamedSharding(mesh, PartitionSpec()), options, os.getpid())
+    return Platform([device], NamedSharding(mesh, PartitionSpec()), options, os.getpid())
+
+
+def _make_cpu_devices() -> None:
+    count = _settings.cpu_devices.get()
+    if count > 1 and not _jax_private.backends_have_started():
+        jax.config.update("jax_num_cpu_devices", count)
+    elif count > 1 and jax.local_device_count("cpu") != count:
+        raise RuntimeError(
+            f"CPU_NUM_DEVICES={count}, but JAX has already started with {jax.local_device_count('cpu')}. "
+            f"Use the xla device before JAX, or set JAX_NUM_CPU_DEVICES={count} too."
+        )
+
+
+def _spanning(own: Platform) -> Platform:
+    devices = sorted(jax.devices(name()), key=lambda device: (device.process_index, device.id))
+    everywhere = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec())
+    local = [device for device in devices if device.process_index == own.device.process_index]
+    return Platform(local, everywhere, own.compiler_options, own.pid, tuple(devices))
 
 
 def _join(place: topology.Topology) -> None:
@@ -128,7 +191,9 @@ def _join(place: topology.Topology) -> None:
         address,
         place.world_size,
         place.rank,
-        local_device_ids=[place.local_rank] if name() == "cuda" else None,
+        local_device_ids=[place.local_rank]
+        if name() == "cuda" and (place.local_world_size > 1 or not is_spmd())
+        else None,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
         heartbeat_timeout_seconds=_SECONDS_TO_MISS_A_RANK,

@@ -1,6 +1,7 @@
 """A cut of the graph, compiled."""
 
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,18 +12,27 @@ import numpy as np
 from jax import Array
 
 from lazyxla._diagnostics.registry import counters, metrics
-from lazyxla._graph.cut import Cut, Step, is_leaf
-from lazyxla._graph.node import PICK, Spec
+from lazyxla._graph.cut import Cut, Step
+from lazyxla._graph.node import Node, Spec
 from lazyxla._lowering.context import Check
 from lazyxla._lowering.dtypes import TO_NUMPY, cast
-from lazyxla._lowering.trace import abstract, jax_scope, lowered
-from lazyxla._runtime import disk_cache, platform
+from lazyxla._lowering.evaluate import evaluate
+from lazyxla._lowering.trace import abstract, jax_scope
+from lazyxla._runtime import disk_cache, platform, sharded
+from lazyxla._runtime.sharded import Partitioning
+
+#: Nodes whose buffers the user's JAX arrays use too, and so are never donated.
+shared_with_jax: weakref.WeakSet[Node] = weakref.WeakSet()
 
 
 class Program:
     """Takes the packed floats, the packed integers and the arrays; gives the outputs and then the checks' values."""
 
-    def __init__(self, cut: Cut, constants: dict[int, Any]) -> None:
+    #: The user's own options for XLA, as sorted pairs.
+    custom_options: tuple[tuple[str, Any], ...] = ()
+
+    def __init__(self, cut: Cut, constants: dict[int, Any], outputs: Sequence[int] | None = None) -> None:
+        """With `outputs`, the program gives those slots and donates nothing, and is only for looking at."""
         self.steps: list[Step] = cut.steps()
         #: The numbers that are compiled in, by slot.
         self.constants = constants
@@ -32,14 +42,17 @@ class Program:
         self._complexes = [slot for slot in arguments if self._dtype(slot).kind == "c"]
 
         # JAX gives each output the first free donor of its type, so both lists begin with the pairs.
-        pairs = _donations(cut)
+        pairs = _donations(cut) if outputs is None else {}
         self.donated = len(pairs)
         self.arrays = _starting_with(pairs.values(), cut.arrays)
-        self.outputs = _starting_with(pairs.keys(), cut.outputs)
+        self.outputs = _starting_with(pairs.keys(), cut.outputs if outputs is None else outputs)
         self.checks: list[Check] = []
         #: The memory that a run allocates.
         self.new_bytes = 0
         self._executable: Any = None
+        #: The data op of each output.
+        self.result_ops = [self.steps[slot].op.data for slot in self.outputs]
+        self._parts = Partitioning(self.steps, self.arrays, self.outputs, self.donated) if platform.is_spmd() else None
 
     def lower(self) -> jax.stages.Lowered:
         target = platform.current()
@@ -49,29 +62,34 @@ class Program:
         ]
         arrays = [abstract(self.steps[slot].op.spec) for slot in self.arrays]
 
+        inputs: Any = target.sharding
+        outputs: Any = target.sharding
+        if parts := self._parts:
+            arrays = [x.update(shape=place.buffer_shape(x.shape)) for x, place in zip(arrays, parts.inputs)]
+            inputs = (parts.replicated, parts.replicated, *map(sharded.sharding, parts.inputs))
+            outputs = [*(place and sharded.sharding(place) for place in parts.outputs), parts.replicated]
+
         def step(*args: Array) -> list[Array]:
             return self._evaluate(*args)
 
-        jitted = jax.jit(
-            target.on_each_rank(step),
-            donate_argnums=range(2, 2 + self.donated),
-            in_shardings=target.sharding,
-            out_shardings=target.sharding,
-        )
+        donated = range(2, 2 + self.donated)
+        jitted = jax.jit(target.on_each_rank(step), donate_argnums=donated, in_shardings=inputs, out_shardings=outputs)
         with jax_scope(platform.name()):
             return jitted.lower(*packed, *arrays)
 
     def compile(self) -> None:
         start = time.perf_counter_ns()
         lowered, disk = self.lower(), disk_cache.current()
-        path: Any = disk and disk.path_for(lowered)
+        path: Any = disk and disk.path_for(lowered, self.custom_options)
         self._executable = disk and disk.load(path, lowered)
         if self._executable is None:
-            self._executable = lowered.compile(platform.current().compiler_options)
+            self._executable = lowered.compile(platform.current().compiler_options | dict(self.custom_options))
             metrics["CompileTime"].add(time.perf_counter_ns() - start)
             counters["UncachedCompile"] += 1
             if disk:
                 disk.store(path, self._executable)
+        if self._parts:
+            self.result_ops = self._parts.result_ops(self._executable.output_shardings)
         if usage := self._executable.memory_analysis():
             self.new_bytes = usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
 
@@ -82,12 +100,13 @@ class Program:
             floats += (nodes[slot].value.real, nodes[slot].value.imag)
         integers = [nodes[slot].value for slot in self._integers]
         arrays = [nodes[slot].value for slot in self.arrays]
+        shared = bool(shared_with_jax)
         for position in range(self.donated):
-            if cut.held[self.arrays[position]]:
+            if cut.held[self.arrays[position]] or (shared and nodes[self.arrays[position]] in shared_with_jax):
                 # It was dead when this program was compiled. A copy costs less than another compile.
                 arrays[position] = platform.current().copy(arrays[position])
-        put = platform.current().put
-        return [put(np.array(floats, np.float64)), put(np.array(integers, np.int64)), *arrays]
+        packed: list[Any] = [np.array(floats, np.float64), np.array(integers, np.int64)]
+        return self._parts.arrange(packed, arrays) if self._parts else [*map(platform.current().put, packed), *arrays]
 
     def __call__(self, arguments: Sequence[Any]) -> list[Array]:
         with jax.enable_x64(True):
@@ -98,6 +117,8 @@ class Program:
 
     def _evaluate(self, floats: Array, integers: Array, *arrays: Array) -> list[Array]:
         values: dict[int, Any] = dict(zip(self.arrays, arrays))
+        for slot, place in zip(self.arrays, self._parts.inputs if self._parts else ()):
+            values[slot] = place.unpad(values[slot], self.steps[slot].op.spec.shape)
         values |= {slot: cast(number, self._dtype(slot)) for slot, number in self.constants.items()}
         values |= {slot: cast(_element(integers, at), self._dtype(slot)) for at, slot in enumerate(self._integers)}
         values |= {slot: _element(floats, at) for at, slot in enumerate(self._floats)}
@@ -105,17 +126,13 @@ class Program:
             at = len(self._floats) + 2 * index
             values[slot] = jax.lax.complex(_element(floats, at), _element(floats, at + 1))
 
-        self.checks, findings = [], []
-        for slot, (op, inputs) in enumerate(self.steps):
-            if op.name == PICK:
-                values[slot] = values[inputs[0]][op.args[0]]
-            elif not is_leaf(op):
-                function = lowered(op, platform.name())
-                results, found = function.call(*(values[source] for source in inputs))
-                values[slot] = results if op.spec is None else results[0]
-                self.checks += function.checks
-                findings += found
-        return [*(values[slot] for slot in self.outputs), jnp.concatenate(findings or [jnp.zeros(1)])]
+        findings = evaluate(self.steps, values, platform.name())
+        self.checks = [check for check, _ in findings]
+        reports = [report for _, report in findings]
+        outputs = [values[slot] for slot in self.outputs]
+        if self._parts:
+            outputs = [place.pad(x) if place else x for x, place in zip(outputs, self._parts.outputs)]
+        return [*outputs, jnp.concatenate(reports or [jnp.zeros(1)])]
 
 
 def _element(packed: Array, index: int) -> Array:
@@ -132,8 +149,10 @@ def _donations(cut: Cut) -> dict[int, int]:
     pairs = {}
     for output in cut.outputs:
         node = cut.nodes[output]
-        if node.replaces in dead and cut.nodes[dead[node.replaces]].op.spec == node.op.spec:
+        if node.replaces in dead and _can_take_over(node, cut.nodes[dead[node.replaces]]):
             pairs[output] = dead.pop(node.replaces)
+    if platform.is_spmd():
+        return pairs  # XLA chooses the other outputs' shardings, so no input is known to fit.
     spare: defaultdict[Spec, list[int]] = defaultdict(list)
     for slot in reversed(dead.values()):
         spare[cut.nodes[slot].op.spec].append(slot)
@@ -141,3 +160,8 @@ def _donations(cut: Cut) -> dict[int, int]:
         if output not in pairs and (donors := spare[cut.nodes[output].op.spec]):
             pairs[output] = donors.pop()
     return pairs
+
+
+def _can_take_over(output: Node, donor: Node) -> bool:
+    placement = sharded.declared(output.op)
+    return output.op.spec == donor.op.spec and (not placement or sharded.data_op(donor.op.data, placement) is donor.op)

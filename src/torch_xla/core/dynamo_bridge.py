@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from lazyxla._compiler import regions
+
 
 def extract_compiled_graph(graph: torch.fx.GraphModule, args: Sequence[Any]) -> Callable[..., Any]:
-    """The graph itself, whose ops join the pending step like any others. So the example `args` cannot matter."""
-    return graph
+    """The graph as a function that joins the pending step. It is traced when called, so `args` cannot matter."""
+    return regions.compile_graph(graph)

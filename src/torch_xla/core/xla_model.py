@@ -13,12 +13,15 @@ import torch
 import lazyxla
 import torch_xla
 from lazyxla import distributed
-from lazyxla._device import indices
+from lazyxla._device import host, indices
 from lazyxla._device.files import File
 from lazyxla._diagnostics.rate import RateTracker as RateTracker
 from lazyxla._distributed import chain, replication
 from lazyxla._distributed.groups import Groups, resolve
-from torch_xla import runtime
+from lazyxla._dynamic import inspection
+from lazyxla._runtime import dumps
+from lazyxla._spmd import inputs as batches
+from torch_xla import _left_out, runtime
 
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "sum", "mul", "and", "or", "min", "max"
 
@@ -26,6 +29,8 @@ mark_step = torch_xla.sync
 add_step_closure = lazyxla.after_step
 get_local_ordinal = distributed.local_rank
 broadcast_master_param = distributed.broadcast_parameters
+optimization_barrier_ = lazyxla.optimization_barrier_
+__getattr__ = _left_out.attributes_of(__name__)
 _fetch_gradients = replication.gradients_of
 
 
@@ -204,11 +209,22 @@ def fork_rng(device: Any = None, enabled: bool = True) -> contextlib.AbstractCon
     return lazyxla.fork_rng() if enabled else contextlib.nullcontext()
 
 
-def send_cpu_data_to_device(datas: Any, device: Any, input_sharding: None = None) -> Any:
-    if input_sharding is not None:
-        raise ValueError("input_sharding needs SPMD, which lazyxla does not have")
+def send_cpu_data_to_device(datas: Any, device: Any, input_sharding: batches.Sharding = None) -> Any:
     indices.check(device)
-    return lazyxla.to_device([datas] if isinstance(datas, torch.Tensor) else datas)
+    return batches.upload([datas] if isinstance(datas, torch.Tensor) else datas, input_sharding)
+
+
+def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
+    """The program that would compute these tensors, or everything pending. Its first two arguments hold numbers."""
+    return dumps.render(inspection.program_of(tensors), "stablehlo")
+
+
+def get_stablehlo_bytecode(tensors: Sequence[torch.Tensor] | None = None) -> bytes:
+    return dumps.bytecode(inspection.program_of(tensors))
+
+
+def unlazy(tensors: Sequence[torch.Tensor]) -> None:
+    host.compute(tensors)
 
 
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lazyxla._device import indices
+from lazyxla._spmd.inputs import Sharding
 from lazyxla.distributed import DeviceLoader
 
 
@@ -43,16 +44,14 @@ class ParallelLoader:
         loader_prefetch_size: int = 16,
         device_prefetch_size: int = 8,
         host_to_device_transfer_threads: int = 1,
-        input_sharding: None = None,
+        input_sharding: Sharding = None,
         bounds: Mapping[int, int] | None = None,
     ) -> None:
-        if input_sharding is not None:
-            raise ValueError("input_sharding needs SPMD, which lazyxla does not have")
         for device in devices:
             indices.check(device)
         prefetch = min(loader_prefetch_size, device_prefetch_size)
         self._loader = DeviceLoader(
-            cpu_loader, prefetch, batches_per_execution, host_to_device_transfer_threads, bounds
+            cpu_loader, prefetch, batches_per_execution, host_to_device_transfer_threads, bounds, input_sharding
         )
         self._open: list[PerDeviceLoader] = []
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._device.kernels import AUTOGRAD_KEY, register_replaceable
-from lazyxla._device.recorder import recording_kernel
+from lazyxla._device.recorder import observers, recording_kernel
 
 _decomposed = _torch_private.composite_kernel(torch.ops.aten.linear.default)
 _with_gradient = _torch_private.registered_kernel(torch.ops.aten.linear.default, "Autograd")
@@ -15,19 +15,20 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _is_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    shape = weight.shape
     return (
-        weight.dim() == 2
-        and weight.is_floating_point()
-        and not _torch_private.is_symbolic(weight)
-        and x.dim() > 1
-        and (bias is None or bias.shape == weight.shape[:1])
+        len(shape) == 2
+        and type(shape[0]) is type(shape[1]) is int
+        and weight.dtype.is_floating_point
+        and x.ndim > 1
+        and (bias is None or bias.shape == (shape[0],))
     )
 
 
 def _above_autograd(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # Subclasses, modes, functorch and forward-mode AD know the decomposition's ops, but not `linear_backward`.
+    # Subclasses, modes, functorch, forward-mode AD and the CPU know the decomposition's ops, but not `linear_backward`.
     is_plain = type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN)
-    if not (is_plain and _is_ordinary(x, weight, bias)) or _torch_private.is_transformed():
+    if not (is_plain and _is_ordinary(x, weight, bias)) or _torch_private.is_transformed() or observers:
         return _decomposed(x, weight, bias)
     return _with_gradient(x, weight, bias)
 

@@ -1,11 +1,15 @@
 """Which modules to wrap, and activation checkpointing for them."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from lazyxla import _torch_private
+from lazyxla._device import storage
+from lazyxla._dynamic import barrier
 
 
 def always_wrap_policy(module: nn.Module, recurse: bool, unwrapped_params: int) -> bool:
@@ -36,13 +40,26 @@ def size_based_auto_wrap_policy(
     return unwrapped_params >= min_num_params and not isinstance(module, tuple(barred))
 
 
+def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a checkpoint. XLA would merge the pass that is run again with the first, and so keep the activations."""
+
+    def behind_barrier(*args: Any, **kwargs: Any) -> Any:
+        if _torch_private.is_in_backward():
+            barrier.optimization_barrier_(
+                [x for x in _torch_private.tree_leaves(args) if isinstance(x, Tensor) and storage.is_xla(x)]
+            )
+        return function(*args, **kwargs)
+
+    return behind_barrier
+
+
 def checkpoint_module(module: nn.Module) -> nn.Module:
     """Makes the module recompute its activations in the backward pass, rather than keep them."""
     forward = module.forward
 
     @functools.wraps(forward)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        return checkpoint(recomputed(functools.partial(forward, **kwargs)), *args, use_reentrant=False)
 
     module.forward = checkpointed  # type: ignore[method-assign]
     return module

@@ -1,7 +1,6 @@
 """The module that wraps a model, or a part of one, for fully sharded training."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from lazyxla._distributed import groups, sharding
 from lazyxla._distributed.fsdp import checkpoints
 from lazyxla._distributed.fsdp.unit import Gathered, Original, Unit, make_shard
 from lazyxla._distributed.groups import Groups
+from lazyxla._wrapping import unwrapped, wrap_children
 
 _INNER = "_fsdp_wrapped_module"
 
@@ -63,7 +63,7 @@ class FullyShardedDataParallel(nn.Module):
             raise ValueError(f"compute_dtype must be a floating-point dtype, but got {compute_dtype}")
         if auto_wrap_policy is not None:
             wrap = auto_wrapper_callable or type(self)
-            _wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **options), _uses(module))
+            wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **options), FullyShardedDataParallel)
         if param_init_fn is not None and any(parameter.is_meta for parameter in module.parameters()):
             param_init_fn(module)
         self._fsdp_wrapped_module = module
@@ -183,11 +183,7 @@ def _device_tensors(data: Any) -> list[Tensor]:
 
 
 def _unwrapped(module: nn.Module) -> Iterator[nn.Module]:
-    """The module and those inside it, short of any wrapper."""
-    if not isinstance(module, FullyShardedDataParallel):
-        yield module
-        for child in module.children():
-            yield from _unwrapped(child)
+    return unwrapped(module, FullyShardedDataParallel)
 
 
 def _originals(module: nn.Module) -> dict[nn.Parameter, Original]:
@@ -205,27 +201,6 @@ def _originals(module: nn.Module) -> dict[nn.Parameter, Original]:
     for parameter in found:
         parameter._is_sharded = True  # type: ignore[attr-defined]
     return found
-
-
-def _uses(module: nn.Module) -> Counter[Tensor]:
-    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
-
-
-def _wrap_children(
-    module: nn.Module, policy: Callable[..., bool], wrap: Callable[[nn.Module], nn.Module], uses: Counter[Tensor]
-) -> None:
-    def unwrapped_size(child: nn.Module) -> int:
-        return sum(p.numel() for p in {p for owner in _unwrapped(child) for p in owner.parameters(recurse=False)})
-
-    for name, child in list(module.named_children()):
-        if isinstance(child, FullyShardedDataParallel):
-            continue
-        # A module with a parameter that is tied to one outside it stays with the wrapper around both.
-        is_self_contained = all(uses[parameter] == count for parameter, count in _uses(child).items())
-        if policy(child, True, unwrapped_size(child)):
-            _wrap_children(child, policy, wrap, uses)
-        if is_self_contained and policy(child, False, unwrapped_size(child)):
-            module.add_module(name, wrap(child))
 
 
 def _move_buffers(module: nn.Module, dtype: torch.dtype | None) -> None:

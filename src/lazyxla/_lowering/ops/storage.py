@@ -47,12 +47,14 @@ def reinterpret(ctx: Context, base: Array, stride: Sequence[int]) -> Array:
 
 @lowering("xla::view")
 def view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offset: Any) -> Array:
-    row = _row(base, stride)
     if window.extents is None:
-        return row.at[_positions(window, offset)].get(mode="promise_in_bounds")
-    part = row.reshape(window.extents)
+        return _row(base, stride).at[_positions(window, offset)].get(mode="promise_in_bounds")
+    # With no detour through one row, which XLA's partitioner could not follow a sharding through.
+    part = base.transpose(storage_order(tuple(stride)))
     if not window.is_whole:
-        part = lax.dynamic_slice(part, _starts(window, offset), _spans(window), allow_negative_indices=False)
+        part = lax.dynamic_slice(
+            part.reshape(window.extents), _starts(window, offset), _spans(window), allow_negative_indices=False
+        )
         part = lax.slice(part, [0] * part.ndim, part.shape, window.steps)
     return _from_row(part, window.distinct, window.stride)
 

@@ -1,0 +1,1 @@
+"""`torch.export` programs as StableHLO."""

@@ -1,0 +1,111 @@
+"""Turns an `ExportedProgram` into a function that `jax.export` has lowered."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from lazyxla import _torch_private
+from lazyxla._compiler.export import views
+from lazyxla._compiler.export.dims import Dims
+from lazyxla._compiler.export.interpreter import Interpreter, Refused, Rows
+from lazyxla._compiler.export.module import Interface, StableHLOModule, outline
+from lazyxla._errors import ExportError
+from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._lowering.trace import abstract, jax_scope
+from lazyxla._runtime import platform
+
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+def to_stablehlo(program: ExportedProgram, platforms: Sequence[str] | None = None) -> StableHLOModule:
+    """The program as StableHLO, with its dynamic dimensions. Raises `ExportError` for an op that has no lowering.
+
+    Args:
+        platforms: some of "cpu", "cuda" and "tpu", which need not be present. By default, this process's.
+    """
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(f"Expected the result of torch.export.export, but got {type(program).__name__}")
+    names = [name.lower() for name in platforms or [platform.name()]]
+    if not set(names) <= {"cpu", "cuda", "tpu"}:
+        raise ValueError(f"The platforms are cpu, cuda and tpu, but got {platforms}")
+    available = torch.export.default_decompositions().materialize()
+    table = {op: rule for op, rule in available.items() if not _is_lowered(op)}
+    while True:
+        try:
+            return _convert(program.run_decompositions(table), names)
+        except Refused as refusal:
+            # A lowering may need fixed sizes, where the ops that PyTorch would write it in do not.
+            rule = available.get(refusal.op) or _torch_private.decomposition_of(refusal.op)
+            if refusal.op in table or rule is None:
+                raise ExportError(str(refusal)) from refusal.__cause__
+            table[refusal.op] = rule
+
+
+def _is_lowered(op: Any) -> bool:
+    lowering = LOWERINGS.get(op.name())
+    is_pure = lowering is not None and not (lowering.mutates or _torch_private.schema(op).is_mutable)
+    return (
+        is_pure and not _torch_private.has_kernel(op.name(), "CompositeImplicitAutograd")
+    ) or op.name() in views.VIEWS
+
+
+def _is_random(module: torch.nn.Module) -> bool:
+    graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+    ops = {
+        node.target for graph in graphs for node in graph.nodes if isinstance(node.target, _torch_private.OpOverload)
+    }
+    return any(op.name() in LOWERINGS and LOWERINGS[op.name()].random for op in ops)
+
+
+def _convert(program: ExportedProgram, platforms: list[str]) -> StableHLOModule:
+    signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
+    fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    dims, interface = Dims(program.range_constraints, fakes), Interface(is_random=_is_random(program.graph_module))
+    weights, shapes = {}, []
+    for spec, fake in zip(signature.input_specs, fakes):
+        if spec.kind in _WEIGHTS:
+            weights[spec.target] = stored[spec.target].detach().to("cpu", copy=True)
+            interface.inputs.append({"weight": spec.target})
+        elif spec.kind is not InputKind.USER_INPUT or isinstance(fake, torch.SymInt):
+            raise ExportError(
+                f"The input {spec.arg.name} cannot be exported: pass it as a tensor or in a tensor's shape"
+            )
+        else:
+            interface.inputs.append(
+                {"name": spec.arg.name} | ({} if isinstance(fake, torch.Tensor) else {"fixed": fake})
+            )
+        shapes += [abstract(dims.spec(fake))] if isinstance(fake, torch.Tensor) else []
+
+    def forward(*arrays: jax.Array) -> list[jax.Array]:
+        remaining = iter(arrays)
+        inputs = [next(remaining) if isinstance(fake, torch.Tensor) else fake for fake in fakes]
+        # The forms that suit only XLA:CPU are left out of a program that others may compile.
+        interpreter = Interpreter(dims, "tpu" if "tpu" in platforms else "cuda", next(remaining, None))
+        results: list[jax.Array] = []
+        for spec, value in zip(signature.output_specs, interpreter.run(program.graph_module, inputs)):
+            entry: dict[str, Any] = {} if spec.kind is OutputKind.USER_OUTPUT else {"writes": spec.target}
+            if value is None or type(value) in (bool, int, float, str):
+                entry["fixed"] = value
+            elif isinstance(value, Rows):
+                entry["rows"] = True
+                results += value
+            else:
+                entry["number"] = type(spec.arg).__name__ != "TensorArgument"
+                results.append(jnp.asarray(value))
+            interface.outputs.append(entry)
+        interface.checks = interpreter.checks
+        return results + [interpreter.status] * bool(interpreter.checks)
+
+    shapes += [jax.ShapeDtypeStruct((), jnp.int64)] * interface.is_random
+    with jax_scope("any"):
+        try:
+            exported = jax.export.export(jax.jit(forward, keep_unused=True), platforms=platforms)(*shapes)
+        except (ValueError, NotImplementedError, TypeError) as error:
+            raise ExportError(f"JAX could not lower the program for {', '.join(platforms)}: {error}") from error
+    interface.arguments, interface.results = outline(program.call_spec.in_spec), outline(program.call_spec.out_spec)
+    return StableHLOModule(exported, interface, weights, program.call_spec.out_spec)

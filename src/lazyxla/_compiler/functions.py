@@ -1,0 +1,208 @@
+"""Traces functions on lists of tensors, with their gradients, for the ops that call them.
+
+The gradient's subgraph computes the forward pass again from the inputs, so only those are saved for it.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lazyxla import _torch_private
+from lazyxla._compiler import tracer
+from lazyxla._compiler.tracer import Closure, Tracer, Untraceable
+from lazyxla._device import storage
+from lazyxla._device.layout import Layout, contiguous, layout_of, like, remember
+from lazyxla._diagnostics import events
+from lazyxla._diagnostics.registry import counters
+from lazyxla._graph.node import Node
+
+Tensors = list[Tensor]
+#: Gives its result's tensors, and whatever else the caller needs to know about that result.
+Function = Callable[[Tensors], tuple[Tensors, Any]]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Functions with the same inputs: their arguments, and then the tensors that they took from outside."""
+
+    forwards: list[Closure]
+    #: Each takes the inputs and a gradient for each inexact output, and gives one for each input in `has_gradient`.
+    backwards: list[Closure]
+    notes: list[Any]
+    captured: Tensors
+    captured_types: list[tuple[Layout, bool]]
+    has_gradient: list[bool]
+    #: The inputs whose gradient is zero in every function, and so is None to autograd.
+    unused: frozenset[int]
+    draws: int
+
+    def spread(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+        """An entry for each input."""
+        remaining = iter(gradients)
+        each = [next(remaining) if wanted else None for wanted in self.has_gradient]
+        return [None if at in self.unused else gradient for at, gradient in enumerate(each)]
+
+
+def is_inexact(x: Any) -> bool:
+    return bool(x.dtype.is_floating_point or x.dtype.is_complex)
+
+
+def nodes_of(tensors: Sequence[Tensor]) -> list[Node]:
+    return [storage.read(tensor)[1] for tensor in tensors]
+
+
+def type_of(tensor: Tensor) -> tuple[Layout, bool]:
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not storage.is_xla(tensor):
+        raise Untraceable("an argument is not a plain tensor on the xla device")
+    if storage.is_padded(tensor):
+        raise Untraceable("a tensor has a dynamic size")
+    return like(layout_of(tensor), tensor.dtype), tensor.requires_grad and torch.is_grad_enabled()
+
+
+class _Inputs(TorchFunctionMode):
+    """Makes the inputs, and puts one in place of each tensor that the function takes from outside."""
+
+    def __init__(self, trace: Tracer) -> None:
+        super().__init__()
+        self._trace, self._stand_ins = trace, dict[int, Tensor]()
+        self._is_differentiated = torch.is_grad_enabled()
+        self.tensors: Tensors = []
+        self.nodes: list[Node] = []
+        self.captured: Tensors = []
+
+    def add(self, layout: Layout, requires_grad: bool) -> Tensor:
+        tensor, node = self._trace.parameter(layout)
+        self.tensors.append(tensor.requires_grad_(requires_grad and self._is_differentiated))
+        self.nodes.append(node)
+        return tensor
+
+    def lift(self, x: Tensor) -> Tensor:
+        if id(x) not in self._stand_ins:
+            if not storage.is_xla(x) or (node := storage.contents(x)[0]) is None or self._trace.is_inner(node):
+                return x
+            self._stand_ins[id(x)] = self.add(type_of(x)[0], x.requires_grad)
+            self.captured.append(x)
+        return self._stand_ins[id(x)]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = _torch_private.tree_map_only(Tensor, self.lift, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _trace(functions: Sequence[Function], types: Sequence[tuple[Layout, bool]], carried: int, trace: Tracer) -> Traced:
+    inputs = _Inputs(trace)
+    arguments = [inputs.add(x, wanted or (at < carried and is_inexact(x))) for at, (x, wanted) in enumerate(types)]
+    results, notes, checks = [], [], []
+    for function in functions:
+        # An enclosing checkpoint must not take these saved tensors for its own.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved), inputs:
+            outputs, note = function(arguments)
+        results.append(list(map(inputs.lift, outputs)))
+        notes.append(note)
+        checks.append(trace.take_checks())
+    if nodes_of(inputs.tensors) != inputs.nodes:
+        raise Untraceable("it writes to an argument or to a tensor from outside")
+    for output in (output for outputs in results for output in outputs):
+        type_of(output)
+    forwards = [trace.extract(inputs.nodes, nodes_of(outputs), found) for outputs, found in zip(results, checks)]
+
+    captured_types = list(map(type_of, inputs.captured))
+    is_needed = any(wanted for _, wanted in (*types, *captured_types))
+    has_gradient = [is_needed and x.requires_grad for x in inputs.tensors]
+    backwards, unused = [], set(range(carried, len(has_gradient)))
+    for outputs in results if is_needed else ():
+        backward, used = _trace_gradient(trace, inputs, outputs)
+        backwards.append(backward)
+        unused -= used
+    return Traced(
+        forwards, backwards, notes, inputs.captured, captured_types, has_gradient, frozenset(unused), trace.draws
+    )
+
+
+def _trace_gradient(trace: Tracer, inputs: _Inputs, outputs: Tensors) -> tuple[Closure, set[int]]:
+    wanted = {at: x for at, x in enumerate(inputs.tensors) if x.requires_grad}
+    given = [(y, *trace.parameter(contiguous(y.shape, y.dtype))) for y in outputs if is_inexact(y)]
+    ends = [(y, grad) for y, grad, _ in given if y.requires_grad]
+    if not _leaves([y for y, _ in ends]) <= set(map(id, inputs.tensors)):
+        raise Untraceable("an autograd.Function in it takes a tensor from outside that requires a gradient")
+    grads: Sequence[Tensor | None] = [None] * len(wanted)
+    if ends:
+        with torch.autocast("xla", enabled=False):
+            grads = torch.autograd.grad(
+                [y for y, _ in ends], [*wanted.values()], [g for _, g in ends], retain_graph=True, allow_unused=True
+            )
+    filled = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(wanted.values(), grads)]
+    closure = trace.extract([*inputs.nodes, *(node for *_, node in given)], nodes_of(filled), trace.take_checks())
+    return closure, {at for at, grad in zip(wanted, grads) if grad is not None}
+
+
+def _leaves(tensors: Tensors) -> set[int]:
+    """The ids of the leaves that these tensors' gradients reach."""
+    seen, stack = set(), [tensor.grad_fn for tensor in tensors]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+_pure: weakref.WeakKeyDictionary[Any, dict[Any, Traced]] = weakref.WeakKeyDictionary()
+
+
+def traced(
+    functions: Sequence[Function],
+    types: Sequence[tuple[Layout, bool]],
+    carried: int = 0,
+    pure: tuple[Any, Hashable] | None = None,
+) -> Traced:
+    """Raises if the functions cannot be traced.
+
+    Args:
+        carried: how many of the arguments need a gradient whenever anything does.
+        pure: an object that keeps the trace for later calls, and what else than their types it depends on.
+    """
+    table, key = {}, None
+    if pure is not None:
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
+        table, key = _pure.setdefault(pure[0], {}), (pure[1], *types, modes, torch.get_default_dtype())
+        if key in table and list(map(type_of, table[key].captured)) == table[key].captured_types:
+            return table[key]
+    return remember(table, key, tracer.trace(functools.partial(_trace, functions, types, carried)))
+
+
+def note_op_by_op(name: str, error: Exception) -> None:
+    counters["ControlFlowOpByOp"] += 1
+    remedy = "Keep reads, fallbacks, collectives, dynamic sizes and writes to outer tensors out of the function."
+    events.note(events.FALLBACK, f"{name} ran as Python, op by op, because {error}", remedy)
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = forward(list(inputs))
+        ctx.run, ctx.inexact = backward, list(map(is_inexact, outputs))
+        ctx.save_for_backward(*inputs, *saved)
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.run(list(ctx.saved_tensors), [grad for grad, is_on in zip(grads, ctx.inexact) if is_on])
+
+
+def apply(
+    forward: Callable[[Tensors], tuple[Tensors, Tensors]],
+    backward: Callable[[Tensors, Tensors], Sequence[Tensor | None]],
+    inputs: Sequence[Tensor],
+) -> Tensors:
+    """`forward` gives the outputs and more to save. `backward` gets the inputs, those, and the gradients."""
+    # Inside another trace, this op is where a tensor from outside that one gets its stand-in.
+    lifted = _torch_private.through_function_modes(inputs)
+    with _torch_private.without_function_modes():
+        return list(_WithGradient.apply(forward, backward, *lifted))

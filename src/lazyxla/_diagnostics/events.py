@@ -1,0 +1,72 @@
+"""What the host spends its time on, told to whoever listens. With no listener nothing is looked up or timed."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lazyxla._diagnostics import places
+from lazyxla._diagnostics.places import Place
+
+COMPILE, HOST_READ, SIZE_READ, FALLBACK = "compile", "host read", "size read", "fallback"
+EXECUTE, TRANSFER, STEP = "execute", "transfer", "step"
+#: The kinds that a change to the program could avoid.
+CAUSES = (COMPILE, HOST_READ, SIZE_READ, FALLBACK)
+
+
+@dataclass
+class Event:
+    kind: str
+    reason: str = ""
+    remedy: str = ""
+    place: Place | None = None
+    #: The time lost. A read's includes the wait for its program, but no cause's includes another's.
+    seconds: float = 0.0
+    #: The part of that which no other event has counted.
+    own_seconds: float = 0.0
+    #: When it ended, by `time.perf_counter`.
+    end: float = 0.0
+
+
+listeners: list[Callable[[Event], None]] = []
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.open: list[Event] = []
+
+
+_thread = _ThreadState()
+_UNHEARD = contextlib.nullcontext()
+
+
+def span(kind: str, reason: str = "", remedy: str = "") -> contextlib.AbstractContextManager[Any]:
+    """Gives the event, to fill in, or None. A read that is only part of a fallback or the like is not told apart."""
+    if not listeners or (kind in CAUSES and kind != COMPILE and any(outer.kind in CAUSES for outer in _thread.open)):
+        return _UNHEARD
+    return _timed(Event(kind, reason, remedy, places.current()))
+
+
+def note(kind: str, reason: str = "", remedy: str = "") -> None:
+    with span(kind, reason, remedy):
+        pass
+
+
+@contextlib.contextmanager
+def _timed(event: Event) -> Iterator[Event]:
+    start = time.perf_counter()
+    _thread.open.append(event)
+    try:
+        yield event
+    finally:
+        _thread.open.pop()
+        event.end = time.perf_counter()
+        event.seconds += event.end - start
+        event.own_seconds += event.end - start
+        for outer in _thread.open:
+            outer.own_seconds -= event.own_seconds
+            outer.seconds -= event.seconds * (event.kind in CAUSES)
+    for listener in listeners[:]:
+        listener(event)

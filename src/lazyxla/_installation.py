@@ -1,0 +1,128 @@
+"""Whether torch, JAX and the platform's plugin fit this package and one another, and the commands that mend them."""
+
+import ast
+import functools
+import pkgutil
+import re
+from importlib import metadata
+from pathlib import Path
+
+#: The oldest and the newest releases that the tests have passed on.
+TORCH_TESTED, JAX_TESTED = ((2, 11), (2, 14)), ((0, 10, 2), (0, 10, 2))
+
+#: For each platform, the distributions that can serve it, and the extra of JAX that installs the first.
+_PLUGINS = {
+    "cuda": (("jax-cuda13-pjrt", "jax-cuda12-pjrt"), "cuda13"),
+    "tpu": (("libtpu", "libtpu-nightly"), "tpu"),
+}
+
+
+@functools.cache
+def version_of(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version.partition("+")[0])[:3]))
+
+
+def _dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def library_problems() -> list[str]:
+    """Imports neither library, since the import is what would fail."""
+    problems = []
+    for name, oldest in ("torch", TORCH_TESTED[0]), ("jax", JAX_TESTED[0]), ("jaxlib", JAX_TESTED[0]):
+        found = version_of(name)
+        if found is not None and release(found) < oldest:
+            wanted = f"{name}>={_dotted(oldest)}"
+            problems.append(f"lazyxla needs {wanted}, but {found} is installed. Run: pip install '{wanted}'")
+    jax, jaxlib = version_of("jax"), version_of("jaxlib")
+    if jax and jaxlib and not problems and release(jaxlib) > release(jax):
+        problems.append(f"jaxlib {jaxlib} is newer than jax {jax}. Run: pip install 'jax=={jaxlib}'")
+    return problems
+
+
+def _install_command(platform: str) -> str:
+    extra = f"[{_PLUGINS[platform][1]}]" if platform in _PLUGINS else ""
+    return f"pip install 'jax{extra}=={version_of('jax')}'"
+
+
+def plugin_problem(platform: str) -> str | None:
+    if platform not in _PLUGINS:
+        return None
+    installed = {name: found for name in _PLUGINS[platform][0] if (found := version_of(name))}
+    start = f"PJRT_DEVICE={platform.upper()}, but"
+    if not installed:
+        return f"{start} jax {version_of('jax')} has no plugin for it. Run: {_install_command(platform)}"
+    for name, found in installed.items():
+        wanted = _pinned_by_jax(name) if platform == "tpu" else version_of("jaxlib")
+        if wanted and release(found)[: len(release(wanted))] != release(wanted):
+            mismatch = f"{name} is {found}, where jax {version_of('jax')} needs {wanted}"
+            return f"{start} {mismatch}. Run: {_install_command(platform)}"
+    return None
+
+
+def _pinned_by_jax(name: str) -> str | None:
+    pins = (re.match(rf"{re.escape(name)}==([\d.]*\d)", line) for line in metadata.requires("jax") or ())
+    return next((pin[1] for pin in pins if pin), None)
+
+
+def require_plugin(platform: str) -> None:
+    if problem := plugin_problem(platform):
+        raise RuntimeError(problem)
+
+
+def cannot_start(platform: str, cause: object) -> RuntimeError:
+    return RuntimeError(
+        f"PJRT_DEVICE={platform.upper()}, but jax {version_of('jax')} cannot start that platform: {cause}\n"
+        f"Check the driver and JAX_PLATFORMS, or install the plugin again with: {_install_command(platform)}"
+    )
+
+
+def untested() -> list[str]:
+    found = [(name, version_of(name), newest) for name, newest in (("torch", TORCH_TESTED[1]), ("jax", JAX_TESTED[1]))]
+    return [
+        f"{name} {version} is newer than {_dotted(newest)}, the newest that lazyxla has been tested with."
+        for name, version, newest in found
+        if version and release(version)[: len(newest)] > newest
+    ]
+
+
+def missing_private_names(source: str) -> list[str]:
+    """The names of torch and JAX that this source of ours uses, and that the installed ones lack."""
+    tree, roots, used = ast.parse(source), {"torch": "torch", "jax": "jax", "_C": "torch._C"}, set()
+    for node in tree.body:
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(("torch", "jax")):
+            roots |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+    for part in ast.walk(tree):
+        match part:
+            case ast.Attribute():
+                used.add(ast.unparse(part))
+            case ast.Tuple([ast.Name() | ast.Attribute() as owner, ast.Constant(str() as name)]):
+                used.add(f"{ast.unparse(owner)}.{name}")
+    chains = (chain.partition(".") for chain in used if re.fullmatch(r"[\w.]+", chain))
+    names = {*roots.values(), *(f"{roots[root]}.{rest}" for root, _, rest in chains if root in roots)}
+    return sorted(name for name in names if not _resolves(name))
+
+
+def _resolves(name: str) -> bool:
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def check() -> None:
+    if problems := library_problems():
+        raise ImportError("\n".join(problems))
+    for note in untested():
+        library, newest = ("torch", TORCH_TESTED[1]) if note.startswith("torch") else ("jax", JAX_TESTED[1])
+        if missing := missing_private_names(Path(__file__).with_name(f"_{library}_private.py").read_text()):
+            command = f"pip install '{library}=={_dotted(newest)}.*'"
+            raise ImportError(f"{note} It lacks {', '.join(missing)}. Upgrade lazyxla, or run: {command}")

@@ -1,0 +1,1 @@
+"""One program across all devices, divided by XLA's partitioner."""

@@ -1,0 +1,81 @@
+"""Uploads batches already divided among the devices."""
+
+import copy
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyxla._containers import map_tensors
+from lazyxla._device import storage
+from lazyxla._device.layout import layout_of, like
+from lazyxla._runtime import platform, sharded, transfer
+from lazyxla._spmd import marks, mesh
+from lazyxla._spmd.mesh import Mesh, PartitionSpec, placement_on
+from lazyxla._spmd.tensors import load_local_shards, mark_sharding, parts, unwrap
+
+
+@dataclass
+class ShardingSpec:
+    """How a loader shards the tensors of a batch that have as many dimensions as the spec has entries.
+
+    With `minibatch`, each process's loader gives only that process's rows of the batch.
+    """
+
+    mesh: Mesh
+    partition_spec: PartitionSpec
+    minibatch: bool = False
+
+    def __post_init__(self) -> None:
+        self._placement = placement_on(self.mesh, self.partition_spec, len(self.partition_spec))
+
+    def can_apply(self, t: Tensor) -> bool:
+        return t.dim() == len(self.partition_spec)
+
+    def apply(self, t: Tensor) -> None:
+        mark_sharding(t, self.mesh, self.partition_spec)
+
+    def upload(self, source: Tensor) -> Tensor:
+        """Sends each device only its part."""
+        if not self.can_apply(source):
+            return source.to("xla")
+        processes = len(mesh.devices()) // len(platform.current().devices)
+        if self.minibatch and processes > 1:
+            return self._upload_own_rows(source, processes)
+        if not source.is_cpu or source.requires_grad or not source.numel():
+            return unwrap(mark_sharding(source.to("xla"), self.mesh, self.partition_spec))
+        layout = like(layout_of(source), source.dtype)
+        return storage.new_tensor(layout, transfer.upload(source, sharded.data_op(layout.data, self._placement)))
+
+    def _upload_own_rows(self, source: Tensor, processes: int) -> Tensor:
+        result = torch.empty(len(source) * processes, *source.shape[1:], dtype=source.dtype, device="xla")
+        wanted = [bounds for _, bounds, _ in parts(self._placement, result.shape)]
+        starts, rows = sorted({bounds[0].start for bounds in wanted}), len(result) // self._placement.tiles[0]
+        if len(result) % self._placement.tiles[0] or len(starts) * rows != len(source):
+            raise ValueError(
+                f"With minibatch=True each process's devices must hold exactly its {len(source)} rows, but the spec "
+                f"{self.partition_spec} divides the {len(result)} rows of the batch {self._placement.tiles[0]} ways"
+            )
+        marks.remember(result, self._placement)
+        pieces = [source.narrow(0, starts.index(own.start) * rows, rows)[:, *rest] for own, *rest in wanted]
+        load_local_shards(result, pieces)
+        return result
+
+
+Sharding = ShardingSpec | Mapping[Any, ShardingSpec] | None
+
+
+def upload(batch: Any, sharding: Sharding) -> Any:
+    if sharding is None:
+        return map_tensors(batch, lambda tensor: tensor.to("xla"))
+    if isinstance(sharding, ShardingSpec):
+        return map_tensors(batch, sharding.upload)
+    if not isinstance(sharding, Mapping):
+        raise TypeError(f"Expected a ShardingSpec or a dict of them, but got {type(sharding).__name__}")
+    if not isinstance(batch, MutableMapping) or not batch.keys() <= sharding.keys():
+        raise ValueError(f"The batch must be a dict whose keys all have a ShardingSpec, and those are {list(sharding)}")
+    result = copy.copy(batch)
+    result.update({key: upload(value, sharding[key]) for key, value in batch.items()})
+    return result

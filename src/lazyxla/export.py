@@ -1,0 +1,8 @@
+"""`torch.export` programs as StableHLO: to read, to call, to save and to load."""
+
+from lazyxla._compiler.export.conversion import to_stablehlo
+from lazyxla._compiler.export.module import StableHLOModule
+
+__all__ = ["StableHLOModule", "load", "to_stablehlo"]
+
+load = StableHLOModule.load

@@ -1,0 +1,44 @@
+"""One program across all devices: mark how tensors are divided, and XLA's partitioner does the rest.
+
+Checkpoints are in `lazyxla.checkpoint`.
+"""
+
+from lazyxla._runtime.platform import is_spmd as is_enabled
+from lazyxla._runtime.platform import use_spmd as enable
+from lazyxla._spmd.fsdp import FullyShardedDataParallel
+from lazyxla._spmd.inputs import ShardingSpec
+from lazyxla._spmd.mesh import HybridMesh, Mesh, device_count, get_1d_mesh, get_global_mesh, set_global_mesh
+from lazyxla._spmd.picture import visualize_sharding, visualize_tensor_sharding
+from lazyxla._spmd.tensors import (
+    Shard,
+    ShardedTensor,
+    ShardingType,
+    clear_sharding,
+    local_shards,
+    mark_sharding,
+    mark_sharding_with_gradients,
+    sharding_text,
+)
+
+__all__ = [
+    "FullyShardedDataParallel",
+    "HybridMesh",
+    "Mesh",
+    "Shard",
+    "ShardedTensor",
+    "ShardingSpec",
+    "ShardingType",
+    "clear_sharding",
+    "device_count",
+    "enable",
+    "get_1d_mesh",
+    "get_global_mesh",
+    "is_enabled",
+    "local_shards",
+    "mark_sharding",
+    "mark_sharding_with_gradients",
+    "set_global_mesh",
+    "sharding_text",
+    "visualize_sharding",
+    "visualize_tensor_sharding",
+]

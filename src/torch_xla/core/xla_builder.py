@@ -1,0 +1,15 @@
+"""JAX functions in the graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import lazyxla
+from torch_xla import _left_out
+
+__getattr__ = _left_out.attributes_of(__name__)
+
+
+def call_jax(
+    jax_func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None = None, name: str | None = None
+) -> Any:
+    return lazyxla.call_jax(jax_func, args, kwargs, name)

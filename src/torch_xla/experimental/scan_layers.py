@@ -1,0 +1,15 @@
+"""A stack of equal layers, compiled once."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+import lazyxla
+
+
+def scan_layers(
+    layers: Iterable[torch.nn.Module], input_data: Any, partition_fn: Any = None, is_layer_pure: bool = False
+) -> Any:
+    """`partition_fn` cannot matter, as for `scan`."""
+    return lazyxla.scan_layers(layers, input_data, pure=is_layer_pure)

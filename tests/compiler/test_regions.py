@@ -1,0 +1,150 @@
+"""`torch.compile` gives the lazy mode's results, at one node for each region."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import counting
+from torch import nn
+
+import lazyxla
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def train(model, forward, batches):
+    torch.manual_seed(1)
+    optimizer, costs, losses = torch.optim.AdamW(model.parameters()), [], []
+    for batch in batches:
+        with counting() as cost:
+            optimizer.zero_grad()
+            loss = forward(batch()).square().mean()
+            loss.backward()
+            optimizer.step()
+        costs.append(cost)
+        losses.append(loss.item())
+    return (losses, lazyxla.to_cpu(model.state_dict()), lazyxla.get_rng_state()), costs
+
+
+def compare_training(model, batches, backend="openxla"):
+    lazy, compiled = copy.deepcopy(model).to("xla"), copy.deepcopy(model).to("xla")
+    want, _ = train(lazy, lazy, batches)
+    got, costs = train(compiled, torch.compile(compiled, backend=backend), batches)
+    torch.testing.assert_close(got[:2], want[:2], rtol=1e-4, atol=1e-5)
+    assert got[2] == want[2]
+    return costs[-1]
+
+
+def uploads(*shape):
+    return [lambda x=x: x.to("xla") for x in torch.randn(4, *shape)]
+
+
+@pytest.mark.parametrize("backend", ["openxla", "lazyxla"])
+def test_a_training_step_is_one_program_with_one_node_each_way(backend):
+    model = nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(), nn.GELU(), nn.Linear(8, 2))
+    cost = compare_training(model, uploads(5, 6), backend)
+    assert (cost.compiles, cost.executions, cost.counters["xla::call"]) == (0, 1, 2)
+    assert "xla::gelu" not in cost.counters
+
+
+class Interrupted(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x).sin()
+        torch._dynamo.graph_break()
+        return F.dropout(x).cos()
+
+
+def test_a_graph_break_does_not_split_the_step():
+    cost = compare_training(Interrupted(6, 4), uploads(5, 6))
+    assert (cost.compiles, cost.executions, cost.counters["xla::call"]) == (0, 1, 4)
+
+
+def test_bounded_batches_give_the_lazy_results_without_compiling():
+    batches = [lambda x=x: lazyxla.bounded(x, 0, 8) for x in map(torch.randn, [(3, 6), (7, 6), (1, 6), (5, 6)])]
+    cost = compare_training(nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2)), batches)
+    assert (cost.compiles, cost.executions) == (0, 1)
+
+
+def mutate(x, y):
+    x[1].mul_(2)
+    z = x.add_(y).t()
+    return z, z[1], (x * y)[1:], x.shape[0]
+
+
+def with_fallback(x, y):
+    return torch.linalg.ldl_factor_ex(x.t() @ x)[0].sin() + y.sum()
+
+
+def with_cpu_work(x, y):
+    return (x * 2).cpu().sin().to(x.device) + y * torch.rand((), device="cpu") + x.new_tensor([1.0, 2.0, 3.0])
+
+
+def with_mask(x, y):
+    return x[x > 0].sum() + y
+
+
+@pytest.mark.parametrize("function", [mutate, with_fallback, with_cpu_work, with_mask])
+@pytest.mark.parametrize("switch", [False, True])
+def test_effects_and_aliases_are_the_lazy_modes(function, switch):
+    def run(function):
+        torch.manual_seed(0)
+        results = []
+        for rows in (3, 3, 4, 5):
+            x, y = torch.randn(rows + 1, 3).to("xla")[1:], torch.randn(3).to("xla")
+            results += [function(x, y), x]
+            x.add_(1)
+        return lazyxla.to_cpu(results)
+
+    with lazyxla.dynamic_shapes(switch):
+        torch.testing.assert_close(run(torch.compile(function, backend="openxla")), run(function))
+
+
+def test_a_bad_index_in_a_region_still_raises():
+    lookup = torch.compile(lambda table, index: F.embedding(index, table) + 1, backend="openxla")
+    table = torch.randn(4, 2).to("xla")
+    lookup(table, torch.tensor([3]).to("xla")).cpu()
+    with pytest.raises(IndexError):
+        lookup(table, torch.tensor([4]).to("xla")).cpu()
+
+
+def test_a_changing_float_does_not_compile():
+    scale, x = torch.compile(lambda x, factor: (x * factor).sin(), backend="openxla"), torch.randn(3)
+    for step in range(6):
+        with counting() as cost:
+            torch.testing.assert_close(scale(x.to("xla"), step + 0.25).cpu(), (x * (step + 0.25)).sin())
+    assert cost.compiles == 0
+
+
+def test_sync_and_a_compiled_optimizer_step_work_inside_a_compiled_function():
+    def run(wrap):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 2).to("xla")
+        optimizer = torch.optim.Adam(model.parameters())
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+            lazyxla.sync()
+
+        for x in torch.randn(4, 5, 3):
+            step(x.to("xla"))
+        return lazyxla.to_cpu(model.state_dict())
+
+    torch.testing.assert_close(run(torch.compile(backend="openxla")), run(lambda step: step))
+
+
+def test_eager_mode_runs_each_op_except_in_a_region():
+    x = torch.randn(3).to("xla")
+    with lazyxla.eager_mode():
+        with counting() as each:
+            y = (x + 1).sin()
+        with counting() as whole:
+            z = lazyxla.compile(lambda: (x + 1).sin())()
+    assert (each.executions, whole.executions, lazyxla.is_eager_mode()) == (2, 1, False)
+    torch.testing.assert_close(y.cpu(), z.cpu())
