@@ -39,6 +39,21 @@ def _rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
+def _channel_sums(terms: list[Array]) -> Array:
+    """The sum of each term over all but its channels, stacked.
+
+    XLA:CPU writes out the operand of a plain sum, but fuses those of a joint one. That is vectorised along one axis.
+    """
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    lines = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 2,))
+    return jnp.stack([_rows(line).sum(0) for line in lines])
+
+
+def _filters(kernel: Array) -> Array:
+    """The kernel as PyTorch stores it, with a row for each output. XLA cancels this against the move to taps first."""
+    return lax.collapse(jnp.moveaxis(kernel, (-1, -2), (0, 1)), 1)
+
+
 @dataclass(frozen=True)
 class Correlation:
     """XLA's own convolution, and the gradients that JAX derives from it."""
@@ -79,6 +94,9 @@ class MatrixCorrelation(Correlation):
 
     def output(self, x: Array, kernel: Array) -> Array:
         count, (inputs, outputs) = math.prod(self.taps), kernel.shape[-2:]
+        shape = (len(x), *self._positions(x), outputs)
+        if self.groups == count == 1 or self._by_windows(inputs, shape):
+            return jnp.inner(self._windows(x), _filters(kernel)).reshape(shape)
         if count > _MAX_TAPS:
             return super().output(x, kernel)
         if inputs == 1 and self.groups > 1:
@@ -95,9 +113,14 @@ class MatrixCorrelation(Correlation):
         return y.reshape(*patches.shape[:-1], outputs)
 
     def input(self, y: Array, kernel: Array, space: Ints) -> Array:
-        """Inputs a stride apart meet the same taps, so each such phase is a plain convolution of the output."""
+        inputs = kernel.shape[-2]
+        # With so few inputs the windows are small. Summing them back is slow where a stride leaves gaps.
+        shallow = self.groups == max(self.stride) == 1 and inputs < _MIN_DEPTH and math.prod(self.taps) <= _MAX_TAPS
+        if (shallow or self._by_windows(inputs, y.shape)) and is_inexact(y.dtype):
+            x = ShapeDtypeStruct((len(y), *space, inputs), y.dtype)
+            return jax.linear_transpose(self._windows, x)(_rows(y) @ _filters(kernel))[0]
         swapped = kernel.reshape(*kernel.shape[:-1], self.groups, -1).swapaxes(-1, -3)
-        swapped = swapped.reshape(*self.taps, -1, self.groups * kernel.shape[-2])
+        swapped = swapped.reshape(*self.taps, -1, self.groups * inputs)
         dilated = any(stride > 1 and dilation > 1 for stride, dilation in zip(self.stride, self.dilation))
         if dilated or swapped.shape[-1] < _MIN_DEPTH or math.prod(self.stride) > _MAX_PHASES:
             if is_inexact(y.dtype):
@@ -105,6 +128,7 @@ class MatrixCorrelation(Correlation):
             # JAX does not transpose integer functions. With the zeros written out there is a single phase.
             spread = lax.pad(y, y.dtype.type(0), [(0, 0, stride - 1) for stride in (1, *self.stride, 1)])
             return replace(self, stride=[1] * len(space))._phase(spread, swapped, [0] * len(space), space)
+        # Inputs a stride apart meet the same taps, so each such phase is a plain convolution of the output.
         steps = [-(-size // stride) for size, stride in zip(space, self.stride)]
 
         def interleaved(phase: tuple[int, ...]) -> Array:
@@ -118,19 +142,57 @@ class MatrixCorrelation(Correlation):
 
     def kernel(self, x: Array, y: Array) -> Array:
         count, inputs, outputs = math.prod(self.taps), x.shape[-1] // self.groups, y.shape[-1]
+        if (self.groups == count == 1 and outputs <= inputs) or self._by_windows(inputs, y.shape):
+            filters = _rows(y).T @ self._windows(x)
+            return jnp.moveaxis(filters.reshape(outputs, inputs, *self.taps), (0, 1), (-1, -2))
         if count > _MAX_TAPS:
             return super().kernel(x, y)
         if inputs == 1 and self.groups > 1:
             shifted = self._shifted(jnp.repeat(x, outputs // self.groups, -1))
-            result = jnp.stack([(part * y).sum(tuple(range(y.ndim - 1))) for part in shifted])
+            result = _channel_sums([part * y for part in shifted])
         elif self.groups > 1:
             grouped = self._patches(x).reshape(-1, count, self.groups, inputs)
             result = jnp.einsum("pgo,ptgi->tigo", y.reshape(-1, self.groups, outputs // self.groups), grouped)
         elif count > 1 and x.dtype == jnp.float32 and len(x) >= _MIN_DEPTH:
             return super().kernel(x, y)
+        elif count * inputs < outputs:
+            # A product over the rows of both operands is faster with the narrower one on the left.
+            result = _rows(self._patches(x)).T @ _rows(y)
         else:
             result = (_rows(y).T @ _rows(self._patches(x))).T
         return result.reshape(*self.taps, inputs, outputs)
+
+    @property
+    def _tiles(self) -> bool:
+        """Whether the windows lie side by side, as in a patch embedding."""
+        return tuple(self.stride) == tuple(self.taps) and max(self.dilation) == 1
+
+    def _by_windows(self, inputs: int, output: Ints) -> bool:
+        """Whether to bring the input into the kernel's order, where the other forms transpose the kernel at each run.
+
+        That pays when the windows are smaller than the kernel, or are tiles that the other forms are slow on.
+        """
+        count = math.prod(self.taps)
+        few = math.prod(output[:-1]) < output[-1]
+        if self._tiles:
+            return self.groups == 1 and (few or count > _MAX_TAPS or inputs < _MIN_DEPTH)
+        return self.groups == 1 and few and count <= _MAX_TAPS
+
+    def _positions(self, x: Array) -> list[int]:
+        axes = zip(_space(x), self.padding, self.taps, self.dilation, self.stride)
+        return [(size + sum(edges) - (taps - 1) * gap - 1) // stride + 1 for size, edges, taps, gap, stride in axes]
+
+    def _windows(self, x: Array) -> Array:
+        """A row for each position of the output, in the order of `_filters`."""
+        if self._tiles:
+            split = list(zip(self._positions(x), self.taps))
+            x = _pad(x, self.padding)[:, *(slice(positions * taps) for positions, taps in split)]
+            x = x.reshape(len(x), *itertools.chain(*split), x.shape[-1])
+            windows = jnp.moveaxis(x, range(2, x.ndim, 2), range(-len(split), 0))
+        else:
+            # Stacking on the last axis would copy one element at a time.
+            windows = jnp.stack(self._shifted(x), -2).swapaxes(-1, -2)
+        return windows.reshape(-1, x.shape[-1] * math.prod(self.taps))
 
     def _shifted(self, x: Array) -> list[Array]:
         """What each tap sees of the input, at every position of the output."""
@@ -148,7 +210,9 @@ class MatrixCorrelation(Correlation):
     def _phase(self, y: Array, swapped: Array, phase: Ints, steps: Ints) -> Array:
         """The inputs at `phase + stride * n`, for `n` below `steps`."""
         skipped, first = zip(*(divmod(at + low, s) for at, (low, _), s in zip(phase, self.padding, self.stride)))
-        kernel = swapped[*(slice(tap, None, stride) for tap, stride in zip(first, self.stride))]
+        # A step over a single tap changes nothing, but would keep XLA from cancelling the kernel's transposes.
+        axes = zip(first, self.stride, self.taps)
+        kernel = swapped[*(slice(tap, None, stride if count > 1 else 1) for tap, stride, count in axes)]
         if kernel.size == 0:
             return jnp.zeros((len(y), *steps, kernel.shape[-1]), y.dtype)
         taps = kernel.shape[:-2]
