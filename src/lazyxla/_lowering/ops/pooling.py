@@ -66,6 +66,15 @@ def _sliding(
     return [_Sliding(*axis) for axis in zip(x.shape[-rank:], y.shape[-rank:], *options)]
 
 
+def _channels_last(rank: int, x: Array) -> Array:
+    """The order that convolutions leave their results in, so that XLA cancels the move."""
+    return jnp.moveaxis(x, -rank - 1, -1)
+
+
+def _channels_first(rank: int, x: Array) -> Array:
+    return jnp.moveaxis(x, -1, -rank - 1)
+
+
 def _reduce_window(operands: Any, identity: Any, combine: Callable[..., Any], windows: list[_Sliding]) -> Any:
     leading = [_Sliding(1, 1, 1, 1, 0, 1)] * (jax.tree.leaves(operands)[0].ndim - len(windows))
     size, stride, edges, dilation = zip(*((w.size, w.stride, w.edges, w.dilation) for w in leading + windows))
@@ -73,9 +82,10 @@ def _reduce_window(operands: Any, identity: Any, combine: Callable[..., Any], wi
 
 
 def _shifted(x: Array, fill: Any, windows: list[_Sliding]) -> list[Array]:
-    """The same element of every window, for each element of a window."""
-    parts = [lax.pad(x, fill, [(0, 0, 0)] * (x.ndim - len(windows)) + [(*window.edges, 0) for window in windows])]
-    for axis, window in enumerate(windows, -len(windows)):
+    """The same element of every window, for each element of a window. Channels come last."""
+    batch = x.ndim - len(windows) - 1
+    parts = [lax.pad(x, fill, [*[(0, 0, 0)] * batch, *((*window.edges, 0) for window in windows), (0, 0, 0)])]
+    for axis, window in enumerate(windows, batch):
         starts = np.arange(window.outputs) * window.stride
         parts = [take(part, starts + tap * window.dilation, axis) for part in parts for tap in range(window.size)]
     return parts
@@ -189,8 +199,9 @@ def max_pool(
     if ctx.platform != "cpu" or math.prod(window.size for window in windows) > _MAX_UNROLLED_WINDOW:
         return _reduce_window(candidates, _nothing(x.dtype), _greater, windows)
     # XLA:CPU does not vectorise a window reduction of two operands.
-    values, positions = (_shifted(part, fill, windows) for part, fill in zip(candidates, _nothing(x.dtype)))
-    return functools.reduce(_greater, zip(values, positions))
+    parts = (_shifted(_channels_last(rank, part), fill, windows) for part, fill in zip(candidates, _nothing(x.dtype)))
+    values, positions = functools.reduce(_greater, zip(*parts))
+    return _channels_first(rank, values), _channels_first(rank, positions)
 
 
 @_pooling("adaptive_max_pool{}d")
@@ -235,9 +246,14 @@ def fractional_max_pool(rank: int, ctx: Context, x: Array, size: Ints, output_si
     like=("self",),
 )
 def max_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct, *rest: Any) -> Array:
-    grad, indices = _planes(rank, widen(grad)), _planes(rank, rest[-1])
-    zeros = _planes(rank, jnp.zeros(x.shape, grad.dtype))
-    return jax.vmap(lambda plane, at, values: plane.at[at].add(values))(zeros, indices, grad).reshape(x.shape)
+    grad, indices = _channels_last(rank, widen(grad)), _channels_last(rank, rest[-1])
+    batch, space, channels = x.shape[: -rank - 1], x.shape[-rank:], x.shape[-rank - 1]
+    # One flat index for each element: building pairs of plane and position costs more than the scatter does.
+    dtype = jnp.int32 if x.size < _NOWHERE else jnp.int64
+    starts = jnp.arange(math.prod(batch), dtype=dtype).reshape(*batch, *[1] * (rank + 1)) * math.prod(space)
+    flat = (starts + indices.astype(dtype)) * channels + jnp.arange(channels, dtype=dtype)
+    result = jnp.zeros(x.size, grad.dtype).at[flat.ravel()].add(grad.ravel(), wrap_negative_indices=False)
+    return _channels_first(rank, result.reshape(*batch, *space, channels))
 
 
 @_pooling("max_unpool{}d")
