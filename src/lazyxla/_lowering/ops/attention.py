@@ -134,7 +134,10 @@ def attention(
             logsumexps.append(logsumexp.squeeze(-1))
         return jnp.concatenate(outputs, 2), jnp.concatenate(logsumexps, 2)
 
-    return _by_heads(ctx, attend, query, key, value, _with_four_dimensions(mask))
+    def forward(query: Array) -> Results:
+        return _by_heads(ctx, attend, query, key, value, _with_four_dimensions(mask))
+
+    return alone(ctx, forward, query, math.prod(query.shape[:3]) * key.shape[2])
 
 
 @lowering("_scaled_dot_product_flash_attention_for_cpu_backward", static=("dropout_p",))
