@@ -1,3 +1,4 @@
+import pytest
 import torch
 from harness import matches_cpu
 
@@ -18,3 +19,8 @@ def test_scalar():
 def test_large_gradient():
     x, grad = torch.randn(2, 256, 1024, dtype=torch.float64, requires_grad=True)
     matches_cpu(lambda x, grad: torch.autograd.grad(x.log_softmax(1), x, grad), x, grad)
+
+
+@pytest.mark.parametrize("width", [8, 4096])
+def test_temperature_near_zero(width):
+    matches_cpu(lambda x: (x * 1.2345e11).softmax(1), torch.randn(8, width))

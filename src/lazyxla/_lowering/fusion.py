@@ -15,6 +15,9 @@ Results = TypeVar("Results")
 #: Below this many elements, one more kernel costs more than a slow loop does.
 _LARGE = 1 << 18
 
+#: XLA:CPU gives a reduction of this many elements to YNNPACK, along with the elementwise ops around it.
+LEAST_LIBRARY_REDUCTION = 4096
+
 
 def alone(ctx: Context, function: Callable[[Array], Results], x: Array, size: int | None = None) -> Results:
     """`function(x)`, as a call that XLA:CPU does not inline, if `size` or else `x` is large.

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, opmath, widen
-from lazyxla._lowering.fusion import alone
+from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, alone
 from lazyxla._lowering.ops.activations import relu
 from lazyxla._lowering.registry import lowering
 
@@ -19,8 +19,6 @@ _FACTORS = ("beta", "alpha")
 _MOST_FOR_ONE_THREAD = 1 << 24
 #: Below this many multiplications in all, waking another thread gains nothing.
 _LEAST_FOR_THREADS = 1 << 24
-#: XLA:CPU gives no smaller reduction to YNNPACK.
-_LEAST_REDUCTION = 4096
 #: Up to this many rows, copying the right operand into YNNPACK's layout is a large part of a product.
 _FEW_ROWS = 64
 #: The elements of a matrix that is worth an effort not to copy.
@@ -58,7 +56,8 @@ def batched(ctx: Context, spec: str, a: Array, b: Array, then: Callable[[Array],
     is_serial = work > each and each <= _MOST_FOR_ONE_THREAD and min(shape[-2:]) > 1
     if ctx.platform != "cpu" or a.dtype != jnp.float32 or work < _LEAST_FOR_THREADS or not is_serial:
         return then(contract(spec, a, b))
-    return alone(ctx, lambda ones: then(contract(spec, a, b) * ones.max()), jnp.ones(_LEAST_REDUCTION, a.dtype), work)
+    ones = jnp.ones(LEAST_LIBRARY_REDUCTION, a.dtype)
+    return alone(ctx, lambda ones: then(contract(spec, a, b) * ones.max()), ones, work)
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -89,7 +88,7 @@ def mm(ctx: Context, a: Array, b: Array) -> Array:
 def linear_layer(ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
     rows = _rows(x)
     if ctx.platform == "cpu" and len(rows) <= _FEW_ROWS and weight.size >= _LARGE and weight.dtype == jnp.float32:
-        # The left operand is read where it lies. For one row, XLA would even transpose the weight first.
+        # The left operand is read where it lies.
         y = row_major(ctx, contract("oi,ri->or", weight, rows)).T
     else:
         y = mm(ctx, rows, weight.T)

@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
-from lazyxla._lowering.fusion import alone
+from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, alone
 from lazyxla._lowering.registry import lowering
 
 
@@ -19,8 +19,18 @@ def _peak(x: Array, dim: int) -> Array:
     return x.max(dim if x.ndim else None, keepdims=True)
 
 
+def _below_peak(x: Array, dim: int) -> Array:
+    peak = _peak(x, dim)
+    if x.dtype == jnp.float32 and x.size >= LEAST_LIBRARY_REDUCTION:
+        # YNNPACK takes the whole softmax, unless it has a select.
+        return x - peak
+    # If `x` is a product, XLA's own loop fuses it with the subtraction, and the peak is left with its rounding error.
+    # That overflows the exponential at a temperature near zero.
+    return jnp.where(x == peak, peak - peak, x - peak)
+
+
 def softmax(x: Array, dim: int) -> Array:
-    weights = jnp.exp(x - _peak(x, dim))
+    weights = jnp.exp(_below_peak(x, dim))
     return weights / _total(weights, dim)
 
 
@@ -47,8 +57,7 @@ def safe_softmax(ctx: Context, x: Array, dim: int, dtype: DTypeLike | None) -> A
 
 @lowering("_log_softmax")
 def log_softmax(ctx: Context, x: Array, dim: int, half_to_float: bool) -> Array:
-    x = widen(x)
-    shifted = x - _peak(x, dim)
+    shifted = _below_peak(widen(x), dim)
     return shifted - jnp.log(_total(jnp.exp(shifted), dim))
 
 
