@@ -109,3 +109,9 @@ def test_causal_rows_ignore_a_later_nan_key():
 def test_huge_scores(is_causal):
     query, key, value = torch.randn(3, 2, 2, 8, 5)
     matches_cpu(lambda *x: F.scaled_dot_product_attention(*x, is_causal=is_causal), query * 1e6, key * 1e6, value)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 2, 2), (2, 2, 3, 5)])
+def test_gradients_of_thin_matrices(shape):
+    operands = [torch.randn(shape, requires_grad=True) for _ in range(3)]
+    matches_cpu(lambda *x: torch.autograd.grad(F.scaled_dot_product_attention(*x).square().sum(), x), *operands)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -33,9 +34,28 @@ def along(x: Array, dim: int | None) -> tuple[Array, int]:
     return x, dim % x.ndim
 
 
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether a size is one of an export's dynamic ones, which `==` takes for unequal unless it can prove otherwise."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def surely_at_most(size: Any, limit: Any) -> bool:
+    try:
+        return bool(size <= limit)
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
+
+
+def respelled(x: Array, shape: Sequence[Any]) -> Array:
+    """`x` with symbolic sizes that equal its own, although JAX cannot prove it, as `n // 2 // 2` equals `n // 4`."""
+    if x.shape == tuple(shape):
+        return x
+    return lax.pad(x, jnp.zeros((), x.dtype), [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)])
+
+
 def position_dtype(size: int) -> np.dtype[Any]:
     """The narrowest dtype for positions up to `size`: accelerators emulate 64-bit integers."""
-    return jnp.dtype(jnp.int32 if size < 2**31 else jnp.int64)
+    return jnp.dtype(jnp.int32 if surely_at_most(size, 2**31 - 1) else jnp.int64)
 
 
 def positions(shape: Sequence[int], axis: int) -> Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import pad_axis
+from lazyxla._lowering.axes import pad_axis, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
 from lazyxla._lowering.fusion import alone
@@ -27,6 +27,8 @@ _MOST_SCORES = 1 << 24
 _SCORES_AT_A_TIME = 1 << 21
 #: Causal attention is cut into blocks of queries. Each block has kernels of its own to compile.
 _LEAST_BLOCK, _MOST_BLOCKS = 256, 4
+#: XLA:CPU writes its own loops for a product in which each operand has a side this short.
+_THIN = 3
 
 Results = tuple[Array, ...]
 
@@ -69,7 +71,13 @@ def _mix_transposed(ctx: Context, weights: Array, rows: Array, key: Array) -> Ar
     """For each key, the weighted sum of the queries' rows."""
     # Transposing the rows and the result moves less than transposing the weights.
     columns = row_major(ctx, _by_key_head(rows, key).mT)
-    return row_major(ctx, batched(ctx, "bheq,bhqk->bhek", columns, _by_key_head(cast(weights, rows.dtype), key))).mT
+    sums = batched(ctx, "bheq,bhqk->bhek", columns, _by_key_head(cast(weights, rows.dtype), key))
+    # Past a barrier, XLA:CPU makes the transpose the product's layout, which its loops for thin matrices abort on.
+    return (
+        sums
+        if any(surely_at_most(size, _THIN) for size in (*sums.shape[2:], columns.shape[3]))
+        else row_major(ctx, sums)
+    ).mT
 
 
 def _largest_divisor(count: int, limit: int) -> int:
@@ -103,8 +111,8 @@ def _by_heads(
 def _blocks(ctx: Context, query: Array, is_causal: bool, mask: Array | None) -> list[tuple[slice, slice]]:
     """Runs of queries, each with the keys that it can see. Four causal blocks save 3/8 of the work."""
     length = query.shape[2]
-    count = min(length // _LEAST_BLOCK, _MOST_BLOCKS)
-    if ctx.platform != "cpu" or not is_causal or mask is not None or count < 2:
+    count = min(length // _LEAST_BLOCK, _MOST_BLOCKS) if ctx.platform == "cpu" else 1
+    if not is_causal or mask is not None or count < 2:
         return [(slice(0, None), slice(None))]
     edges = [length * block // count for block in range(count + 1)]
     return [(slice(start, end), slice(end)) for start, end in itertools.pairwise(edges)]

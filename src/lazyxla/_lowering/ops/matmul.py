@@ -51,10 +51,12 @@ def batched(ctx: Context, spec: str, a: Array, b: Array, then: Callable[[Array],
     and XLA gives it such an op only along with a reduction. So the result is multiplied by the largest of many ones.
     `then` runs in YNNPACK too, whose `maximum` and casts are inexact, so it should be plain arithmetic.
     """
+    if ctx.platform != "cpu":
+        return then(contract(spec, a, b))
     shape = jax.eval_shape(lambda: contract(spec, a, b)).shape
     work, each = a.size * shape[-1], math.prod(a.shape[-2:]) * shape[-1]
     is_serial = work > each and each <= _MOST_FOR_ONE_THREAD and min(shape[-2:]) > 1
-    if ctx.platform != "cpu" or a.dtype != jnp.float32 or work < _LEAST_FOR_THREADS or not is_serial:
+    if a.dtype != jnp.float32 or work < _LEAST_FOR_THREADS or not is_serial:
         return then(contract(spec, a, b))
     ones = jnp.ones(LEAST_LIBRARY_REDUCTION, a.dtype)
     return alone(ctx, lambda ones: then(contract(spec, a, b) * ones.max()), ones, work)
