@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from lazyxla._lowering.axes import position_dtype
+from lazyxla._lowering.axes import position_dtype, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_inexact, widen
 
@@ -48,7 +48,7 @@ def write(ctx: Context, x: Array, at: Subscript, values: Any) -> Array:
     """`x` with `values` at `at`. Of several writes to one place, the last wins."""
     values = cast(values, x.dtype)
     # XLA:CPU applies updates in order; the other platforms race.
-    if ctx.platform != "cpu" and values.size > 1:
+    if ctx.platform != "cpu" and not surely_at_most(values.size, 1):
         at = _without_overwritten(x, at)
     return x.at[at].set(values, mode="drop", wrap_negative_indices=False)
 
@@ -58,7 +58,7 @@ def _without_overwritten(x: Array, at: Subscript) -> Subscript:
     indices = {axis: index for axis, index in enumerate(at) if not isinstance(index, slice)}
     shape = jnp.broadcast_shapes(*(index.shape for index in indices.values()))
     count = math.prod(shape)
-    if count <= 1:
+    if surely_at_most(count, 1):
         return at
     places = tuple(indices.values())
     turn = jnp.arange(count, dtype=position_dtype(count)).reshape(shape)

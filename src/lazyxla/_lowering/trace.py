@@ -11,6 +11,7 @@ from jax import Array
 
 from lazyxla import _jax_private
 from lazyxla._graph.node import Constant, Like, Op, Spec, flatten, map_entries
+from lazyxla._lowering import platforms
 from lazyxla._lowering.context import Check, Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
 from lazyxla._lowering.registry import LOWERINGS
@@ -52,13 +53,18 @@ class Lowered:
         op.__name__ = name.partition("::")[2].replace(".", "_")
         self.call = jax.jit(op)
 
+    def inputs(self) -> list[jax.ShapeDtypeStruct]:
+        return [abstract(arg) for arg in flatten(self.args) if isinstance(arg, Spec)]
+
     def trace(self) -> None:
         """Runs the lowering on abstract values, which fills in `outs` and `checks`."""
         with jax_scope(self.platform):
-            self.call.trace(*(abstract(arg) for arg in flatten(self.args) if isinstance(arg, Spec)))
+            traced = self.call.trace(*self.inputs())
+        platforms.check_program(self.platform, traced.jaxpr.jaxpr)
 
     def _apply(self, inputs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         lowering = LOWERINGS[self.name]
+        platforms.check_types(self.platform, [*inputs, *map(abstract, flatten(self.wanted))])
         remaining = iter(inputs)
 
         def fill(arg: Any) -> Any:

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from lazyxla._lowering.axes import is_symbolic, respelled
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_inexact, widen
-from lazyxla._lowering.ops.correlation import Correlation, Ints, MatrixCorrelation
+from lazyxla._lowering.ops.correlation import Correlation, Ints, MatrixCorrelation, SymbolicCorrelation
 from lazyxla._lowering.registry import lowering
 
 
-def _correlation(ctx: Context, weight: Array, transposed: bool, groups: int, *per_axis: Ints) -> Correlation:
+def _correlation(ctx: Context, x: Array, weight: Array, transposed: bool, groups: int, *per_axis: Ints) -> Correlation:
     taps = weight.shape[2:]
     stride, padding, dilation, extra = (tuple(values) * (len(taps) // len(values or taps)) for values in per_axis)
     edges = [(width, width - extra[axis] if transposed else width) for axis, width in enumerate(padding)]
+    if is_symbolic(*x.shape[2:]):
+        return SymbolicCorrelation(taps, stride, edges, dilation, groups)
     # The GPU's libraries have no integer convolutions.
     form = MatrixCorrelation if ctx.platform == "cpu" or not is_inexact(weight.dtype) else Correlation
     return form(taps, stride, edges, dilation, groups)
@@ -43,13 +46,13 @@ def convolution(
     groups: int,
     *cudnn_flags: bool,
 ) -> Array:
-    maps = _correlation(ctx, weight, transposed, groups, stride, padding, dilation, output_padding)
+    maps = _correlation(ctx, x, weight, transposed, groups, stride, padding, dilation, output_padding)
     x, kernel = _channels_last(x), _taps_first(weight)
     if x.size == 0:
         y = _channels_last(jnp.zeros(ctx.out.shape, x.dtype))
     else:
         y = maps.input(x, kernel, ctx.out.shape[2:]) if transposed else maps.output(x, kernel)
-    return jnp.moveaxis(y if bias is None else y + widen(bias), -1, 1)
+    return respelled(jnp.moveaxis(y if bias is None else y + widen(bias), -1, 1), ctx.out.shape)
 
 
 @lowering("convolution_backward")
@@ -69,13 +72,13 @@ def convolution_backward(
 ) -> tuple[Array | None, ...]:
     if x.size == 0 or grad.size == 0:
         return tuple(None if out is None else jnp.zeros(out.shape, out.dtype) for out in ctx.outs)
-    maps = _correlation(ctx, weight, transposed, groups, stride, padding, dilation, output_padding)
+    maps = _correlation(ctx, x, weight, transposed, groups, stride, padding, dilation, output_padding)
     grad, x, kernel = _channels_last(grad), _channels_last(x), _taps_first(weight)
     grad_x = grad_weight = grad_bias = None
     # The CPU returns some gradients that were not asked for, so the results decide and not the mask.
     if ctx.outs[0] is not None:
         grad_x = maps.output(grad, kernel) if transposed else maps.input(grad, kernel, x.shape[1:-1])
-        grad_x = jnp.moveaxis(grad_x, -1, 1)
+        grad_x = respelled(jnp.moveaxis(grad_x, -1, 1), ctx.out.shape)
     if ctx.outs[1] is not None:
         grad_weight = jnp.moveaxis(maps.kernel(grad, x) if transposed else maps.kernel(x, grad), (-1, -2), (0, 1))
     if ctx.outs[2] is not None:

@@ -77,12 +77,34 @@ class Correlation:
         )
 
     def input(self, y: Array, kernel: Array, space: Ints) -> Array:
-        x = ShapeDtypeStruct((len(y), *space, kernel.shape[-2] * self.groups), y.dtype)
+        x = ShapeDtypeStruct((y.shape[0], *space, kernel.shape[-2] * self.groups), y.dtype)
         return jax.linear_transpose(lambda x: Correlation.output(self, x, kernel), x)(y)[0]
 
     def kernel(self, x: Array, y: Array) -> Array:
         kernel = ShapeDtypeStruct((*self.taps, x.shape[-1] // self.groups, y.shape[-1]), y.dtype)
         return jax.linear_transpose(lambda kernel: Correlation.output(self, x, kernel), kernel)(y)[0]
+
+
+class SymbolicCorrelation(Correlation):
+    """For symbolic spatial sizes. JAX's gradients need a fixed padding, so the input is padded or cropped apart."""
+
+    def input(self, y: Array, kernel: Array, space: Ints) -> Array:
+        edges = self._edges(space, y)
+        padded = self._unpadded().input(y, kernel, [size + low + high for size, (low, high) in zip(space, edges)])
+        return _pad(padded, [(-low, -high) for low, high in edges])
+
+    def kernel(self, x: Array, y: Array) -> Array:
+        return self._unpadded().kernel(_pad(x, self._edges(_space(x), y)), y)
+
+    def _unpadded(self) -> Correlation:
+        return Correlation(self.taps, self.stride, [(0, 0)] * len(self.taps), self.dilation, self.groups)
+
+    def _edges(self, space: Ints, y: Array) -> Edges:
+        """The padding that leaves no element to spare."""
+        axes = zip(space, _space(y), self.taps, self.stride, self.dilation, self.padding)
+        return [
+            (low, (out - 1) * step + (taps - 1) * gap + 1 - size - low) for size, out, taps, step, gap, (low, _) in axes
+        ]
 
 
 class MatrixCorrelation(Correlation):
@@ -117,7 +139,7 @@ class MatrixCorrelation(Correlation):
         # With so few inputs the windows are small. Summing them back is slow where a stride leaves gaps.
         shallow = self.groups == max(self.stride) == 1 and inputs < _MIN_DEPTH and math.prod(self.taps) <= _MAX_TAPS
         if (shallow or self._by_windows(inputs, y.shape)) and is_inexact(y.dtype):
-            x = ShapeDtypeStruct((len(y), *space, inputs), y.dtype)
+            x = ShapeDtypeStruct((y.shape[0], *space, inputs), y.dtype)
             return jax.linear_transpose(self._windows, x)(_rows(y) @ _filters(kernel))[0]
         swapped = kernel.reshape(*kernel.shape[:-1], self.groups, -1).swapaxes(-1, -3)
         swapped = swapped.reshape(*self.taps, -1, self.groups * inputs)
@@ -214,7 +236,7 @@ class MatrixCorrelation(Correlation):
         axes = zip(first, self.stride, self.taps)
         kernel = swapped[*(slice(tap, None, stride if count > 1 else 1) for tap, stride, count in axes)]
         if kernel.size == 0:
-            return jnp.zeros((len(y), *steps, kernel.shape[-1]), y.dtype)
+            return jnp.zeros((y.shape[0], *steps, kernel.shape[-1]), y.dtype)
         taps = kernel.shape[:-2]
         padding = [
             ((count - 1) * dilation - skip, wanted + skip - size)

@@ -42,7 +42,7 @@ def _paths(emissions: Array, states: Array, input_lengths: Array, start: Array, 
         return paths, paths
 
     initial = cast(jnp.where(jnp.arange(states.shape[1]) == start[:, None], 0, -jnp.inf), emissions.dtype)
-    return lax.scan(step, initial, (jnp.arange(len(emissions)), emissions), reverse=reverse)
+    return lax.scan(step, initial, (jnp.arange(emissions.shape[0]), emissions), reverse=reverse)
 
 
 def _check_range(ctx: Context, name: str, values: Array, most: int) -> None:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.axes import is_symbolic, positions, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.ops.matmul import contract
@@ -20,9 +22,11 @@ _CACHED_ELEMENTS = 1 << 17
 
 def _by_row(ctx: Context, function: Callable[..., Array], a: Array, b: Array, *per_pair: Array) -> Array:
     """For each row of `a`, `function` of its differences from the rows of `b` and of its row in each of `per_pair`."""
+    if ctx.platform != "cpu":
+        return jax.vmap(lambda row, *rest: function(row[..., None, :] - b, *rest), -2, -2)(a, *per_pair)
     rows, batch = a.shape[-2], jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     # XLA:CPU stores all the differences before it reduces them, so it gets only as many as stay in the cache.
-    at_once = _CACHED_ELEMENTS // max(math.prod((*batch, *b.shape[-2:])), 1) if ctx.platform == "cpu" else rows
+    at_once = _CACHED_ELEMENTS // max(math.prod((*batch, *b.shape[-2:])), 1)
     results = lax.map(
         lambda row: function(row[0][..., None, :] - b, *row[1:]),
         [jnp.moveaxis(x, -2, 0) for x in (a, *per_pair)],
@@ -66,7 +70,7 @@ def euclidean_dist(ctx: Context, a: Array, b: Array) -> Array:
 
 @lowering("_cdist_forward", static=("p",))
 def cdist(ctx: Context, a: Array, b: Array, p: float, mode: int | None) -> Array:
-    large = max(a.shape[-2], b.shape[-2]) > _LARGE
+    large = any(surely_at_most(_LARGE + 1, x.shape[-2]) for x in (a, b))
     if p == 2 and (mode == _PRODUCT_ALWAYS or (mode in (None, _PRODUCT_IF_LARGE) and large)):
         return euclidean_dist(ctx, a, b)
     return _by_row(ctx, partial(_norm, p), widen(a), widen(b))
@@ -81,7 +85,12 @@ def cdist_backward(ctx: Context, grad: Array, a: Array, b: Array, p: float, dist
 
 @lowering("_pdist_forward", static=("p",))
 def pdist(ctx: Context, x: Array, p: float) -> Array:
-    return _by_row(ctx, partial(_norm, p), x, x)[jnp.triu_indices(len(x), 1)]
+    distances = _by_row(ctx, partial(_norm, p), x, x)
+    if not is_symbolic(x.shape[0]):
+        return distances[jnp.triu_indices(len(x), 1)]
+    row, column = (positions(distances.shape, axis).astype(jnp.int64) for axis in (0, 1))
+    place = jnp.where(column > row, row * x.shape[0] - (row + 1) * (row + 2) // 2 + column, ctx.out.size)
+    return jnp.zeros(ctx.out.shape, x.dtype).at[place].set(distances, mode="drop")
 
 
 @lowering("_pdist_backward", static=("p",))

@@ -14,7 +14,7 @@ def embedding(
     ctx: Context, weight: Array, indices: Array, padding_idx: int, scale_grad_by_freq: bool, sparse: bool
 ) -> Array:
     """The options shape only the gradient."""
-    return read(weight, (in_bounds(ctx, indices, len(weight), IndexError),))
+    return read(weight, (in_bounds(ctx, indices, weight.shape[0], IndexError),))
 
 
 @lowering("embedding_dense_backward")
@@ -31,5 +31,5 @@ def embedding_dense_backward(
 
 @lowering("embedding_renorm", static=("norm_type",))
 def embedding_renorm(ctx: Context, weight: Array, indices: Array, max_norm: Array, norm_type: float) -> Array:
-    at = (in_bounds(ctx, indices.ravel(), len(weight), IndexError, wrap=True),)
+    at = (in_bounds(ctx, indices.ravel(), weight.shape[0], IndexError, wrap=True),)
     return write(ctx, weight, at, limit_norm(ctx, read(weight, at), norm_type, [1], max_norm))

@@ -22,10 +22,10 @@ def _check_offsets(ctx: Context, offsets: Array, size: int) -> None:
 
 def _bag_maxima(rows: Array, indices: Array, bags: Array, sizes: Array) -> tuple[Array, Array]:
     """Each bag's maximum and the first index that has it, or zeros for an empty bag."""
-    count, shape = len(rows), (len(sizes), rows.shape[1])
+    count, shape = rows.shape[0], (sizes.size, rows.shape[1])
     turn = jnp.arange(count, dtype=bags.dtype)
     # The CPU starts from a bag's first row and takes any that is greater, so NaN wins only if it comes first.
-    opens_bag = read_or_zero(combine(jnp.full(len(sizes), count, turn.dtype), (bags,), turn, "amin"), bags) == turn
+    opens_bag = read_or_zero(combine(jnp.full(sizes.size, count, turn.dtype), (bags,), turn, "amin"), bags) == turn
     key = jnp.where(jnp.isnan(rows), jnp.where(opens_bag[:, None], jnp.inf, -jnp.inf).astype(rows.dtype), rows)
     best = combine(jnp.full(shape, -jnp.inf, rows.dtype), (bags,), key, "amax")
     candidates = jnp.where(key == read_or_zero(best, bags), turn[:, None], count)
@@ -50,7 +50,7 @@ def embedding_bag(
     _check_offsets(ctx, offsets, indices.size)
     if indices.size == 0 or ctx.out.size == 0:
         return tuple(jnp.zeros(out.shape, out.dtype) for out in ctx.outs)
-    indices = in_bounds(ctx, indices.ravel(), len(weight), RuntimeError)
+    indices = in_bounds(ctx, indices.ravel(), weight.shape[0], RuntimeError)
     count = ctx.out.shape[0]
     owners = segment_ids(offsets, indices.size)
     bags = jnp.where(indices == padding_idx, count, owners)

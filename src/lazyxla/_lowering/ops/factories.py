@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
+from jax.core import max_dim
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, opmath
@@ -77,10 +78,10 @@ def evenly_spaced(start: Array, end: Array, steps: int) -> Array:
     """Counts from the nearer end, so that both ends are exact."""
     if steps == 1:
         return start[None]
-    step = quotient(end - start, cast(steps - 1, start.dtype))
+    step = quotient(end - start, cast(max_dim(steps - 1, 1), start.dtype))
     index = lax.iota(jnp.int64, steps)
     rising, falling = cast(index, start.dtype), cast(steps - 1 - index, start.dtype)
-    return jnp.where(index < steps // 2, start + step * rising, end - step * falling)
+    return jnp.where(index < max_dim(steps // 2, 1), start + step * rising, end - step * falling)
 
 
 ENDS = ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")

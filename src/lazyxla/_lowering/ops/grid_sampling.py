@@ -7,14 +7,16 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lazyxla._lowering.axes import is_symbolic, position_dtype
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import widen
+from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.ops.resampling import cubic_weights
 from lazyxla._lowering.registry import lowering
 
@@ -28,7 +30,8 @@ _OUTSIDE = -2
 class _Axis:
     """One axis of the input. Its branches are written out so that their derivatives are PyTorch's at the edges."""
 
-    size: int
+    #: An integer, or an array if it is symbolic.
+    size: Any
     padding: int
     align_corners: bool
     #: Images and volumes have their own kernels, which differ over points that are not finite.
@@ -62,19 +65,20 @@ class _Axis:
 
     def _reflected(self, point: Array) -> Array:
         low, span = (0.0, self.size - 1) if self.align_corners else (-0.5, self.size)
-        if span == 0:
-            return jnp.zeros_like(point)
         offset = jnp.fmod(jnp.where(point < low, low - point, point - low), 2 * span)
-        return jnp.where(offset <= span, offset, 2 * span - offset) + low
+        return jnp.where(span == 0, 0, jnp.where(offset <= span, offset, 2 * span - offset) + low)
 
 
 def _sample(x: Array, grid: Array, interpolation: int, padding: int, align_corners: bool) -> Array:
     batch, channels, *space = x.shape
     pixels = jnp.moveaxis(x, 1, -1).reshape(batch, math.prod(space), channels)
-    axes = [_Axis(size, padding, align_corners, planar=len(space) == 2) for size in space]
+    axes = [
+        _Axis(cast(size, grid.dtype) if is_symbolic(size) else size, padding, align_corners, planar=len(space) == 2)
+        for size in space
+    ]
 
     def term(corner: Sequence[tuple[Array, Array]]) -> Array:
-        inside, row = jnp.array(True), jnp.int32(0) if pixels.shape[1] < 2**31 else jnp.int64(0)
+        inside, row = jnp.array(True), jnp.zeros((), position_dtype(pixels.shape[1]))
         for size, (position, _) in zip(space, corner):
             inside &= (position >= 0) & (position < size)
             row = row * size + jnp.where(inside, position, 0).astype(row.dtype)
@@ -113,7 +117,7 @@ def grid_sampler_backward(
 @lowering("affine_grid_generator")
 def affine_grid_generator(ctx: Context, theta: Array, size: Sequence[int], align_corners: bool) -> Array:
     matrix, space = widen(theta), size[2:]
-    columns = jnp.moveaxis(matrix, -1, 0).reshape(len(space) + 1, len(theta), *[1] * len(space), len(space))
+    columns = jnp.moveaxis(matrix, -1, 0).reshape(len(space) + 1, theta.shape[0], *[1] * len(space), len(space))
     grid = columns[-1]
     for column, count, trailing in zip(columns, reversed(space), itertools.count(1)):
         line = np.linspace(-1, 1, count) * ((count > 1) if align_corners else (count - 1) / count)

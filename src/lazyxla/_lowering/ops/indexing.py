@@ -15,12 +15,12 @@ from lazyxla._lowering.subscripts import WHOLE, Subscript, combine, in_bounds, o
 Indices = Sequence[Array | None]
 
 
-def _is_mask(index: Array) -> bool:
+def is_mask(index: Array) -> bool:
     return index.dtype in (jnp.bool_, jnp.uint8)
 
 
 def _subscript(ctx: Context, x: Array, indices: Indices) -> Subscript:
-    if any(index is not None and _is_mask(index) for index in indices):
+    if any(index is not None and is_mask(index) for index in indices):
         raise Unsupported("how many elements a mask selects depends on its values")
     return tuple(
         WHOLE if index is None else in_bounds(ctx, index, size, IndexError, wrap=True)
@@ -47,9 +47,9 @@ def _put_where(x: Array, axis: int, mask: Array, values: Array, accumulate: bool
 def index_put(ctx: Context, x: Array, indices: Indices, values: Any, accumulate: bool, unsafe: bool = False) -> Array:
     values = cast(values, x.dtype)
     (axis, first), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if _is_mask(first) and not others:
+    if is_mask(first) and not others:
         return _put_where(x, axis, first, values, accumulate)
-    if not all(index.size for index in indices if index is not None):
+    if not all(index.size != 0 for index in indices if index is not None):
         return x
     at = _subscript(ctx, x, indices)
     return combine(x, at, values, "sum") if accumulate else write(ctx, x, at, values)
@@ -88,7 +88,7 @@ def _ranks(mask: Array) -> Array:
 
 def _compact(values: Array, mask: Array, result: Array) -> Array:
     """Overwrites the start of `result` with the `values` that a flat mask selects, as far as they fit."""
-    return result.at[jnp.where(mask, _ranks(mask), len(result))].set(values, mode="drop")
+    return result.at[jnp.where(mask, _ranks(mask), result.shape[0])].set(values, mode="drop")
 
 
 @lowering("masked_scatter")

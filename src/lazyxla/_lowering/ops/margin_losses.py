@@ -39,7 +39,7 @@ def multi_margin_loss_backward(
     violations, is_target = _violations(x, target, margin)
     slopes = (jnp.sign(violations) if int(p) == 1 else 2 * violations) * _sample_weights(x, target, weight)
     slopes = jnp.where(is_target, -slopes.sum(1, keepdims=True), slopes)
-    return (slopes * shared(grad, len(x), reduction).reshape(-1, 1)).reshape(ctx.out.shape)
+    return (slopes * shared(grad, x.shape[0], reduction).reshape(-1, 1)).reshape(ctx.out.shape)
 
 
 def _label_violations(x: Array, labels: Array) -> tuple[Array, Array]:
@@ -69,4 +69,4 @@ def multilabel_margin_loss_backward(
     violations, names = _label_violations(x, labels.reshape(x.shape))
     violated = jnp.sign(violations)
     slopes = (violated - names * violated.sum(2, keepdims=True)).sum(1) / x.shape[1]
-    return (slopes * shared(grad, len(x), reduction).reshape(-1, 1)).reshape(ctx.out.shape)
+    return (slopes * shared(grad, x.shape[0], reduction).reshape(-1, 1)).reshape(ctx.out.shape)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import max_dim
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
@@ -16,7 +17,7 @@ Results = tuple[Array | None, ...]
 
 def _standardize(rows: Array, eps: Array) -> tuple[Array, Array, Array]:
     """Gives the last dimension zero mean and unit variance. Also returns the mean and the reciprocal deviation."""
-    mean = rows.sum(-1, keepdims=True) / max(rows.shape[-1], 1)
+    mean = rows.sum(-1, keepdims=True) / max_dim(rows.shape[-1], 1)
     centered = rows - mean
     rstd = lax.rsqrt((centered * centered).mean(-1, keepdims=True) + cast(eps, rows.dtype))
     return centered * rstd, mean, rstd
@@ -70,7 +71,7 @@ def native_layer_norm_backward(
     output_mask: list[bool],
 ) -> Results:
     grad, x = _rows(grad, len(shape)), _rows(x, len(shape))
-    mean, rstd = (widen(statistic).reshape(len(x), 1) for statistic in (mean, rstd))
+    mean, rstd = (widen(statistic).reshape(x.shape[0], 1) for statistic in (mean, rstd))
 
     def gradients(grad: Array) -> tuple[Array, Array, Array]:
         standard = (x - mean) * rstd

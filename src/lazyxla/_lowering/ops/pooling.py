@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
-from numpy.typing import NDArray
+from jax.core import max_dim
 
+from lazyxla._lowering.axes import is_symbolic, position_dtype, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_float, widen
 from lazyxla._lowering.ops.taps import Taps, along, apply_all, take
+from lazyxla._lowering.ops.traced_taps import TracedTaps
 from lazyxla._lowering.registry import Unsupported, lowering
 
 Ints = Sequence[int]
@@ -48,15 +50,18 @@ class _Sliding:
     dilation: int
 
     @property
+    def extent(self) -> int:
+        return (self.outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
+    @property
     def edges(self) -> tuple[int, int]:
         """The padding that gives exactly `outputs` windows, whichever way their number was rounded."""
-        extent = (self.outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
-        return self.padding, max(extent - self.inputs - self.padding, 0)
+        return self.padding, max_dim(self.extent - self.inputs - self.padding, 0)
 
-    def counts(self, include_padding: bool) -> NDArray[np.int64]:
-        margin = self.padding if include_padding else 0
-        start = np.arange(self.outputs) * self.stride - self.padding
-        return np.minimum(start + self.size, self.inputs + margin) - np.maximum(start, -margin)
+    def counts(self, include_padding: bool) -> Any:
+        margin, xp = self.padding if include_padding else 0, jnp if is_symbolic(self.inputs) else np
+        start = xp.arange(self.outputs) * self.stride - self.padding
+        return xp.minimum(start + self.size, self.inputs + margin) - xp.maximum(start, -margin)
 
 
 def _sliding(
@@ -78,6 +83,11 @@ def _channels_first(rank: int, x: Array) -> Array:
 def _reduce_window(operands: Any, identity: Any, combine: Callable[..., Any], windows: list[_Sliding]) -> Any:
     leading = [_Sliding(1, 1, 1, 1, 0, 1)] * (jax.tree.leaves(operands)[0].ndim - len(windows))
     size, stride, edges, dilation = zip(*((w.size, w.stride, w.edges, w.dilation) for w in leading + windows))
+    if is_symbolic(*(window.inputs for window in windows)):
+        # With no element to spare, JAX can tell that the number of windows is PyTorch's.
+        widths = [(w.padding, w.extent - w.inputs - w.padding, 0) for w in leading + windows]
+        operands = jax.tree.map(lambda x, fill: lax.pad(x, fill, widths), operands, identity)
+        edges = ((0, 0),) * len(widths)
     return lax.reduce_window(operands, identity, combine, size, stride, edges, window_dilation=dilation)
 
 
@@ -93,15 +103,20 @@ def _shifted(x: Array, fill: Any, windows: list[_Sliding]) -> list[Array]:
 
 def _adaptive(rank: int, x: Any, y: Any) -> list[Taps]:
     def spans(inputs: int, outputs: int) -> Taps:
+        if is_symbolic(inputs, outputs):
+            scaled, count = jnp.arange(outputs + 1) * inputs, jnp.asarray(outputs)
+            return TracedTaps.bounded_spans(
+                inputs, scaled[:-1] // count, -(-scaled[1:] // count), inputs // outputs + 2
+            )
         edges = np.arange(outputs + 1) * inputs
         return Taps.spans(inputs, edges[:-1] // outputs, -(-edges[1:] // outputs))
 
     return list(map(spans, x.shape[-rank:], y.shape[-rank:]))
 
 
-def _volumes(counts: Sequence[NDArray[np.int64]], dtype: Any) -> Array:
+def _volumes(counts: Sequence[Any], dtype: Any) -> Array:
     """The number of elements in each window, from their numbers along each axis."""
-    factors = (n[:1] if (n == n[0]).all() else n for n in counts)
+    factors = (n[:1] if isinstance(n, np.ndarray) and (n == n[0]).all() else n for n in counts)
     return jnp.asarray(math.prod(along(n, axis) for axis, n in enumerate(factors, -len(counts))), dtype)
 
 
@@ -168,7 +183,7 @@ def _planes(rank: int, x: Array) -> Array:
 
 def _located(rank: int, x: Array) -> Located:
     space = x.shape[-rank:]
-    if math.prod(space) >= _NOWHERE:
+    if surely_at_most(_NOWHERE, math.prod(space)):
         raise Unsupported("positions are tracked in 32 bits")
     return x, jnp.broadcast_to(jnp.arange(math.prod(space), dtype=jnp.int32).reshape(space), x.shape)
 
@@ -228,7 +243,7 @@ def _fractional_starts(samples: Array, inputs: int, outputs: int, size: int) -> 
 @_pooling("fractional_max_pool{}d")
 def fractional_max_pool(rank: int, ctx: Context, x: Array, size: Ints, output_size: Ints, samples: Array) -> Located:
     values, positions = _located(rank, x.reshape(-1, *x.shape[-rank:]))
-    samples = samples.reshape(-1, rank)[: len(values)]
+    samples = samples.reshape(-1, rank)[: values.shape[0]]
     if rank == 2:  # Width comes first in two dimensions, and last in three.
         samples = samples[:, ::-1]
     for axis in range(-rank, 0):
@@ -249,7 +264,7 @@ def max_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct,
     grad, indices = _channels_last(rank, widen(grad)), _channels_last(rank, rest[-1])
     batch, space, channels = x.shape[: -rank - 1], x.shape[-rank:], x.shape[-rank - 1]
     # One flat index for each element: building pairs of plane and position costs more than the scatter does.
-    dtype = jnp.int32 if x.size < _NOWHERE else jnp.int64
+    dtype = position_dtype(x.size)
     starts = jnp.arange(math.prod(batch), dtype=dtype).reshape(*batch, *[1] * (rank + 1)) * math.prod(space)
     flat = (starts + indices.astype(dtype)) * channels + jnp.arange(channels, dtype=dtype)
     result = jnp.zeros(x.size, grad.dtype).at[flat.ravel()].add(grad.ravel(), wrap_negative_indices=False)
@@ -264,7 +279,7 @@ def max_unpool(rank: int, ctx: Context, x: Array, indices: Array, *sizes: Ints) 
 
     def unpool(values: Array, at: Array) -> Array:
         # Overlapping windows repeat an index. The last one wins, which a plain scatter does not promise.
-        source = jnp.full(volume, -1).at[at].max(jnp.arange(len(at)))
+        source = jnp.full(volume, -1).at[at].max(jnp.arange(at.size))
         return jnp.where(source < 0, 0, values[source])
 
     return jax.vmap(unpool)(_planes(rank, x), _planes(rank, indices)).reshape(ctx.out.shape)

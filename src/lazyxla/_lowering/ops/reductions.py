@@ -97,23 +97,24 @@ def all_(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Ar
     return jnp.all(cast(x, jnp.bool_), _truth_axes(x, dims), keepdims=keepdim)
 
 
-def _extreme(ctx: Context, x: Array, dims: Dims, keepdim: bool, largest: bool) -> Array:
+def _extreme(x: Array, dims: Dims, keepdim: bool, largest: bool) -> Array:
     x, axes = widen(x), reduced_axes(x, dims)
     extreme = (jnp.max if largest else jnp.min)(x, axes, keepdims=keepdim)
-    if ctx.platform == "cpu" and is_float(x.dtype):
-        # XLA:CPU's vectorised extremes drop NaN. A sum of magnitudes is its fastest way to find one.
+    if is_float(x.dtype):
+        # XLA:CPU's vectorised extremes drop NaN, and an export for any platform may run there too.
+        # A sum of magnitudes is the fastest way to find one.
         return jnp.where(jnp.isnan(jnp.sum(jnp.abs(x), axes, keepdims=keepdim)), jnp.nan, extreme)
     return extreme
 
 
 @lowering("amax", "max")
 def amax(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
-    return _extreme(ctx, x, dims, keepdim, largest=True)
+    return _extreme(x, dims, keepdim, largest=True)
 
 
 @lowering("amin", "min")
 def amin(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
-    return _extreme(ctx, x, dims, keepdim, largest=False)
+    return _extreme(x, dims, keepdim, largest=False)
 
 
 @lowering("aminmax", "_aminmax", "_aminmax.dim")
@@ -124,7 +125,7 @@ def aminmax(ctx: Context, x: Array, dim: int | None = None, keepdim: bool = Fals
 def _first_extreme(ctx: Context, x: Array, dim: int | None, largest: bool) -> tuple[Array, Array]:
     """The extreme and its first position, where NaN beats every number."""
     x, axis = along(widen(x), dim)
-    extreme = _extreme(ctx, x, axis, True, largest)
+    extreme = _extreme(x, axis, True, largest)
     if ctx.platform == "cpu":
         # Plain reductions are vectorised on XLA:CPU, and four times as fast as one over pairs.
         position = first_true((x == extreme) | jnp.isnan(x), axis)
@@ -204,7 +205,7 @@ def vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool,
     if order == 1 or extent(x, axes) == 1:
         return jnp.sum(jnp.abs(x), axes, keepdims=keepdim)
     if math.isinf(order):
-        return _extreme(ctx, jnp.abs(x), axes, keepdim, largest=order > 0)
+        return _extreme(jnp.abs(x), axes, keepdim, largest=order > 0)
     total = power_sum(ctx, x, order, axes, keepdim)
     return jnp.sqrt(total) if order == 2 else total ** (1 / order)
 

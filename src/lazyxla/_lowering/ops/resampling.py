@@ -1,22 +1,27 @@
 """Every mode of `interpolate`, as constant taps along each axis in turn."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
+from jax.core import max_dim
 
+from lazyxla._lowering.axes import is_symbolic
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import is_float, widen
+from lazyxla._lowering.dtypes import cast, is_float, widen
+from lazyxla._lowering.ops.reductions import divide_exactly
 from lazyxla._lowering.ops.taps import Taps, apply_all
+from lazyxla._lowering.ops.traced_taps import TracedTaps
 from lazyxla._lowering.registry import Unsupported, lowering
 
 Ints = Sequence[int]
-Floats = NDArray[np.floating[Any]]
+#: NumPy's constants, or JAX's values if a size is symbolic.
+Numbers = Any
 
 
 @dataclass(frozen=True)
@@ -29,36 +34,53 @@ class _Axis:
     scale_factor: float | None
     real: type[np.floating[Any]]
     backward: bool
+    ctx: Context
+
+    @property
+    def is_traced(self) -> bool:
+        return is_symbolic(self.inputs, self.outputs)
+
+    @property
+    def xp(self) -> Any:
+        return jnp if self.is_traced else np
+
+    @property
+    def keeps_size(self) -> Any:
+        return self.xp.asarray(self.inputs) == self.xp.asarray(self.outputs)
+
+    def _ratio(self, above: int, below: int) -> Any:
+        return divide_exactly(cast(above, self.real), below) if self.is_traced else self.real(above) / self.real(below)
 
     @property
     def step(self) -> Any:
         if self.align_corners:
-            return self.real(self.inputs - 1) / self.real(self.outputs - 1) if self.outputs > 1 else self.real(0)
+            return self._ratio(self.inputs - 1, max_dim(self.outputs - 1, 1)) * (self.xp.asarray(self.outputs) > 1)
         if self.scale_factor and self.scale_factor > 0:
             return self.real(1 / self.scale_factor)
-        return self.real(self.inputs) / self.real(self.outputs)
+        return self._ratio(self.inputs, self.outputs)
 
-    def positions(self, offset: float = 0.0, shift: float = 0.0) -> Floats:
-        return ((np.arange(self.outputs) + offset) * self.step + shift).astype(self.real)
+    def positions(self, offset: float = 0.0, shift: float = 0.0) -> Numbers:
+        return ((self.xp.arange(self.outputs, dtype=np.float64) + offset) * self.step + shift).astype(self.real)
 
-    def sources(self) -> Floats:
+    def sources(self) -> Numbers:
         """Where each output lies among the inputs."""
         return self.positions() if self.align_corners else self.positions(0.5, -0.5)
 
-    def floor(self, positions: Floats) -> NDArray[np.int64]:
-        return np.minimum(np.floor(positions.astype(np.float32)), self.inputs - 1).astype(np.int64)
+    def floor(self, positions: Numbers) -> Numbers:
+        return self.xp.minimum(self.xp.floor(positions.astype(np.float32)).astype(np.int64), self.inputs - 1)
 
-    def split(self, positions: Floats) -> tuple[NDArray[np.int64], Floats]:
+    def split(self, positions: Numbers) -> tuple[Numbers, Numbers]:
         whole = self.floor(positions)
-        return whole, np.clip(positions - whole, 0, 1)
+        return whole, (positions - whole).clip(0, 1)
 
-    def taps(self, first: NDArray[np.int64], *weights: Floats) -> Taps:
+    def taps(self, first: Numbers, *weights: Numbers) -> Taps:
         """Consecutive inputs, with the border repeated."""
-        index = np.clip(first[:, None] + np.arange(len(weights)), 0, self.inputs - 1)
-        return Taps(self.inputs, index, np.stack(weights, 1), np.ones(index.shape, bool))
+        index = (first[:, None] + np.arange(len(weights))).clip(0, self.inputs - 1)
+        form = TracedTaps if self.is_traced else Taps
+        return form(self.inputs, index, self.xp.stack(weights, 1), self.xp.ones(index.shape, bool))
 
-    def pick(self, index: NDArray[np.int64]) -> Taps:
-        return self.taps(index, np.ones(self.outputs))
+    def pick(self, index: Numbers) -> Taps:
+        return self.taps(index, self.xp.ones(self.outputs))
 
 
 def _cubic_inner(distance: Any, a: float) -> Any:
@@ -77,23 +99,37 @@ def cubic_weights(fraction: Any) -> tuple[Any, ...]:
 
 def _nearest(axis: _Axis) -> Taps:
     index = axis.floor(axis.positions())
+    if axis.is_traced:
+        inputs, outputs = jnp.asarray(axis.inputs), jnp.asarray(axis.outputs)
+        is_repeat, repeated = (
+            (outputs == inputs) | (outputs == 2 * inputs),
+            jnp.arange(axis.outputs) * inputs // outputs,
+        )
+        if not axis.backward:
+            axis.ctx.fail_if(is_repeat & (index != repeated).any(), [], RuntimeError, str)
+        return axis.pick(jnp.where(is_repeat, repeated, index))
     if axis.outputs not in (axis.inputs, 2 * axis.inputs):
         return axis.pick(index)
-    repeated = np.arange(axis.outputs) * axis.inputs // axis.outputs
-    if not axis.backward and not np.array_equal(index, repeated):
+    copies = np.arange(axis.outputs) * axis.inputs // axis.outputs
+    if not axis.backward and not np.array_equal(index, copies):
         raise Unsupported("only some of the CPU's kernels ignore a scale factor that is close to 1 or 2")
-    return axis.pick(repeated)
+    return axis.pick(copies)
 
 
 def _nearest_exact(axis: _Axis) -> Taps:
     return axis.pick(axis.floor(axis.positions(0.5)))
 
 
+def _unless_copied(axis: _Axis, taps: Taps) -> Taps:
+    """The CPU copies an axis whose size stays, whatever its scale factor."""
+    if isinstance(taps, TracedTaps):
+        return taps.identity_if(axis.keeps_size)
+    return axis.pick(np.arange(axis.outputs)) if axis.keeps_size else taps
+
+
 def _linear(axis: _Axis) -> Taps:
-    if axis.inputs == axis.outputs:
-        return axis.pick(np.arange(axis.outputs))
-    whole, fraction = axis.split(np.maximum(axis.sources(), 0))
-    return axis.taps(whole, 1 - fraction, fraction)
+    whole, fraction = axis.split(axis.sources().clip(0))
+    return _unless_copied(axis, axis.taps(whole, 1 - fraction, fraction))
 
 
 def _cubic(axis: _Axis) -> Taps:
@@ -101,32 +137,38 @@ def _cubic(axis: _Axis) -> Taps:
     return axis.taps(whole - 1, *cubic_weights(fraction))
 
 
-def _antialiased(radius: int, kernel: Callable[[Floats], Floats], axis: _Axis) -> Taps:
+def _antialiased(radius: int, kernel: Callable[[Any, Numbers], Numbers], axis: _Axis) -> Taps:
     """Stretches the kernel over as many inputs as an output covers."""
-    if axis.inputs == axis.outputs and not axis.backward:
-        return axis.pick(np.arange(axis.outputs))
-    stretch, centre = max(axis.step, 1), axis.positions(0.5)
+    xp = axis.xp
+    stretch, centre = xp.maximum(axis.step, 1), axis.positions(0.5)
     start, stop = ((centre + side * radius * stretch + 0.5).astype(np.int64) for side in (-1, 1))
-    span = Taps.spans(axis.inputs, np.clip(start, 0, axis.inputs - 1), np.minimum(stop, axis.inputs))
+    first, stop = start.clip(0, axis.inputs - 1), xp.minimum(stop, axis.inputs)
+    if axis.is_traced:
+        by_factor = axis.scale_factor and not axis.align_corners
+        step = math.ceil(1 / (axis.scale_factor or 1)) if by_factor else axis.inputs // max_dim(axis.outputs - 1, 1) + 1
+        span: Taps = TracedTaps.bounded_spans(axis.inputs, first, stop, 2 * radius * step + 1)
+    else:
+        span = Taps.spans(axis.inputs, first, stop)
     used = span.used & (start < axis.inputs)[:, None]
-    weight = np.where(used, kernel(np.abs(span.index - centre[:, None] + 0.5) / stretch), 0)
+    weight = xp.where(used, kernel(xp, abs(span.index - centre[:, None] + 0.5) / stretch), 0)
     total = weight.sum(1, keepdims=True)
-    return Taps(axis.inputs, span.index, weight / np.where(total == 0, 1, total), used)
+    taps = replace(span, weight=weight / xp.where(total == 0, 1, total), used=used)
+    return taps if axis.backward else _unless_copied(axis, taps)
 
 
-def _triangle(distance: Floats) -> Floats:
-    return np.maximum(1 - distance, 0)
+def _triangle(xp: Any, distance: Numbers) -> Numbers:
+    return xp.maximum(1 - distance, 0)
 
 
-def _keys(distance: Floats) -> Floats:
-    return np.select([distance < 1, distance < 2], [_cubic_inner(distance, -0.5), _cubic_outer(distance, -0.5)])
+def _keys(xp: Any, distance: Numbers) -> Numbers:
+    return xp.select([distance < 1, distance < 2], [_cubic_inner(distance, -0.5), _cubic_outer(distance, -0.5)])
 
 
-def _lanczos(distance: Floats) -> Floats:
-    return np.where(distance < 3, np.sinc(distance) * np.sinc(distance / 3), 0)
+def _lanczos(xp: Any, distance: Numbers) -> Numbers:
+    return xp.where(distance < 3, xp.sinc(distance) * xp.sinc(distance / 3), 0)
 
 
-_MODES: dict[str, Callable[[_Axis], Taps]] = {
+MODES: dict[str, Callable[[_Axis], Taps]] = {
     **{f"upsample_nearest{rank}d": _nearest for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d": _nearest_exact for rank in (1, 2, 3)},
     "upsample_linear1d": _linear,
@@ -139,32 +181,32 @@ _MODES: dict[str, Callable[[_Axis], Taps]] = {
 }
 
 
-def _axes(inputs: Ints, outputs: Ints, dtype: Any, options: Sequence[Any], backward: bool) -> list[_Axis]:
+def _axes(ctx: Context, inputs: Ints, outputs: Ints, dtype: Any, options: Sequence[Any], backward: bool) -> list[_Axis]:
     """`options` are `align_corners`, which the nearest modes lack, and a scale factor for each axis."""
     rank = len(inputs) - 2
     align_corners = len(options) > rank and options[0]
     real = np.float64 if dtype == jnp.float64 else np.float32
     axes = zip(inputs[2:], outputs[2:], options[-rank:])
-    return [_Axis(before, after, align_corners, scale, real, backward) for before, after, scale in axes]
+    return [_Axis(before, after, align_corners, scale, real, backward, ctx) for before, after, scale in axes]
 
 
 def upsample(mode: Callable[[_Axis], Taps], ctx: Context, x: Array, output_size: Ints, *options: Any) -> Array:
     if not is_float(x.dtype) and mode not in (_nearest, _nearest_exact):
         raise Unsupported("the CPU blends bytes in a fixed-point arithmetic that depends on the processor")
-    axes = _axes(x.shape, ctx.out.shape, x.dtype, options, backward=False)
+    axes = _axes(ctx, x.shape, ctx.out.shape, x.dtype, options, backward=False)
     return apply_all(widen(x), [mode(axis) for axis in axes])
 
 
 def upsample_backward(
     mode: Callable[[_Axis], Taps], ctx: Context, grad: Array, output_size: Ints, input_size: Ints, *options: Any
 ) -> Array:
-    axes = _axes(input_size, grad.shape, grad.dtype, options, backward=True)
+    axes = _axes(ctx, input_size, grad.shape, grad.dtype, options, backward=True)
     return apply_all(widen(grad), [mode(axis).transposed() for axis in axes])
 
 
 _SCALES = {"1d": ("scales",), "2d": ("scales_h", "scales_w"), "3d": ("scales_d", "scales_h", "scales_w")}
 
-for _name, _mode in _MODES.items():
+for _name, _mode in MODES.items():
     _scales = _SCALES[_name.removesuffix("_aa")[-2:]]
     lowering(_name, static=_scales)(functools.partial(upsample, _mode))
     lowering(f"{_name}_backward", static=_scales)(functools.partial(upsample_backward, _mode))

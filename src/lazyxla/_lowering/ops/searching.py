@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import position_dtype
+from lazyxla._lowering.axes import is_symbolic, position_dtype, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, result_type
 from lazyxla._lowering.ordering import argsort
@@ -29,7 +29,8 @@ def bisect(sequence: Array, values: Array, right: bool) -> Array:
         return jnp.where(before, start, middle + 1), jnp.where(before, middle, end)
 
     start = jnp.zeros(wanted.shape, position_dtype(size))
-    return lax.fori_loop(0, size.bit_length(), halve, (start, start + size))[0].reshape(values.shape)
+    probes = 64 - lax.clz(cast(size, jnp.int64)) if is_symbolic(size) else size.bit_length()
+    return lax.fori_loop(0, probes, halve, (start, start + size))[0].reshape(values.shape)
 
 
 def _promoted(*operands: Array) -> list[Array]:
@@ -56,7 +57,7 @@ def bucketize(ctx: Context, values: Array, boundaries: Array, out_int32: bool, r
 def isin(ctx: Context, values: Array, candidates: Array, assume_unique: bool, invert: bool) -> Array:
     values, candidates = _promoted(values, candidates)
     candidates = candidates.ravel()
-    if candidates.size <= _FEW:
+    if surely_at_most(candidates.size, _FEW):
         return (values[..., None] == candidates).any(-1) != invert
     # NaN sorts last, where the search would take it for a small number.
     ascending = candidates[argsort(ctx, candidates, 0)]

@@ -14,7 +14,7 @@ from lazyxla._lowering.registry import lowering
 @lowering("cat")
 def cat(ctx: Context, tensors: Sequence[Array], dim: int) -> Array:
     # An empty vector may join tensors of any rank.
-    return lax.concatenate([cast(x, ctx.out.dtype) for x in tensors if x.size], dim % ctx.out.ndim)
+    return lax.concatenate([cast(x, ctx.out.dtype) for x in tensors if x.size != 0], dim % ctx.out.ndim)
 
 
 @lowering("stack", "_stack")

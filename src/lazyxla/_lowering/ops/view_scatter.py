@@ -25,7 +25,7 @@ def slice_scatter(
     source, axis = cast(source, x.dtype), dim % x.ndim
     start = cast(0 if start is None else start, jnp.int64)
     start = jnp.maximum(jnp.where(start < 0, start + x.shape[axis], start), 0)
-    if step > 1 and source.shape[axis] > 1:
+    if step > 1 and source.shape[axis] != 1:
         source = pad_axis(source, axis, 0, 0, between=step - 1)
         skipped = lax.dynamic_slice_in_dim(x, start, source.shape[axis], axis)
         source = jnp.where(positions(source.shape, axis) % step == 0, source, skipped)

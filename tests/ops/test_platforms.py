@@ -1,0 +1,109 @@
+"""Every lowering is lowered for CUDA and for TPUs, which takes no hardware. Nothing here is compiled for them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import signatures
+import torch
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from lazyxla._graph.node import Spec
+from lazyxla._lowering.handshake import AXIS
+from lazyxla._lowering.registry import LOWERINGS, Unsupported
+from lazyxla._lowering.trace import Lowered, jax_scope
+from lazyxla._runtime import compiler_options
+
+#: It stands for the input of a traced function, and is replaced before that is lowered.
+NEVER_LOWERED = {"xla::parameter"}
+#: With the signatures here, these run on the CPU instead.
+DECLINED = {
+    "cuda": "",
+    # XLA has no `eig` there. The rest read the bits of a float64.
+    "tpu": """_dirichlet_grad _linalg_eigvals _standard_gamma_grad digamma hash_tensor linalg_eig special_airy_ai
+    special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1""",
+}
+#: JAX calls these solvers of its CUDA plugin, but promises no other release the same, so an export refuses them.
+UNSTABLE = [jax.export.DisabledSafetyCheck.custom_call(name) for name in ("cusolver_ormqr_ffi", "cuhybrid_eig_real")]
+ON_A_MESH = {"xla::collective": AXIS, "xla::shard": "0"}
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    ops, errors = signatures.record()
+    return [op for op in ops if op.name not in NEVER_LOWERED], errors
+
+
+def export(function, inputs, platform):
+    with jax_scope(platform):
+        jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=UNSTABLE)(*inputs)
+
+
+def test_every_lowering_has_a_signature(recorded):
+    ops, errors = recorded
+    ours = {name for name in LOWERINGS if name.startswith(("aten::", "xla::", "lazyxla::"))}
+    missing = ours - {op.name for op in ops} - NEVER_LOWERED
+    assert not missing, "\n".join(f"{name}: {errors.get(name)!s:.150}" for name in sorted(missing))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_every_lowering_lowers(recorded, platform):
+    declined, accepted = set(), []
+    for op in recorded[0]:
+        if op.name not in ON_A_MESH:
+            try:
+                (lowered := Lowered(op.name, op.args, op.outs, platform)).trace()
+                accepted.append(lowered)
+            except Unsupported:
+                declined.add(op.name.removeprefix("aten::"))
+    # As one program, which takes far less time than one for each. It returns every result, so none is dropped.
+    inputs = [lowered.inputs() for lowered in accepted]
+    export(lambda *inputs: [lowered.call(*own) for lowered, own in zip(accepted, inputs)], inputs, platform)
+    assert " ".join(sorted(declined)) == " ".join(DECLINED[platform].split())
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_lowerings_for_several_devices_lower(recorded, platform):
+    for op in recorded[0]:
+        if op.name in ON_A_MESH:
+            lowered, whole = Lowered(op.name, op.args, op.outs, platform), PartitionSpec()
+            function, mesh = lowered.call, AbstractMesh((2,), (ON_A_MESH[op.name],))
+            if op.name == "xla::collective":
+                function = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+            export(function, [x.update(sharding=NamedSharding(mesh, whole)) for x in lowered.inputs()], platform)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "arity"),
+    [("aten::mul.Tensor", torch.complex128, 2), ("aten::mm", torch.int64, 2), ("xla::convert", torch.complex128, 1)],
+)
+def test_a_tpu_declines_what_it_lacks(name, dtype, arity):
+    spec = Spec((2, 2), dtype)
+    Lowered(name, (spec,) * arity, (spec,), "cuda").trace()
+    with pytest.raises(Unsupported, match="a TPU has no"):
+        Lowered(name, (spec,) * arity, (spec,), "tpu").trace()
+
+
+def test_the_forms_for_accelerators_give_the_same_values(recorded):
+    generator, compared = np.random.default_rng(0), set()
+
+    def draw(x, with_nan):
+        """Few distinct values, so that there are ties and repeated indices, and sums are exact in any order."""
+        values = generator.integers(0, 2 if x.dtype.kind in "iub" else 4, x.shape) if x.shape else 1
+        return jnp.asarray(np.where(with_nan & (generator.random(x.shape) < 0.05), np.nan, values), x.dtype)
+
+    for op in recorded[0]:
+        if op.name in ON_A_MESH:
+            continue
+        forms = [op.lowered or Lowered(op.name, op.args, op.outs, "cpu"), Lowered(op.name, op.args, op.outs, "cuda")]
+        with jax_scope("cpu"):
+            types = forms[0].inputs()
+            if len({str(form.call.trace(*types).jaxpr) for form in forms}) == 1:
+                continue
+            compared.add(op.name.removeprefix("aten::"))
+            runs = [jax.jit(form.call, compiler_options=compiler_options.for_platform("cpu")) for form in forms]
+            for with_nan in False, "conv" not in op.name:
+                inputs = [draw(x, with_nan and x.dtype.kind == "f") for x in types]
+                ours, theirs = ([torch.from_numpy(np.array(x)) for x in run(*inputs)[0]] for run in runs)
+                torch.testing.assert_close(ours, theirs, equal_nan=True, msg=lambda text, op=op: f"{op.name}: {text}")
+    assert compared >= {"convolution", "max_pool2d_with_indices", "max.dim", "sort", "index_put", "_cdist_forward"}
