@@ -8,11 +8,11 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import lazyxla
-from sweep import judge
+from sweep import exports, judge
 from sweep.modes import MODES, Arguments, Skip, moved
 
 DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool", "complex64"]
-MODE_NAMES = [*MODES, "errors"]
+MODE_NAMES = [*MODES, "errors", *exports.MODES]
 
 #: Their values are unspecified, or lie in bytes that no tensor of the sample covers.
 _UNSPECIFIED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
@@ -44,6 +44,7 @@ class Case(NamedTuple):
 
 class Outcome(NamedTuple):
     #: "device", "slow" (right, but by a fallback or a read), "wrong", "raises", "crashes" or "skipped".
+    #: An export may also be "refused".
     verdict: str
     detail: str = ""
 
@@ -67,7 +68,7 @@ def run(case: Case) -> Outcome:
         chosen = _choose(list(entry.sample_inputs("cpu", dtype, requires_grad=needs_grad)), samples, seed)
         if case.mode == "noncontiguous":
             chosen = [sample.noncontiguous() for sample in chosen]
-        return _run_samples(entry, case.mode, chosen)
+        return (_run_exports if case.mode in exports.MODES else _run_samples)(entry, case.mode, chosen)
 
 
 def _choose(items: list[Any], count: int, seed: int) -> list[Any]:
@@ -117,6 +118,25 @@ def _run_samples(entry: Any, mode: str, samples: list[Any]) -> Outcome:
         except AssertionError as error:
             return Outcome("wrong", f"{_summary(error)} on {_describe(sample)}")
     return Outcome("slow", ", ".join(slow)) if slow else Outcome("device")
+
+
+def _run_exports(entry: Any, mode: str, samples: list[Any]) -> Outcome:
+    outcome = Outcome("skipped")
+    for sample in samples:
+        try:
+            want = _call(entry, "values", sample, "cpu")
+        except Exception:
+            continue
+        try:
+            got, is_random = exports.call(entry, mode, moved((sample.input, sample.args, sample.kwargs), "cpu", entry))
+            _judge(entry, "values", sample, got, want, only_types=is_random or entry.name in _UNSPECIFIED)
+        except Skip:
+            continue
+        except Exception as error:
+            verdict = {lazyxla.ExportError: "refused", AssertionError: "wrong"}.get(type(error), "raises")
+            return Outcome(verdict, f"{_summary(error)} on {_describe(sample)}")
+        outcome = Outcome("device")
+    return outcome
 
 
 def _judge(entry: Any, mode: str, sample: Any, got: Any, want: Any, only_types: bool) -> None:

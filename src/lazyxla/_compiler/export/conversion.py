@@ -10,12 +10,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from lazyxla import _torch_private
-from lazyxla._compiler.export import views
-from lazyxla._compiler.export.dims import Dims
-from lazyxla._compiler.export.interpreter import Interpreter, Refused, Rows
+from lazyxla._compiler.export.dims import Dims, symbolic_sizes, unproven_bound
+from lazyxla._compiler.export.forms import FORMS
+from lazyxla._compiler.export.interpreter import Interpreter, Refused, lowering_name
+from lazyxla._compiler.export.masks import Rows
 from lazyxla._compiler.export.module import Interface, StableHLOModule, outline
 from lazyxla._errors import ExportError
-from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._lowering.registry import LOWERINGS, Unsupported
 from lazyxla._lowering.trace import abstract, jax_scope
 from lazyxla._runtime import platform
 
@@ -35,23 +36,43 @@ def to_stablehlo(program: ExportedProgram, platforms: Sequence[str] | None = Non
         raise ValueError(f"The platforms are cpu, cuda and tpu, but got {platforms}")
     available = torch.export.default_decompositions().materialize()
     table = {op: rule for op, rule in available.items() if not _is_lowered(op)}
+    decomposed, needs, earlier = _decomposed(program, table, ""), list[str](), ""
     while True:
         try:
-            return _convert(program.run_decompositions(table), names)
+            return _convert(decomposed, names, needs)
         except Refused as refusal:
+            bound, cause = unproven_bound(str(refusal)), refusal.__cause__
             # A lowering may need fixed sizes, where the ops that PyTorch would write it in do not.
             rule = available.get(refusal.op) or _torch_private.decomposition_of(refusal.op)
-            if refusal.op in table or rule is None:
-                raise ExportError(str(refusal)) from refusal.__cause__
-            table[refusal.op] = rule
+            if bound and bound not in needs:
+                needs.append(bound)
+            elif rule and refusal.op not in table and not isinstance(cause, Unsupported):
+                table[refusal.op] = rule
+                earlier += f"\nAn op was decomposed because {refusal}"
+                decomposed = _decomposed(program, table, earlier)
+            else:
+                raise ExportError(f"{refusal}{earlier}") from cause
+
+
+def _decomposed(program: ExportedProgram, table: dict[Any, Any], why: str) -> ExportedProgram:
+    dynamic = len(symbolic_sizes(_fakes(program)))
+    try:
+        decomposed = program.run_decompositions(table)
+    except Exception as error:
+        raise ExportError(f"PyTorch could not decompose the program: {error}{why}") from error
+    if len(symbolic_sizes(_fakes(decomposed))) < dynamic:
+        raise ExportError(f"PyTorch fixed a dynamic dimension when it decomposed the program{why}")
+    return decomposed
+
+
+def _fakes(program: ExportedProgram) -> list[Any]:
+    return [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
 
 
 def _is_lowered(op: Any) -> bool:
-    lowering = LOWERINGS.get(op.name())
-    is_pure = lowering is not None and not (lowering.mutates or _torch_private.schema(op).is_mutable)
-    return (
-        is_pure and not _torch_private.has_kernel(op.name(), "CompositeImplicitAutograd")
-    ) or op.name() in views.VIEWS
+    name = lowering_name(op)
+    is_pure = name is not None and not LOWERINGS[name].mutates
+    return op.name() in FORMS or (is_pure and not _torch_private.has_kernel(op.name(), "CompositeImplicitAutograd"))
 
 
 def _is_random(module: torch.nn.Module) -> bool:
@@ -59,13 +80,13 @@ def _is_random(module: torch.nn.Module) -> bool:
     ops = {
         node.target for graph in graphs for node in graph.nodes if isinstance(node.target, _torch_private.OpOverload)
     }
-    return any(op.name() in LOWERINGS and LOWERINGS[op.name()].random for op in ops)
+    return any(LOWERINGS[name].random for name in map(lowering_name, ops) if name)
 
 
-def _convert(program: ExportedProgram, platforms: list[str]) -> StableHLOModule:
+def _convert(program: ExportedProgram, platforms: list[str], needs: list[str]) -> StableHLOModule:
     signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
-    fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
-    dims, interface = Dims(program.range_constraints, fakes), Interface(is_random=_is_random(program.graph_module))
+    fakes, interface = _fakes(program), Interface(is_random=_is_random(program.graph_module))
+    dims = Dims(program.range_constraints, fakes, needs)
     weights, shapes = {}, []
     for spec, fake in zip(signature.input_specs, fakes):
         if spec.kind in _WEIGHTS:
@@ -98,6 +119,10 @@ def _convert(program: ExportedProgram, platforms: list[str]) -> StableHLOModule:
                 entry["number"] = type(spec.arg).__name__ != "TensorArgument"
                 results.append(jnp.asarray(value))
             interface.outputs.append(entry)
+        for assumption, holds in dims.assumptions():
+            interpreter.check(
+                jnp.logical_not(holds), ValueError, f"The program was exported for sizes with {assumption}"
+            )
         interface.checks = interpreter.checks
         return results + [interpreter.status] * bool(interpreter.checks)
 

@@ -1,8 +1,9 @@
 """Runs an FX graph of ATen ops on JAX values, whose sizes may be symbolic."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,15 @@ from jax import Array, lax
 from torch import fx
 
 from lazyxla import _torch_private
-from lazyxla._compiler.export import views
+from lazyxla._compiler.export import interpolation, masks, numbers, views  # noqa: F401
 from lazyxla._compiler.export.dims import DataDependent, Dims
+from lazyxla._compiler.export.forms import FORMS
+from lazyxla._compiler.export.masks import Rows
 from lazyxla._device import plans, scalars, schemas
 from lazyxla._graph.node import Like, Spec, map_entries
-from lazyxla._lowering.dtypes import TO_TORCH, cast
+from lazyxla._lowering import platforms
+from lazyxla._lowering.context import Check, Context
+from lazyxla._lowering.dtypes import TO_TORCH, cast, is_number
 from lazyxla._lowering.evaluate import after_draws
 from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._lowering.trace import Lowered, abstract
@@ -23,14 +28,6 @@ from lazyxla._torch_private import OpOverload
 
 #: They assert what tracing has already established.
 _SETTLED = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range_for_size", "aten::sym_constrain_range")
-_ON_SIZES: dict[Any, Callable[..., Any]] = {
-    torch.sym_max: jax.core.max_dim,
-    torch.sym_min: jax.core.min_dim,
-    torch.sym_float: lambda size: cast(size, jnp.float64),
-    torch.sym_not: jnp.logical_not,
-    torch.sym_sum: sum,
-}
-_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
 class Refused(Exception):
@@ -39,11 +36,13 @@ class Refused(Exception):
         super().__init__(f"{op.name() if hasattr(op, 'name') else op} cannot be exported: {cause}")
 
 
-class Rows(NamedTuple):
-    """The result of `nonzero`: padded to its bound, with the number of rows that are real."""
-
-    padded: Array
-    count: Array
+def lowering_name(op: OpOverload) -> str | None:
+    """The op's own lowering, or that of the in-place random op that `torch.export` has made functional."""
+    schema, name = _torch_private.schema(op), op.name()
+    in_place = name.replace(schema.name, f"{schema.name.removesuffix('_functional')}_")
+    if name not in LOWERINGS and in_place in LOWERINGS and LOWERINGS[in_place].random:
+        name = in_place
+    return name if name in LOWERINGS and not schema.is_mutable else None
 
 
 class Interpreter:
@@ -63,57 +62,71 @@ class Interpreter:
                 values[node] = operator.attrgetter(node.target)(module)
             elif node.op != "placeholder":
                 try:
-                    values[node] = self._call(node, args, kwargs)
+                    values[node] = self._call(node, args, kwargs, values)
                 except Refused:
                     raise
                 except Exception as error:
-                    raise Refused(node.target, f"{type(error).__name__}: {error}") from error
+                    cause = str(error).partition("\n")[0]
+                    raise Refused(node.target, f"{type(error).__name__}: {cause}") from error
         raise ValueError("The graph has no output")
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def _call(self, node: fx.Node, args: Any, kwargs: Any, known: dict[fx.Node, Any]) -> Any:
         op: Any = node.target
         if op is _torch_private.COND:
             return self._cond(*args)
         if op is _torch_private.WHILE_LOOP:
             return self._while_loop(*args)
         if not isinstance(op, OpOverload):
-            return self._on_numbers(op, args)
+            return self._on_numbers(node, args)
         name, bound = op.name(), schemas.bind(op, args, kwargs)
         values = list(bound.values())
         if name in _SETTLED:
             return None
         if name == "aten::sym_size.int" and isinstance(args[0], Rows):
-            return args[0].count if args[1] == 0 else args[0].padded.shape[1]
+            return args[0].real if args[1] == 0 else args[0].padded.shape[1]
         if any(isinstance(value, Rows) for value in values):
             raise DataDependent("it takes a tensor whose size depends on the data")
-        if name.startswith("aten::sym_") and name != "aten::sym_is_contiguous":
+        if name.startswith("aten::sym_"):
             return self._dims.size(node.meta["val"])
         if name == "aten::_local_scalar_dense":
-            return args[0].reshape(())
+            return numbers.number(args[0])
         if name == "aten::_assert_scalar":
-            return self._check(jnp.logical_not(args[0]), RuntimeError, args[1])
+            return self.check(jnp.logical_not(numbers.number(args[0])), RuntimeError, args[1])
         if name == "aten::nonzero":
-            return _nonzero(args[0])
+            return masks.nonzero(args[0])
         outs = _torch_private.tree_map_only(torch.Tensor, self._dims.spec, node.meta.get("val"))
         if name == "aten::as_strided":
-            return views.as_strided(values[0], _dense_order(node.all_input_nodes[0].meta["val"]), *values[1:])
-        if name in views.VIEWS:
-            wanted = _torch_private.tree_map_only(Spec, abstract, outs)
-            result = views.VIEWS[name](wanted, *values)
-            return jax.tree.map(lambda x, out: jnp.broadcast_to(cast(x, out.dtype), out.shape), result, wanted)
-        if name not in LOWERINGS or _torch_private.schema(op).is_mutable:
+            base = _base(node)
+            storage = known[base].transpose(_dense_order(base.meta["val"])).reshape(known[base].size)
+            offset = self._dims.size(node.meta["val"].storage_offset())
+            return self._apply(name, views.as_strided, [storage, bound["stride"], offset], outs)
+        if name in FORMS:
+            return self._apply(name, FORMS[name], values, outs)
+        if lowering_name(op) is None:
             raise Refused(op, "it has no lowering")
         return self._lower(op, bound, outs)
 
-    def _on_numbers(self, function: Any, args: Any) -> Any:
-        if function in _COMPARISONS and any(map(jax.export.is_symbolic_dim, args)):
-            args = map(jnp.asarray, args)
-        if function in _ON_SIZES or getattr(function, "__module__", "") == "_operator":
-            return _ON_SIZES.get(function, function)(*args)
-        raise Refused(function, "it has no lowering")
+    def _on_numbers(self, node: fx.Node, args: Any) -> Any:
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if type(node.meta.get("val")) in (int, torch.SymInt):
+            # A size must stay one, to shape the results of other ops.
+            with contextlib.suppress(DataDependent, ValueError):
+                return self._dims.size(node.meta["val"])
+        if not numbers.is_arithmetic(node.target):
+            raise Refused(node.target, "it has no lowering")
+        return numbers.compute(node.target, *args)
+
+    def _apply(self, name: str, form: Any, args: list[Any], outs: Any) -> Any:
+        wanted = _torch_private.tree_map_only(Spec, abstract, outs)
+        platforms.check_types(self._platform, jax.tree.leaves(wanted))
+        context = Context(name, self._platform, (wanted,))
+        result = form(context, *args)
+        self._report(name, context.checks)
+        return jax.tree.map(lambda x, out: jnp.broadcast_to(cast(x, out.dtype), out.shape), result, wanted)
 
     def _lower(self, op: OpOverload, bound: dict[str, Any], outs: Any) -> Any:
-        name, schema, inputs = op.name(), _torch_private.schema(op), list[Array]()
+        name, schema, inputs = lowering_name(op) or "", _torch_private.schema(op), list[Array]()
         lowering = LOWERINGS[name]
 
         def template(argument: Any, value: Any) -> Any:
@@ -126,13 +139,8 @@ class Interpreter:
                 if is_array and not schemas.holds_tensors(argument):
                     raise DataDependent(f"its argument {argument.name} depends on the data")
                 return Like(Spec(value.shape, TO_TORCH[value.dtype])) if is_array else value
-            inputs.append(
-                value
-                if is_array
-                else jnp.asarray(value, jnp.dtype(type(value)) if type(value) in scalars.DTYPES else jnp.int64)
-            )
-            is_number = not is_array or not schemas.holds_tensors(argument)
-            return Spec(inputs[-1].shape, TO_TORCH[inputs[-1].dtype], weak=is_number)
+            inputs.append(value if is_array and not is_number(value) else numbers.number(value))
+            return Spec(inputs[-1].shape, TO_TORCH[inputs[-1].dtype], weak=not is_array or is_number(value))
 
         args = tuple(template(argument, bound[argument.name]) for argument in schema.arguments)
         if lowering.random:
@@ -143,14 +151,18 @@ class Interpreter:
         written = (bound[key] for key in lowering.mutates)
         entries += tuple(None if x is None else Spec(x.shape, TO_TORCH[x.dtype]) for x in written)
         lowered = Lowered(name, args, entries, self._platform)
-        results, reports = lowered.call(*inputs)
-        for check, report in zip(lowered.checks, reports):
-            self._check(report[0] != 0, check.error, f"{name} was given a value that it cannot take")
+        lowered.trace()
+        results, reports = lowered.call(*(cast(x, x.dtype) for x in inputs))
+        self._report(name, zip(lowered.checks, reports))
         remaining = iter(results)
         nested = map_entries(lambda _: next(remaining), lowered.outs)
         return nested[0] if len(schema.returns) == 1 else nested
 
-    def _check(self, failed: Array, error: type[Exception], message: str) -> None:
+    def _report(self, name: str, findings: Iterable[tuple[Check, Array]]) -> None:
+        for check, report in findings:
+            self.check(report[0] != 0, check.error, f"{name} was given a value or a size that it cannot take")
+
+    def check(self, failed: Array, error: type[Exception], message: str) -> None:
         self.checks.append((error.__name__, message))
         self.status = jnp.where((self.status == 0) & failed, len(self.checks), self.status)
 
@@ -162,7 +174,7 @@ class Interpreter:
     def _cond(self, predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> list[Any]:
         state = self.status, self._seed
         branches = [lambda module=module: self._inside(module, operands, state) for module in (if_true, if_false)]
-        results, (self.status, self._seed) = lax.cond(jnp.reshape(predicate, ()) != 0, *branches)
+        results, (self.status, self._seed) = lax.cond(numbers.number(predicate) != 0, *branches)
         return results
 
     def _while_loop(self, test: Any, body: Any, carried: Sequence[Any], shared: Sequence[Any]) -> list[Any]:
@@ -177,14 +189,18 @@ class Interpreter:
         return results
 
 
-def _nonzero(x: Array) -> Rows:
-    flags = (x != 0).reshape(-1)
-    places = jnp.argsort(~flags, stable=True)
-    columns = []
-    for size in reversed(x.shape):
-        places, column = jnp.divmod(places, size)
-        columns.insert(0, column)
-    return Rows(jnp.stack(columns, 1) if columns else jnp.zeros((1, 0), jnp.int64), flags.sum())
+def _base(node: fx.Node) -> fx.Node:
+    """The node that made the storage of this view."""
+    base = node
+    while base.target is operator.getitem or getattr(base.target, "is_view", False):
+        source = base.all_input_nodes[0]
+        if base.target is operator.getitem and not getattr(source.target, "is_view", False):
+            break
+        base = source
+    own, whole = node.meta["val"], base.meta["val"]
+    if (own.dtype, own.is_conj(), own.is_neg()) != (whole.dtype, whole.is_conj(), whole.is_neg()):
+        raise ValueError("its argument reinterprets a storage")
+    return base
 
 
 def _dense_order(fake: torch.Tensor) -> Sequence[int]:

@@ -47,7 +47,7 @@ def write(
     folder = Path(path)
     folder.mkdir(parents=True, exist_ok=True)
     rows = (x.resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy() for x in weights.values() if x.numel())
-    parts = {"program": bytes(exported.serialize()), "weights": b"".join(rows)}
+    parts = {"program": bytes(exported.serialize()), "weights": b"".join(row.data for row in rows)}
     digests = {part: _digest(data) for part, data in parts.items()}
     types = [[name, str(x.dtype), list(x.shape)] for name, x in weights.items()]
     contents = {"files": digests, "weights": types, "interface": interface}

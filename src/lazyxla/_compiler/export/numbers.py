@@ -1,0 +1,43 @@
+"""Python's arithmetic on sizes and on items of tensors. At run time a number is a weakly typed 0-d array."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from lazyxla import _jax_private
+from lazyxla._lowering.dtypes import cast
+from lazyxla._lowering.ops.reductions import divide_exactly
+
+_DTYPES = {"b": jnp.bool_, "i": jnp.int64, "u": jnp.int64, "c": jnp.complex128}
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    operator.truediv: lambda x, y: divide_exactly(cast(x, jnp.float64), y),
+    torch.sym_max: jnp.maximum,
+    torch.sym_min: jnp.minimum,
+    torch.sym_not: jnp.logical_not,
+    torch.sym_ite: jnp.where,
+    torch.sym_float: lambda x: cast(x, jnp.float64),
+    torch.sym_sqrt: lambda x: jnp.sqrt(cast(x, jnp.float64)),
+    torch.sym_int: lambda x: cast(x, jnp.int64),
+    math.trunc: lambda x: cast(x, jnp.int64),
+    math.floor: lambda x: cast(jnp.floor(x), jnp.int64),
+    math.ceil: lambda x: cast(jnp.ceil(x), jnp.int64),
+}
+
+
+def number(value: Any) -> Array:
+    """A number, a size or a tensor's only element, in the precision that Python has."""
+    x = jnp.asarray(value).reshape(())
+    return _jax_private.weaken(cast(x, _DTYPES.get(x.dtype.kind, jnp.float64)))
+
+
+def is_arithmetic(function: Any) -> bool:
+    return function in _FUNCTIONS or getattr(function, "__module__", "") == "_operator"
+
+
+def compute(function: Any, *operands: Any) -> Array:
+    return number(_FUNCTIONS.get(function, function)(*map(number, operands)))
