@@ -1,93 +1,40 @@
 """Runs the benchmarks, each contender in a process of its own and in turn, and prints ratios within this run."""
 
 import argparse
-import json
-import os
-import statistics
-import subprocess
-import sys
-import sysconfig
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
+from benchmarks import comparison
 from benchmarks.models import WORKLOADS
-
-ROOT = Path(__file__).parent.parent
-PEER_PACKAGES = ["torch==2.9.0", "torch_xla==2.9.0", "numpy"]
-
-Results = list[dict[str, Any]]
+from benchmarks.running import ROOT, interleaved, run
+from benchmarks.tables import header, median, ratio, row
 
 
-def run(module: str, *args: str, python: str = sys.executable, **environment: str) -> dict[str, Any]:
-    command = [python, "-m", f"benchmarks.{module}", *args]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+def overhead(options: argparse.Namespace) -> None:
+    rounds = [run("overhead", "recording") for _ in range(options.rounds)]
+    header("recording, µs an op", "a bare `torch.library` kernel", "ratio")
+    row(median(rounds, "op_us"), median(rounds, "bare_us"), ratio(rounds, rounds, "op_us", "bare_us"))
+    header("`deep`, host's ms a step", "at 10 times the depth", "ratio")
+    scaling = run("overhead", "scaling")["rounds"]
+    row(median(scaling, "usual_ms"), median(scaling, "deeper_ms"), ratio(scaling, scaling, "deeper_ms", "usual_ms"))
+    imports = sorted(run("overhead", "importing")["seconds"] for _ in range(options.rounds + 1))[:-1]
+    header("`import torch_xla` after `import torch`, s")
+    row(f"{imports[len(imports) // 2]:.2f} ({imports[0]:.2f} to {imports[-1]:.2f})")
 
 
-def interleaved(rounds: int, contenders: dict[str, Callable[[], dict[str, Any]]]) -> dict[str, Results]:
-    results: dict[str, Results] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, measure in contenders.items():
-            results[name].append(measure())
-    return results
+def scan(options: argparse.Namespace) -> None:
+    header("a transformer layer's training step", "4 layers, s to compile", "48 layers", "ratio")
+    for form in ("scan_layers", "scan"):
+        few, many = ([run("scan", form, str(depth))] for depth in (4, 48))
+        row(f"`{form}`", median(few, "seconds"), median(many, "seconds"), ratio(many, few, "seconds"))
 
 
-def median(results: Results, key: str = "step_ms") -> str:
-    return f"{statistics.median(result[key] for result in results):.1f}"
-
-
-def ratio(above: Results, below: Results, key: str = "step_ms") -> str:
-    """The median over the rounds, and the range."""
-    ratios = [a[key] / b[key] for a, b in zip(above, below)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
-def peer_python(folder: Path) -> str:
-    python = folder / "bin" / "python"
-    if not python.exists():
-        print(f"Installing PyTorch/XLA in {folder}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    if subprocess.run([python, "-m", "pip", "show", "-q", "torch_xla"], capture_output=True).returncode:
-        subprocess.run([python, "-m", "pip", "install", "-q", *PEER_PACKAGES], check=True)
-    return str(python)
-
-
-def training(options: argparse.Namespace, names: Sequence[str]) -> None:
-    peer = peer_python(options.peer)
-    libraries = os.pathsep.join(filter(None, [sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH")]))
-    header(
-        *("workload", "lazyxla, ms", "torch_xla, ms", "eager, ms", "times faster than torch_xla", "time over eager's"),
-        *("warm-up, s (torch_xla)", "compiles, then later (torch_xla)", "fallbacks", "loss less eager's"),
-    )
-    for name in names:
-        switches = {"PJRT_DEVICE": "CPU", "XLA_EXPERIMENTAL": "nonzero:masked_select" if name == "ragged" else ""}
-        ours, theirs, eager = interleaved(
-            options.rounds,
-            {
-                "lazyxla": lambda: run("training", "lazy", name, **switches),  # noqa: B023
-                "torch_xla": lambda: run("training", "lazy", name, python=peer, LD_LIBRARY_PATH=libraries, **switches),  # noqa: B023
-                "eager": lambda: run("training", "eager", name),  # noqa: B023
-            },
-        ).values()
-        compiles = ["{compiles}, {later_compiles}".format(**side[-1]) for side in (ours, theirs)]
-        row(
-            *(name, median(ours), median(theirs), median(eager), ratio(theirs, ours), ratio(ours, eager)),
-            f"{median(ours, 'warm_up_s')} ({median(theirs, 'warm_up_s')})",
-            *("{} ({})".format(*compiles), len(ours[-1]["fallbacks"]), f"{ours[-1]['loss'] - eager[-1]['loss']:.0e}"),
-        )
+def generation(options: argparse.Namespace) -> None:
+    header("distilgpt2, cache", "tokens", "cold, s", "compiles", "warm token, ms", "eager, ms", "ratio")
+    for cache, count in ("static", 32), ("dynamic", 12):
+        found = run("generation", cache, str(count))
+        warm = found["rounds"]
+        times = median(warm, "ours_ms"), median(warm, "eager_ms"), ratio(warm, warm, "ours_ms", "eager_ms")
+        row(cache, count, f"{found['cold_s']:.1f}", found["compiles"], *times)
 
 
 def memory(options: argparse.Namespace) -> None:
@@ -118,20 +65,19 @@ def parallel(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    others = {"memory": memory, "encoder": encoder, "parallel": parallel}
+    tables = {each.__name__: each for each in (comparison.training, comparison.second, comparison.inference)}
+    tables |= {each.__name__: each for each in (overhead, scan, generation, memory, encoder, parallel)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join([*WORKLOADS, *others])}; by default all")
-    parser.add_argument("--rounds", type=int, default=3, help="how often each contender runs")
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join([*tables, *WORKLOADS])}; by default all")
+    parser.add_argument("--rounds", type=int, default=5, help="how often each contender is timed")
     parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="PyTorch/XLA's environment")
+    parser.add_argument("--chart", type=Path, default=ROOT / "speed.svg", help="where to draw the training figures")
     options = parser.parse_args()
-    names = options.names or [*WORKLOADS, *others]
-    if unknown := set(names) - {*WORKLOADS, *others}:
+    if unknown := set(options.names) - {*WORKLOADS, *tables}:
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
-    if workloads := [name for name in names if name in WORKLOADS]:
-        training(options, workloads)
-    for name in names:
-        if name in others:
-            others[name](options)
+    options.workloads = [name for name in options.names if name in WORKLOADS] or list(WORKLOADS)
+    for name in [name for name in options.names if name in tables] or (["training"] if options.names else tables):
+        tables[name](options)
 
 
 if __name__ == "__main__":

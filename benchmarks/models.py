@@ -57,30 +57,33 @@ def _with_momentum(parameters: Any, lr: float) -> torch.optim.Optimizer:
     return torch.optim.SGD(parameters, lr, momentum=0.9)
 
 
-def mlp() -> Workload:
-    model = Classifier(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
-    return Workload(model, torch.optim.Adam, lambda: (torch.randn(128, 784), torch.randint(10, (128,))))
+def mlp(width: int = 1024, batch: int = 128) -> Workload:
+    model = Classifier(nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
+    return Workload(model, torch.optim.Adam, lambda: (torch.randn(batch, 784), torch.randint(10, (batch,))))
 
 
-def deep() -> Workload:
+def deep(width: int = 32, depth: int = 24, batch: int = 32) -> Workload:
     """Many small ops, which measures the cost of recording."""
-    model = Classifier(*(_feed_forward(32) for _ in range(24)), nn.Linear(32, 10))
-    return Workload(model, torch.optim.AdamW, lambda: (torch.randn(32, 32), torch.randint(10, (32,))))
+    model = Classifier(*(_feed_forward(width) for _ in range(depth)), nn.Linear(width, 10))
+    return Workload(model, torch.optim.AdamW, lambda: (torch.randn(batch, width), torch.randint(10, (batch,))))
 
 
-def resnet() -> Workload:
-    layers = [_conv(3, 16)]
-    for inputs, outputs in [(16, 16), (16, 32), (32, 64)]:
+def resnet(width: int = 16, side: int = 32, batch: int = 32) -> Workload:
+    layers = [_conv(3, width)]
+    for inputs, outputs in [(width, width), (width, 2 * width), (2 * width, 4 * width)]:
         layers.append(_conv(inputs, outputs, outputs // inputs))
         layers += [Residual(_conv(outputs, outputs), _conv(outputs, outputs)) for _ in range(2)]
-    model = Classifier(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
-    return Workload(model, _with_momentum, lambda: (torch.randn(32, 3, 32, 32), torch.randint(10, (32,))))
+    model = Classifier(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10))
+    return Workload(model, _with_momentum, lambda: (torch.randn(batch, 3, side, side), torch.randint(10, (batch,))))
 
 
-def gpt() -> Workload:
-    blocks = [nn.Sequential(Residual(nn.LayerNorm(256), Attention(256, 4)), _feed_forward(256)) for _ in range(4)]
-    model = Classifier(nn.Embedding(2048, 256), *blocks, nn.LayerNorm(256), nn.Linear(256, 2048))
-    return Workload(model, torch.optim.AdamW, lambda: (torch.randint(2048, (8, 128)), torch.randint(2048, (8, 128))))
+def gpt(width: int = 256, depth: int = 4, words: int = 2048, length: int = 128, batch: int = 8) -> Workload:
+    blocks = [
+        nn.Sequential(Residual(nn.LayerNorm(width), Attention(width, 4)), _feed_forward(width)) for _ in range(depth)
+    ]
+    model = Classifier(nn.Embedding(words, width), *blocks, nn.LayerNorm(width), nn.Linear(width, words))
+    shape = batch, length
+    return Workload(model, torch.optim.AdamW, lambda: (torch.randint(words, shape), torch.randint(words, shape)))
 
 
 def ragged() -> Workload:
@@ -88,4 +91,20 @@ def ragged() -> Workload:
     return Workload(model, torch.optim.Adam, lambda: (torch.randn(1024, 32), torch.rand(1024)))
 
 
-WORKLOADS = {build.__name__: build for build in (mlp, deep, resnet, gpt, ragged)}
+WORKLOADS: dict[str, Callable[..., Workload]] = {each.__name__: each for each in (mlp, deep, resnet, gpt, ragged)}
+
+#: What each size changes. No tuning was done on the second.
+SIZES: dict[str, dict[str, dict[str, int]]] = {
+    "second": {
+        "mlp": {"width": 600, "batch": 400},
+        "deep": {"width": 72, "depth": 12, "batch": 20},
+        "resnet": {"width": 24, "side": 48, "batch": 6},
+        "gpt": {"width": 384, "depth": 2, "words": 5000, "length": 200, "batch": 3},
+    },
+    "single": {name: {"batch": 1} for name in ("mlp", "deep", "resnet", "gpt")},
+    "tiny": {"gpt": {"width": 32, "depth": 1, "words": 64, "length": 8}},
+}
+
+
+def build(name: str, size: str = "first") -> Workload:
+    return WORKLOADS[name](**({} if size == "first" else SIZES[size][name]))

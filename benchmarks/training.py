@@ -1,18 +1,27 @@
-"""Times one workload in this process, on the CPU or on whichever `torch_xla` is installed, and prints JSON."""
+"""Runs one workload on the CPU or on whichever `torch_xla` is installed: `MODE NAME SIZE`.
 
+Prints JSON for the warm-up, and then for a timed round at each further line of input. At the size "single" a step is
+one inference whose result is read.
+"""
+
+import itertools
 import json
 import sys
 import time
-from typing import Any
+from pathlib import Path
 
 import torch
 
-from benchmarks.models import WORKLOADS
+from benchmarks.models import build
 
 WARM_UP, STEPS = 4, 20
 
 
-def measure(mode: str, name: str) -> dict[str, Any]:
+def peak_mb() -> float:
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def main(mode: str, name: str, size: str) -> None:
     on_xla = mode in ("lazy", "dynamo")
     if on_xla:
         import torch_xla
@@ -25,37 +34,41 @@ def measure(mode: str, name: str) -> dict[str, Any]:
         return time.perf_counter(), (met.metric_data("CompileTime") or [0])[0] if on_xla else 0
 
     device = torch_xla.device() if on_xla else torch.device("cpu")
+    # The idle process has a runtime, and the modules that any optimizer imports.
+    torch.optim.SGD([torch.ones(1).to(device).add(1).cpu()])
+    idle = peak_mb()
     torch.manual_seed(0)
-    model, make_optimizer, make_batch = WORKLOADS[name]()
-    batches = [make_batch() for _ in range(WARM_UP + STEPS)]
+    model, make_optimizer, make_batch = build(name, size)
+    batches = itertools.cycle([make_batch() for _ in range(WARM_UP + STEPS)])
     optimizer = make_optimizer(model.to(device).parameters(), lr=1e-3)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
     backend = {"inductor": "inductor", "dynamo": "openxla"}.get(mode)
-    forward = torch.compile(model, backend=backend) if backend else model
+    forward = (
+        torch.compile(model.train(size != "single"), backend=backend) if backend else model.train(size != "single")
+    )
 
-    marks = []
-    for index, (x, y) in enumerate(batches):
-        if index in (0, WARM_UP):
-            marks.append(settle())
+    def train(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        loss = forward(x.to(device), y.to(device))
+        loss = forward(x, y)
         loss.backward()
         optimizer.step()
-        loss = loss.detach()
         schedule.step()
-        if on_xla:
-            torch_xla.sync()
-    loss = loss.item()
-    (start, first), (warm, warmed), (end, last) = *marks, settle()
-    return {
-        "warm_up_s": warm - start,
-        "step_ms": (end - warm) / STEPS * 1e3,
-        "compiles": warmed - first,
-        "later_compiles": last - warmed,
-        "fallbacks": sorted(set(met.executed_fallback_ops()) - {"aten::_local_scalar_dense"}) if on_xla else [],
-        "loss": loss,
-    }
+        return loss.detach()
+
+    step = torch.no_grad()(forward) if size == "single" else train
+    for _, count in zip(sys.stdin, itertools.chain([WARM_UP], itertools.repeat(STEPS))):
+        start, compiles = settle()
+        for x, y in itertools.islice(batches, count):
+            loss = step(x.to(device), y.to(device))
+            if on_xla:
+                torch_xla.sync()
+            if size == "single":
+                loss.item()
+        value, (end, total) = loss.item(), settle()
+        fallbacks = set(met.executed_fallback_ops()) - {"aten::_local_scalar_dense"} if on_xla else ()
+        found = {"seconds": end - start, "step_ms": (end - start) / count * 1e3, "compiles": total - compiles}
+        print(json.dumps(found | {"fallbacks": len(fallbacks), "loss": value, "peak_mb": peak_mb() - idle}), flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))
+    main(*sys.argv[1:])

@@ -32,7 +32,7 @@ def torch_graph(function, *args):
 
 
 def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
 
 
 def test_scan_takes_trees_and_passes_gradients_to_tensors_from_outside():

@@ -237,3 +237,24 @@ def test_importing_starts_no_runtime_and_leaves_the_users_jax_alone():
         (x * x).sum().backward()
     """)
     assert (done.returncode, done.stdout, done.stderr) == (0, "False torch.float64 float32\n", "")
+
+
+def test_a_growing_list_of_tokens_does_not_compile_the_model_again():
+    table = torch.randn(9, 9)
+
+    def generate(device, count):
+        tokens, mask, weights = torch.tensor([[1, 2]]).to(device), torch.ones(1, 2).long().to(device), table.to(device)
+        for _ in range(count):
+            seen = (
+                torch.nn.functional.pad(mask, (0, 40 - mask.shape[1])).sum()
+                + torch.arange(mask.shape[1], device=device)[-1]
+            )
+            best = (weights[tokens[:, -1]] * seen).sin().argmax(-1)
+            tokens, mask = torch.cat([tokens, best[:, None]], 1), torch.cat([mask, mask.new_ones(1, 1)], 1)
+            tokens[:, 0] += 1
+            lazyxla.sync()
+        return tokens
+
+    with counting() as cost:
+        assert generate("xla", 30).tolist() == generate("cpu", 30).tolist()
+    assert (cost.compiles, cost.executions, cost.fallbacks) == (2, 30, {})

@@ -122,7 +122,10 @@ def call_jax(
             return function(*own_args, **own_kwargs)
 
         with jax.enable_x64(uses_64_bits):
-            shapes = [jax.ShapeDtypeStruct(shape, jnp.result_type(TO_NUMPY[dtype])) for shape, dtype in described]
+            shapes = [
+                jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(TO_NUMPY[dtype]))
+                for shape, dtype in described
+            ]
             jaxpr, result = jax.make_jaxpr(flat, return_shape=True)(*shapes)
         call = _Jaxpr(jaxpr, name or getattr(function, "__name__", "jax"), uses_64_bits)
         # The key has ids, which stay unique only while their objects live.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lazyxla._device import indices, rng, steps
-from lazyxla._runtime import allocator, platform
+from lazyxla._runtime import allocator, executor, platform
 
 #: Checkpointing saves the random state only if this is set, and the state exists before the runtime does.
 _initialized = True
@@ -51,13 +51,37 @@ def synchronize(device: Any = None) -> None:
     steps.sync(wait=True)
 
 
+class Stream:
+    """The device runs its programs in order, so all streams are one, and none has to wait for another."""
+
+    def __init__(self, device: Any = None) -> None:
+        indices.check(device)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def wait_stream(self, other: "Stream") -> None:
+        """Cannot matter."""
+
+    def synchronize(self) -> None:
+        """Waits for the programs that have been launched. It ends no step, as background threads call it."""
+        executor.wait()
+
+
+current_stream = default_stream = Stream
+stream = contextlib.nullcontext
+
+
 def empty_cache() -> None:
     """Hands freed memory back to the system. An accelerator's plugin keeps its own pool, which has no such call."""
     allocator.release_freed_memory()
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:
-    """What the device's arrays take, under the names of `torch.cuda`. The CPU platform does not track a peak."""
+    """What the device's arrays take, under the names of `torch.cuda`. On the CPU platform the peak is the process's."""
     indices.check(device)
     usage = platform.current().memory_usage()
     names = {"bytes_in_use": "allocated_bytes.all.current", "peak_bytes_in_use": "allocated_bytes.all.peak"}

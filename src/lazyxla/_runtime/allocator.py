@@ -8,6 +8,11 @@ from lazyxla import _settings
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _MOST_KEPT = 1 << 30
+_NOTABLE_GROWTH = 16 << 20
+
+#: The C library, once it has been told to keep memory.
+_libc: ctypes.CDLL | None = None
+_heap_end = 0
 
 
 def keep_freed_memory() -> None:
@@ -17,7 +22,10 @@ def keep_freed_memory() -> None:
     )
     if platform.libc_ver()[0] != "glibc" or is_tuned or not _settings.keep_freed_memory.get():
         return
-    mallopt = ctypes.CDLL(None).mallopt
+    global _libc
+    _libc = ctypes.CDLL(None)
+    _libc.sbrk.restype = ctypes.c_void_p
+    mallopt = _libc.mallopt
     # Only the main arena can hold blocks over 64 MiB without mapping each one.
     mallopt(_ARENA_MAX, 1)
     mallopt(_MMAP_MAX, 0)
@@ -27,3 +35,11 @@ def keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_if_grown() -> None:
+    """A heap that had to grow has free blocks that do not fit, as a compile leaves. A steady loop's does not grow."""
+    global _heap_end
+    if _libc is not None and (end := _libc.sbrk(0)) > _heap_end + _NOTABLE_GROWTH:
+        _heap_end = end
+        _libc.malloc_trim(0)

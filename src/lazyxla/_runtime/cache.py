@@ -41,6 +41,10 @@ def _key(cut: Cut) -> Any:
     return cut.key, trace.matmul_precision, Program.custom_options
 
 
+def has(cut: Cut) -> bool:
+    return _key(cut) in _programs
+
+
 def program_for(cut: Cut) -> Program:
     nodes = cut.nodes
     key = _key(cut)

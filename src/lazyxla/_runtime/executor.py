@@ -12,7 +12,7 @@ from lazyxla._diagnostics.registry import metrics
 from lazyxla._graph import tape
 from lazyxla._graph.cut import Cut
 from lazyxla._graph.node import Node
-from lazyxla._runtime import cache, collector, dumps, interrupts, platform
+from lazyxla._runtime import allocator, cache, collector, dumps, growth, interrupts, platform
 from lazyxla._runtime.run import Failure, Run, failure_of, spread
 
 #: Held while the graph is cut and launched. Recording does not need it.
@@ -91,7 +91,7 @@ def abandon(nodes: Iterable[Node], failure: Failure) -> None:
         _mark_failed(node, (run, 0))
 
 
-def _run(select: Callable[[], list[Node]]) -> Run | None:
+def _run(select: Callable[[], list[Node]], may_split: bool = True) -> Run | None:
     with lock:
         for release in before_cut:
             release()
@@ -104,6 +104,9 @@ def _run(select: Callable[[], list[Node]]) -> Run | None:
             return None
         if thread.objections:
             raise RuntimeError(f"A read, a fallback or a sync would split the step, but {thread.objections[-1]}")
+        if may_split and not cache.has(cut) and (ends := growth.ends_of(cut)):
+            del cut
+            return _run_between(ends, select)
         with events.span(events.EXECUTE, "a program was launched"):
             run, size = _launch(cut), len(cut.nodes)
         del cut
@@ -116,12 +119,32 @@ def _run(select: Callable[[], list[Node]]) -> Run | None:
         return run
 
 
+def _run_between(ends: growth.Ends, select: Callable[[], list[Node]]) -> Run | None:
+    """Runs the middle of a graph as a program, and its ends on the host."""
+    _work_out(ends.head)
+    tail = set(ends.tail)
+    run = _run(lambda: [node for node in select() if node not in tail], may_split=False)
+    tail.clear()
+    _work_out(ends.tail)
+    return _run(select, may_split=False) or run
+
+
+def _work_out(nodes: list[Node]) -> None:
+    """Empties the list, so that it does not hold the nodes."""
+    wait()
+    if not any(failure_of(source) for node in nodes for source in node.inputs):
+        with interrupts.deferred():
+            growth.work_out(nodes)
+    nodes.clear()
+
+
 def _launch(cut: Cut) -> Run:
     platform.current()
     program = cache.program_for(cut)
     dumps.append_to_file(cut, program)
     if program.new_bytes > _TOO_LARGE_TO_QUEUE:
         wait()
+    allocator.release_if_grown()
     arguments = program.arguments(cut)
     origins = [cut.nodes[slot].origin for slot in program.arrays]
     run, started = Run(), time.perf_counter_ns()

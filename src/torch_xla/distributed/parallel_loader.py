@@ -81,3 +81,9 @@ class MpDeviceLoader:
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        """The inner loader's, such as `dataset`, which Accelerate asks for when it saves."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)

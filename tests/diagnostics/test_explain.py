@@ -1,0 +1,156 @@
+"""Each kind of cause is planted, and the report must give its line and its reason."""
+
+import inspect
+import io
+import warnings
+
+import pytest
+import torch
+from harness import run_program
+
+import lazyxla
+from lazyxla._runtime import cache
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_programs(monkeypatch):
+    monkeypatch.setattr(cache, "_programs", type(cache._programs)())
+
+
+def marked_line(function):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(at for at, line in enumerate(lines) if line.rstrip().endswith("# here"))
+
+
+def explained(function, *cases):
+    """The events of the last call."""
+    for case in cases:
+        with lazyxla.explain(quiet=True) as report:
+            kept = function(case)
+            lazyxla.sync()
+        del kept
+    return list(report.events)
+
+
+def shape(length):
+    x = torch.ones(32, length).to("xla")
+    y = x.sin()  # here
+    return y.sum()
+
+
+def dtype(kind):
+    return torch.ones(3, dtype=kind).to("xla").cos().sum()  # here
+
+
+def constant(order):
+    y = torch.ones(3, 3).to("xla").tan()
+    return torch.linalg.vector_norm(y, order)  # here
+
+
+def index(row):
+    y = torch.ones(5, 3).to("xla").tanh()
+    return y[row].exp()  # here
+
+
+def branch(is_taken):
+    y = torch.ones(3).to("xla").sinh().cosh()
+    if is_taken:
+        y = y.clamp(0, 1)  # here
+    return y.sum()
+
+
+def kept(keeps):
+    y = torch.ones(3).to("xla").atan()  # here
+    return y.sum(), keeps and y
+
+
+@pytest.mark.parametrize(
+    ("function", "cases", "reason"),
+    [
+        (shape, (41, 57), "input 0 was [32, 41], now [32, 57]; bound dimension 1"),
+        (dtype, (torch.float32, torch.float64), "input 0 had dtype float32, now float64"),
+        (constant, (3, 5), "a Python constant given to aten::linalg_vector_norm was 3, now 5"),
+        (index, (1, 2), "a Python constant given to a view was 3, now 6"),
+        (branch, (False, True), "the program took another branch: aten::clamp comes where aten::sum did"),
+        (kept, (False, True), "the result of aten::atan is now kept after the step"),
+    ],
+)
+def test_a_recompile_names_what_differs_and_where(function, cases, reason):
+    (event,) = explained(function, *cases)
+    assert (event.kind, event.reason) == ("compile", reason)
+    assert (event.place.file, event.place.line) == (__file__, marked_line(function))
+    assert event.remedy and event.seconds > 0
+
+
+def host_read(_):
+    y = torch.ones(3).to("xla").sum()
+    return y + (1 if y > 0 else 2)  # here
+
+
+def size_read(_):
+    with lazyxla.dynamic_shapes():
+        rows = torch.ones(3).to("xla").nonzero()
+    return len(rows)  # here
+
+
+def fallback(_):
+    y = torch.ones(3).to("xla") * 2
+    return y.nonzero()  # here
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "words"),
+    [(host_read, "host read", "ran the ops"), (size_read, "size read", "nonzero"), (fallback, "fallback", "nonzero")],
+)
+def test_reads_and_fallbacks_are_reported_once_each(function, kind, words):
+    (event,) = explained(function, None, None)
+    assert (event.kind, event.place.line) == (kind, marked_line(function)) and words in event.reason
+
+
+def test_the_report_is_printed_even_after_an_error_and_then_costs_nothing():
+    from lazyxla._diagnostics import events
+    from lazyxla._graph import node, tape
+
+    text = io.StringIO()
+    with pytest.raises(ZeroDivisionError), lazyxla.explain(text):
+        shape(3).item() / 0
+    assert "1 compile, 1 host read, 0 size reads" in text.getvalue() and "> shape(3).item() / 0" in text.getvalue()
+    assert not events.listeners and tape.make_node is node.Node
+
+
+def test_a_loop_that_keeps_compiling_gets_one_warning():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in range(1, 20):
+            shape(length).item()
+    (warning,) = caught
+    assert warning.category is lazyxla.RecompileWarning and warning.filename == __file__
+    assert "input 0 was [32, 8], now [32, 9]; bound dimension 1" in str(warning.message)
+
+
+def test_the_environment_turns_on_explanations_and_dumps(tmp_path):
+    files = {name: str(tmp_path / name) for name in ("XLA_SAVE_TENSORS_FILE", "XLA_METRICS_FILE")}
+    program = "for n in (2, 3):\n    y = torch.ones(n).to('xla').sin()\n    lazyxla.sync()"
+    done = run_program(program, PT_XLA_DEBUG_LEVEL="2", XLA_SAVE_TENSORS_FMT="hlo", XLA_USE_BF16="1", **files)
+    assert "<string>:3\n    input 0 was [2], now [3]" in done.stderr and done.stderr.count("was launched") == 2
+    assert "XLA_USE_BF16 is set, but has no effect" in done.stderr
+    graphs, reports = ((tmp_path / name).read_text() for name in files)
+    assert graphs.count("HloModule") == reports.count("Metric: CompileTime") == 2
+
+
+def test_checking_stops_at_the_first_op_that_differs():
+    library = torch.library.Library("planted", "FRAGMENT")
+    library.define("wrong(Tensor x) -> Tensor")
+    library.impl("wrong", lambda x: x * 2, "CPU")
+    lazyxla.register_lowering("planted::wrong")(lambda x: x * 2.01)
+
+    def program():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Dropout()).to("xla")
+        y = model(torch.randn(4, 3).to("xla"))
+        y.square().sum().backward()
+        torch.optim.AdamW(model.parameters()).step()
+        return torch.ops.planted.wrong(y.detach())  # here
+
+    message = f"planted::wrong differs from the CPU's, at {__file__}:{marked_line(program)}"
+    with pytest.raises(lazyxla.MismatchError, match=message), lazyxla.check_ops():
+        program()

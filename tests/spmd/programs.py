@@ -1,0 +1,247 @@
+"""Programs that run under SPMD, each in processes of its own: `python programs.py PROCESSES FOLDER NAME...`."""
+
+import copy
+import functools
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from harness import counting
+from torch import nn
+from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_module, distribute_tensor
+
+import lazyxla
+import torch_xla.distributed.spmd as xs
+import torch_xla.distributed.xla_multiprocessing as xmp
+import torch_xla.runtime as xr
+from benchmarks import models
+from torch_xla._XLAC import _get_xla_sharding_spec as spec_of
+from torch_xla.distributed.fsdp.wrap import transformer_auto_wrap_policy
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+from torch_xla.experimental import distributed_checkpoint as xc
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
+
+
+def mesh_of(*shape, names=("data", "model"), ids=None):
+    ids = np.arange(xr.global_runtime_device_count()) if ids is None else np.array(ids)
+    return xs.Mesh(ids, ids.reshape(shape).shape, names)
+
+
+def share(tensor):
+    """The part of the tensor that one device's buffer holds."""
+    return lazyxla.spmd.local_shards(tensor)[0].data.numel() / tensor.numel()
+
+
+def train(model, batches, clip=None):
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
+    for x, y in batches:
+        with counting() as cost:
+            optimizer.zero_grad()
+            loss = model(x, y)
+            loss.backward()
+            optimizer.step()
+        losses.append(loss.item())
+    return optimizer, losses, cost
+
+
+def gpt(shard, mesh):
+    """Trains the benchmark's model, smaller unless GPT_SIZE says otherwise, and compares it with the CPU."""
+    torch.manual_seed(0)
+    cpu, _, make_batch = models.build("gpt", os.environ.get("GPT_SIZE", "tiny"))
+    batches, model = [make_batch() for _ in range(4)], shard(copy.deepcopy(cpu))
+    sharding = xs.ShardingSpec(mesh, (mesh.axis_names[0], None))
+    optimizer, losses, cost = train(model, MpDeviceLoader(batches, "xla", input_sharding=sharding))
+    torch.testing.assert_close(losses, train(cpu, batches)[1], rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close([p.cpu() for p in model.parameters()], list(cpu.parameters()), rtol=1e-4, atol=1e-5)
+    assert (cost.compiles, cost.executions, cost.fallbacks) == (0, 1, {})
+    return [(share(p), share(optimizer.state[p]["momentum_buffer"])) for p in model.parameters()]
+
+
+def data_parallel(folder):
+    assert set(gpt(lambda model: model.to("xla"), mesh_of(-1, 1))) == {(1, 1)}
+
+
+def tensor_parallel(folder):
+    mesh = mesh_of(2, -1)
+
+    def shard(model):
+        for name, parameter in model.to("xla").named_parameters():
+            if parameter.dim() == 2:
+                is_second = name.endswith(("out.weight", "3.weight"))
+                xs.mark_sharding(parameter, mesh, (None, "model") if is_second else ("model", None))
+        return model
+
+    part = 1 / mesh.shape()["model"]
+    assert set(gpt(shard, mesh)) == {(part, part), (1, 1)}
+
+
+def fully_sharded(folder):
+    mesh = mesh_of(-1, 1, names=("fsdp", "model"))
+    policy = functools.partial(transformer_auto_wrap_policy, transformer_layer_cls={models.Residual})
+    shares = gpt(lambda model: SpmdFullyShardedDataParallel(model, mesh=mesh, auto_wrap_policy=policy), mesh)
+    assert set(shares) == {(1 / mesh.size(), 1 / mesh.size())}
+
+
+def specs(folder):
+    """The texts are those that PyTorch/XLA 2.9 prints."""
+    x = torch.randn(5, 7)
+    for ids, spec, text in [
+        ([0, 1, 2, 3], ("data", "model"), "{devices=[2,2]0,1,2,3}"),
+        ([0, 1, 2, 3], (None, "model"), "{devices=[1,2,2]0,2,1,3 last_tile_dim_replicate}"),
+        ([0, 1, 2, 3], (("model", "data"), None), "{devices=[4,1]0,2,1,3}"),
+        ([0, 1, 2, 3], (None, None), "{replicated}"),
+        ([0, 2, 1, 3], (0, 1), "{devices=[2,2]0,2,1,3}"),
+        ([0, 2, 1, 3], ("data", None), "{devices=[2,1,2]0,2,1,3 last_tile_dim_replicate}"),
+    ]:
+        tensor = x.to("xla")
+        assert spec_of(tensor) == ""
+        marked = xs.mark_sharding(tensor, mesh_of(2, 2, ids=ids), spec)
+        other = xs.mark_sharding(x.to("xla"), mesh_of(4, 1), (None, "data"))
+        total = (other * 2).t().t().add(tensor.mul_(2))
+        lazyxla.sync()
+        assert spec_of(tensor) == marked.sharding_spec == text
+        torch.testing.assert_close((total.cpu(), tensor.max().cpu()), (4 * x, 2 * x.max()))
+        for shard in marked.local_shards:
+            torch.testing.assert_close(shard.unpadded_data, 2 * x[tuple(shard.indices)])
+    assert [shard.data.shape for shard in marked.local_shards] == [(3, 7)] * 4
+    assert "CPU 0, 2" in xs.debugging.visualize_tensor_sharding(tensor)
+    tensor.copy_(x).view(-1).add_(1)
+    lazyxla.sync()
+    assert share(tensor) == 3 / 5
+    assert spec_of(xs.clear_sharding(tensor)) == "" and share(tensor) == 1
+    torch.testing.assert_close(tensor.cpu(), x + 1)
+    assert xs.HybridMesh(ici_mesh_shape=(1, 2), dcn_mesh_shape=(2, 1)).get_logical_mesh().tolist() == [[0, 1], [2, 3]]
+
+
+def mistakes(folder):
+    mesh, x = mesh_of(2, 2), torch.zeros(4, 4, device="xla")
+    for spec, message in [
+        (("data",), "2 dimensions"),
+        (("data", "x"), "axis 'x'"),
+        ((0, "data"), "twice"),
+        ((2, None), "axis 2"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            xs.mark_sharding(x, mesh, spec)
+    with pytest.raises(TypeError, match="xla device"):
+        xs.mark_sharding(x.cpu(), mesh, (0, 1))
+    for ids, shape in ([0, 1], (2,)), ([0, 1, 2, 3], (3,)), ([0, 1, 1, 3], (4,)):
+        with pytest.raises(ValueError, match="mesh"):
+            xs.Mesh(ids, shape)
+    with pytest.raises(IndexError):
+        xs.mark_sharding(x, mesh, (0, 1))[torch.tensor([9]).to("xla")].cpu()
+
+
+def uneven_and_bounded(folder):
+    """Sizes that the mesh does not divide, a marked activation, and batches of changing size."""
+    torch.manual_seed(0)
+    mesh, cpu = mesh_of(2, 2), nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)).double()
+    model = copy.deepcopy(cpu).to("xla")
+    xs.mark_sharding(model[0].weight, mesh, ("model", "data"))
+    model[1].register_forward_hook(lambda module, args, output: xs.mark_sharding(output, mesh, ("data", "model")))
+    optimizers = [torch.optim.Adam(each.parameters()) for each in (cpu, model)]
+    for rows in (3, 9, 1, 6):
+        x = torch.randn(rows, 5, dtype=torch.float64)
+        with counting() as cost:
+            batch = xs.mark_sharding(lazyxla.bounded(x, 0, 9), mesh, ("data", None))
+            for each, inputs, optimizer in zip((cpu, model), (x, batch), optimizers):
+                optimizer.zero_grad()
+                each(inputs).square().mean().backward()
+                optimizer.step()
+    assert (cost.compiles, cost.executions) == (0, 1) and "SizeRead" not in cost.counters
+    assert spec_of(optimizers[1].state[model[0].weight]["exp_avg"]) == "{devices=[2,2]0,2,1,3}"
+    torch.testing.assert_close(lazyxla.to_cpu(model.state_dict()), cpu.state_dict())
+
+
+def dtensor(folder):
+    mesh, x = DeviceMesh("xla", [[0, 1], [2, 3]]), torch.randn(4, 6)
+    spread = distribute_tensor(x, mesh, [Replicate(), Shard(1)])
+    assert spread.sharding_spec == "{devices=[1,2,2]0,2,1,3 last_tile_dim_replicate}"
+    torch.testing.assert_close(spread.full_tensor().cpu(), x)
+
+    def partition(name, module, mesh):
+        module.weight = nn.Parameter(distribute_tensor(module.weight, mesh, [Shard(0), Shard(0)]))
+
+    cpu = nn.Linear(6, 8)
+    model = distribute_module(copy.deepcopy(cpu), mesh, partition)
+    for each, inputs in (cpu, x), (model, spread):
+        each(inputs).square().sum().backward()
+        torch.optim.SGD(each.parameters(), 0.1).step()
+    assert share(model.weight) == share(copy.deepcopy(model).weight) == 1 / 4
+    torch.testing.assert_close(lazyxla.to_cpu(model.state_dict()), cpu.state_dict())
+
+
+def sharded_state(mesh, spec):
+    model = nn.Linear(5, 7).to("xla")
+    xs.mark_sharding(model.weight, mesh, spec)
+    return model, xc.prime_optimizer(torch.optim.Adam(model.parameters()))
+
+
+def checkpoints(folder):
+    torch.manual_seed(0)
+    if xr.process_count() > 1:
+        dist.init_process_group("gloo", init_method="xla://")
+    model, optimizer = sharded_state(mesh_of(2, 2), ("data", "model"))
+    manager = xc.CheckpointManager(folder / "steps", save_interval=2, max_to_keep=2)
+    for step in range(5):
+        model(torch.ones(3, 5, device="xla")).square().sum().backward()
+        optimizer.step()
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        assert (manager.save_async if step == 2 else manager.save)(step, state) == (step % 2 == 0)
+    assert manager.all_steps() == [2, 4]
+    dcp.save(state, checkpoint_id=folder / "plain", planner=xc.SPMDSavePlanner())
+
+    def plain(state):
+        dcp.load(state, checkpoint_id=folder / "plain", planner=xc.SPMDLoadPlanner())
+
+    for load in plain, functools.partial(manager.restore, 4):
+        other, other_optimizer = sharded_state(mesh_of(4, 1), (None, "data"))
+        loaded = {"model": other.state_dict(), "optimizer": other_optimizer.state_dict()}
+        load(loaded)
+        assert spec_of(other.weight) == "{devices=[1,4]0,1,2,3}" and share(other.weight) == 2 / 5
+        got, want = ([each["model"], each["optimizer"]["state"]] for each in lazyxla.to_cpu([loaded, state]))
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+    with pytest.raises(FileNotFoundError, match="step 0"):
+        manager.restore(0, loaded)
+
+
+def minibatch(folder):
+    rows = torch.arange(24.0).reshape(8, 3)
+    sharding = xs.ShardingSpec(mesh_of(-1, 1), ("data", None), minibatch=True)
+    (batch,) = MpDeviceLoader([{"x": rows.chunk(2)[xr.process_index()]}], "xla", input_sharding={"x": sharding})
+    torch.testing.assert_close(batch["x"].cpu(), rows)
+
+
+def killed_while_saving(folder):
+    manager, x = xc.CheckpointManager(folder, 1, max_to_keep=1), torch.arange(8.0).to("xla")
+    manager.save(1, {"x": xs.mark_sharding(x, xs.get_1d_mesh(), (0,))})
+    xc.SPMDSavePlanner.resolve_data = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    manager.save(2, {"x": x.add_(1)})
+
+
+def preempted(folder):
+    manager, state = xc.CheckpointManager(folder, 100), {"x": torch.zeros(8, device="xla")}
+    assert manager.all_steps() == [1]
+    manager.restore(1, state)
+    assert state["x"].tolist() == list(range(8)) and not manager.save(3, state)
+    os.kill(os.getpid(), signal.SIGTERM)
+    manager.save(4, state)
+    signal.pause()
+
+
+def run(rank, folder, names):
+    for name in names:
+        globals()[name](folder)
+        print(f"{name} passed", flush=True)
+
+
+if __name__ == "__main__":
+    xr.use_spmd()
+    processes, folder, *names = sys.argv[1:]
+    xmp.spawn(run, (Path(folder), names), int(processes))
