@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim, export
 
@@ -105,6 +106,9 @@ def test_a_convolutional_network_takes_any_batch_and_updates_its_buffers():
         lambda x: torch.cond(x.sum() > 0, torch.sin, lambda x: x * 2, (x,)),
         lambda x: (x > 0).nonzero(),
         lambda x: x * x[0, 0].item(),
+        lambda x: x.index_put((x == x.amax(1, True),), torch.arange(4.0), accumulate=True),
+        lambda x: x.index_put((x[:, 0] > 0,), x[0]),
+        lambda x: x.as_strided((2, 2), (4, 1)).mul_(2) + x[1:].as_strided((2, 2), (4, 1)),
         lambda x: x.mul_(2)[-2:, ::2].t().flatten(),
     ],
 )
@@ -113,6 +117,55 @@ def test_data_dependence_and_writes(function):
     for x in torch.randn(3, 4, 3):
         ours = x.clone()
         torch.testing.assert_close((exported(ours), ours), (function(x), x))
+
+
+def dynamic(function, *shape):
+    shapes = (dict.fromkeys(range(len(shape)), Dim.AUTO),)
+    return lazyxla.export.to_stablehlo(export(Call(function), (torch.randn(shape),), dynamic_shapes=shapes))
+
+
+@pytest.mark.parametrize(
+    ("function", "example", "bad", "error"),
+    [
+        (lambda x: x[1], (3,), (1,), IndexError),
+        (lambda x: x[:2], (3,), (1,), ValueError),
+        (lambda x: x.squeeze(0), (3,), (1,), ValueError),
+        (lambda x: x + 1 if x.shape[0] % 2 else x - 1, (3,), (4,), ValueError),
+        (lambda x: F.interpolate(x[None, None], scale_factor=0.29), (20,), (100,), ValueError),
+        (lambda x: x.index_put((x > 9,), x), (3,), (3,), RuntimeError),
+        (lambda x: torch.linalg.inv(x * 0), (3, 3), (3, 3), torch.linalg.LinAlgError),
+    ],
+)
+def test_what_tracing_assumed_is_checked(function, example, bad, error):
+    exported = dynamic(function, *example)
+    with pytest.raises(error):
+        exported(torch.randn(bad))
+
+
+def test_spatial_sizes_stay_dynamic():
+    kernel = torch.randn(2, 2, 3, 3) / 4
+
+    def resized(x):
+        x = x.expand(1, 2, -1, -1)
+        return (
+            F.interpolate(x, (5, 9), mode="bicubic", align_corners=True),
+            F.interpolate(x, scale_factor=0.6, mode="nearest-exact"),
+            F.interpolate(x, (3, 9), mode="bilinear", antialias=True),
+            F.adaptive_max_pool2d(x, 3, return_indices=True),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            F.conv_transpose2d(F.conv2d(F.conv2d(x, kernel, None, 2, 1), kernel, None, 2, 1), kernel, None, 2, 1, 1),
+        )
+
+    exported = dynamic(resized, 12, 14)
+    for x in torch.randn(17, 9), torch.randn(10, 23):
+        torch.testing.assert_close(exported(x), resized(x))
+
+
+def test_an_export_for_a_tpu_refuses_what_that_lacks():
+    program = export(Call(lambda x: x * x), (torch.ones(2, dtype=torch.complex128),))
+    lazyxla.export.to_stablehlo(program, ["cuda"])
+    with pytest.raises(lazyxla.ExportError, match=r"aten::mul.*a TPU has no complex128"):
+        lazyxla.export.to_stablehlo(program, ["tpu"])
 
 
 def test_an_op_without_a_lowering_is_refused_by_name():

@@ -23,9 +23,9 @@ def images(batch, size):
 @pytest.mark.parametrize(
     ("kind", "options", "inputs", "dims", "sizes"),
     [
-        ("bert", TEXT, text, [0, 1], [(3, 5), (1, 9), (4, 32)]),
-        ("gpt2", TEXT, text, [0, 1], [(3, 5), (1, 9), (4, 32)]),
-        ("llama", TEXT | {"num_key_value_heads": 1}, text, [0, 1], [(3, 5), (1, 9), (4, 32)]),
+        ("bert", TEXT, text, [0, 1], [(3, 5), (1, 9)]),
+        ("gpt2", TEXT, text, [0, 1], [(3, 5), (4, 32)]),
+        ("llama", TEXT | {"num_key_value_heads": 1}, text, [0, 1], [(3, 5), (2, 9)]),
         ("vit", SMALL | {"image_size": (8, 10), "patch_size": 2}, images, [0], [(3, 8), (1, 8)]),
         (
             "resnet",

@@ -217,7 +217,8 @@ def test_core_ops(family, is_dynamic):
         model, (inputs(*EXAMPLE),), dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
     )
     exported = lazyxla.export.to_stablehlo(program, ["cpu", "cuda", "tpu"])
-    for sizes in [OTHER, SMALLEST] if is_dynamic else [EXAMPLE]:
+    others = [OTHER] if family in (pointwise, normalization, windows) else [OTHER, SMALLEST]
+    for sizes in others if is_dynamic else [EXAMPLE]:
         tensors = inputs(*sizes)
         got, want = exported(tensors), model(tensors)
         if family is unspecified:

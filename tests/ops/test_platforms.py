@@ -1,7 +1,8 @@
 """Every lowering is lowered for CUDA and for TPUs, which takes no hardware. Nothing here is compiled for them."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import signatures
@@ -34,6 +35,16 @@ def recorded():
     return [op for op in ops if op.name not in NEVER_LOWERED], errors
 
 
+@functools.cache
+def traced(op, platform):
+    """The lowering with its program, or None if it declines."""
+    lowered = (platform == "cpu" and op.lowered) or Lowered(op.name, op.args, op.outs, platform)
+    try:
+        return lowered, lowered.trace()
+    except Unsupported:
+        return None
+
+
 def export(function, inputs, platform):
     with jax_scope(platform):
         jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=UNSTABLE)(*inputs)
@@ -48,14 +59,9 @@ def test_every_lowering_has_a_signature(recorded):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_every_lowering_lowers(recorded, platform):
-    declined, accepted = set(), []
-    for op in recorded[0]:
-        if op.name not in ON_A_MESH:
-            try:
-                (lowered := Lowered(op.name, op.args, op.outs, platform)).trace()
-                accepted.append(lowered)
-            except Unsupported:
-                declined.add(op.name.removeprefix("aten::"))
+    ops = [op for op in recorded[0] if op.name not in ON_A_MESH]
+    declined = {op.name.removeprefix("aten::") for op in ops if not traced(op, platform)}
+    accepted = [traced(op, platform)[0] for op in ops if traced(op, platform)]
     # As one program, which takes far less time than one for each. It returns every result, so none is dropped.
     inputs = [lowered.inputs() for lowered in accepted]
     export(lambda *inputs: [lowered.call(*own) for lowered, own in zip(accepted, inputs)], inputs, platform)
@@ -85,25 +91,31 @@ def test_a_tpu_declines_what_it_lacks(name, dtype, arity):
 
 
 def test_the_forms_for_accelerators_give_the_same_values(recorded):
-    generator, compared = np.random.default_rng(0), set()
+    generator = np.random.default_rng(0)
+
+    def steps(op, platform):
+        return [(step.primitive, [value.aval for value in step.outvars]) for step in traced(op, platform)[1].eqns]
 
     def draw(x, with_nan):
         """Few distinct values, so that there are ties and repeated indices, and sums are exact in any order."""
         values = generator.integers(0, 2 if x.dtype.kind in "iub" else 4, x.shape) if x.shape else 1
-        return jnp.asarray(np.where(with_nan & (generator.random(x.shape) < 0.05), np.nan, values), x.dtype)
+        holes = with_nan and x.dtype.kind == "f" and generator.random(x.shape) < 0.05
+        return np.where(holes, np.nan, values).astype(x.dtype)
 
-    for op in recorded[0]:
-        if op.name in ON_A_MESH:
-            continue
-        forms = [op.lowered or Lowered(op.name, op.args, op.outs, "cpu"), Lowered(op.name, op.args, op.outs, "cuda")]
+    def program(platform):
+        return jax.jit(
+            lambda inputs: [traced(op, platform)[0].call(*own)[0] for op, own in zip(ops, inputs)],
+            compiler_options=compiler_options.for_platform("cpu"),
+        )
+
+    ops = [op for op in recorded[0] if op.name not in ON_A_MESH and steps(op, "cpu") != steps(op, "cuda")]
+    names = {op.name.removeprefix("aten::") for op in ops}
+    assert names >= {"convolution", "max_pool2d_with_indices", "max.dim", "sort", "index_put", "_cdist_forward"}
+    programs = program("cpu"), program("cuda")
+    for with_nan in False, True:
+        # Whether a NaN meets the zeros between a stride's steps is up to the kernel.
+        inputs = [[draw(x, with_nan and "conv" not in op.name) for x in traced(op, "cpu")[0].inputs()] for op in ops]
         with jax_scope("cpu"):
-            types = forms[0].inputs()
-            if len({str(form.call.trace(*types).jaxpr) for form in forms}) == 1:
-                continue
-            compared.add(op.name.removeprefix("aten::"))
-            runs = [jax.jit(form.call, compiler_options=compiler_options.for_platform("cpu")) for form in forms]
-            for with_nan in False, "conv" not in op.name:
-                inputs = [draw(x, with_nan and x.dtype.kind == "f") for x in types]
-                ours, theirs = ([torch.from_numpy(np.array(x)) for x in run(*inputs)[0]] for run in runs)
-                torch.testing.assert_close(ours, theirs, equal_nan=True, msg=lambda text, op=op: f"{op.name}: {text}")
-    assert compared >= {"convolution", "max_pool2d_with_indices", "max.dim", "sort", "index_put", "_cdist_forward"}
+            results = [jax.tree.map(lambda x: torch.from_numpy(np.array(x)), run(inputs)) for run in programs]
+        for op, ours, theirs in zip(ops, *results):
+            torch.testing.assert_close(ours, theirs, equal_nan=True, msg=lambda text, op=op: f"{op.name}: {text}")

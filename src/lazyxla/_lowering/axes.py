@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lazyxla._lowering.context import Context
+
 Dims = int | Sequence[int] | None
 
 
@@ -46,11 +48,13 @@ def surely_at_most(size: Any, limit: Any) -> bool:
         return False
 
 
-def respelled(x: Array, shape: Sequence[Any]) -> Array:
+def respelled(ctx: Context, x: Array, shape: Sequence[Any]) -> Array:
     """`x` with symbolic sizes that equal its own, although JAX cannot prove it, as `n // 2 // 2` equals `n // 4`."""
-    if x.shape == tuple(shape):
-        return x
-    return lax.pad(x, jnp.zeros((), x.dtype), [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)])
+    for axis, (old, new) in enumerate(zip(x.shape, shape)):
+        if x.ndim == len(shape) and old not in (new, 1) and is_symbolic(old, new):
+            ctx.fail_if(jnp.asarray(old) != jnp.asarray(new), [], ValueError, str)
+            x = pad_axis(x, axis, 0, new - old)
+    return x
 
 
 def position_dtype(size: int) -> np.dtype[Any]:

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
+from jax.extend.core import Jaxpr
 
 from lazyxla import _jax_private
 from lazyxla._graph.node import Constant, Like, Op, Spec, flatten, map_entries
 from lazyxla._lowering import platforms
+from lazyxla._lowering.axes import respelled
 from lazyxla._lowering.context import Check, Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
 from lazyxla._lowering.registry import LOWERINGS
@@ -56,11 +58,12 @@ class Lowered:
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
         return [abstract(arg) for arg in flatten(self.args) if isinstance(arg, Spec)]
 
-    def trace(self) -> None:
+    def trace(self) -> Jaxpr:
         """Runs the lowering on abstract values, which fills in `outs` and `checks`."""
         with jax_scope(self.platform):
-            traced = self.call.trace(*self.inputs())
-        platforms.check_program(self.platform, traced.jaxpr.jaxpr)
+            program = self.call.trace(*self.inputs()).jaxpr.jaxpr
+        platforms.check_program(self.platform, program)
+        return program
 
     def _apply(self, inputs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         lowering = LOWERINGS[self.name]
@@ -82,7 +85,7 @@ class Lowered:
             context.seed = cast(args.pop(), jnp.uint64)
         results = lowering.function(context, *args)
         if not lowering.traced_shapes:
-            results = _conform(_entries(results, len(self.wanted)), self.wanted)
+            results = _conform(context, _entries(results, len(self.wanted)), self.wanted)
         elif not isinstance(results, tuple):
             results = (results,)
         self.outs = map_entries(lambda x: Spec(x.shape, TO_TORCH[x.dtype]), results)
@@ -100,15 +103,15 @@ def _entries(results: Any, count: int) -> Sequence[Any]:
     return results if isinstance(results, tuple) or (count > 1 and isinstance(results, list)) else (results,)
 
 
-def _conform(results: Any, wanted: Any) -> Any:
+def _conform(ctx: Context, results: Any, wanted: Any) -> Any:
     if results is None or wanted is None:
         return None
     if isinstance(wanted, Spec):
         dtype = TO_NUMPY[wanted.dtype]
         if wanted.nbytes == 0:
             return jnp.zeros(wanted.shape, dtype)
-        return jnp.broadcast_to(cast(results, dtype), wanted.shape)
-    return tuple(_conform(result, entry) for result, entry in zip(results, wanted, strict=True))
+        return jnp.broadcast_to(respelled(ctx, cast(results, dtype), wanted.shape), wanted.shape)
+    return tuple(_conform(ctx, result, entry) for result, entry in zip(results, wanted, strict=True))
 
 
 def lowered(op: Op, platform: str) -> Lowered:

@@ -15,12 +15,19 @@ from lazyxla._compiler.export.forms import FORMS
 from lazyxla._compiler.export.interpreter import Interpreter, Refused, lowering_name
 from lazyxla._compiler.export.masks import Rows
 from lazyxla._compiler.export.module import Interface, StableHLOModule, outline
+from lazyxla._device.rewrites import linalg
 from lazyxla._errors import ExportError
 from lazyxla._lowering.registry import LOWERINGS, Unsupported
 from lazyxla._lowering.trace import abstract, jax_scope
 from lazyxla._runtime import platform
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+#: The device's own decompositions, of ops that PyTorch has none for.
+_REWRITES = {
+    _torch_private.find_op("aten::_linalg_det"): linalg.det,
+    _torch_private.find_op("aten::_linalg_slogdet"): linalg.slogdet,
+    _torch_private.find_op("aten::cholesky"): linalg.cholesky,
+}
 
 
 def to_stablehlo(program: ExportedProgram, platforms: Sequence[str] | None = None) -> StableHLOModule:
@@ -34,7 +41,7 @@ def to_stablehlo(program: ExportedProgram, platforms: Sequence[str] | None = Non
     names = [name.lower() for name in platforms or [platform.name()]]
     if not set(names) <= {"cpu", "cuda", "tpu"}:
         raise ValueError(f"The platforms are cpu, cuda and tpu, but got {platforms}")
-    available = torch.export.default_decompositions().materialize()
+    available = torch.export.default_decompositions().materialize() | _REWRITES
     table = {op: rule for op, rule in available.items() if not _is_lowered(op)}
     decomposed, needs, earlier = _decomposed(program, table, ""), list[str](), ""
     while True:
@@ -66,7 +73,7 @@ def _decomposed(program: ExportedProgram, table: dict[Any, Any], why: str) -> Ex
 
 
 def _fakes(program: ExportedProgram) -> list[Any]:
-    return [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    return [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
 
 
 def _is_lowered(op: Any) -> bool:
@@ -87,8 +94,14 @@ def _convert(program: ExportedProgram, platforms: list[str], needs: list[str]) -
     signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
     fakes, interface = _fakes(program), Interface(is_random=_is_random(program.graph_module))
     dims = Dims(program.range_constraints, fakes, needs)
+    are_arrays = [
+        isinstance(fake, torch.Tensor) and spec.kind is not InputKind.TOKEN
+        for spec, fake in zip(signature.input_specs, fakes)
+    ]
     weights, shapes = {}, []
     for spec, fake in zip(signature.input_specs, fakes):
+        if spec.kind is InputKind.TOKEN:
+            continue
         if spec.kind in _WEIGHTS:
             weights[spec.target] = stored[spec.target].detach().to("cpu", copy=True)
             interface.inputs.append({"weight": spec.target})
@@ -104,11 +117,13 @@ def _convert(program: ExportedProgram, platforms: list[str], needs: list[str]) -
 
     def forward(*arrays: jax.Array) -> list[jax.Array]:
         remaining = iter(arrays)
-        inputs = [next(remaining) if isinstance(fake, torch.Tensor) else fake for fake in fakes]
+        inputs = [next(remaining) if is_array else fake for fake, is_array in zip(fakes, are_arrays)]
         # The forms that suit only XLA:CPU are left out of a program that others may compile.
         interpreter = Interpreter(dims, "tpu" if "tpu" in platforms else "cuda", next(remaining, None))
         results: list[jax.Array] = []
         for spec, value in zip(signature.output_specs, interpreter.run(program.graph_module, inputs)):
+            if spec.kind is OutputKind.TOKEN:
+                continue
             entry: dict[str, Any] = {} if spec.kind is OutputKind.USER_OUTPUT else {"writes": spec.target}
             if value is None or type(value) in (bool, int, float, str):
                 entry["fixed"] = value
@@ -130,7 +145,7 @@ def _convert(program: ExportedProgram, platforms: list[str], needs: list[str]) -
     with jax_scope("any"):
         try:
             exported = jax.export.export(jax.jit(forward, keep_unused=True), platforms=platforms)(*shapes)
-        except (ValueError, NotImplementedError, TypeError) as error:
-            raise ExportError(f"JAX could not lower the program for {', '.join(platforms)}: {error}") from error
+        except (ValueError, NotImplementedError, TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+            raise Refused("The program", f"JAX could not lower it for {', '.join(platforms)}: {error}") from error
     interface.arguments, interface.results = outline(program.call_spec.in_spec), outline(program.call_spec.out_spec)
     return StableHLOModule(exported, interface, weights, program.call_spec.out_spec)

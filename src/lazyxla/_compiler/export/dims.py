@@ -74,9 +74,12 @@ def symbolic_sizes(inputs: list[Any]) -> list[Any]:
 
 
 def unproven_bound(message: str) -> str | None:
-    """The small lower bound on a size that JAX's error says it needs, such as `(a - 1) * (b - 1) >= 0`."""
-    found = re.search(r"comparison '([^']+)' >= '(\d{1,2})' is inconclusive", message)
-    return found and " >= ".join(found.groups())
+    """The bound on sizes that JAX's error says it needs and cannot prove, such as `(a - 1) * (b - 1) >= 0`."""
+    if divisor := re.search(r"Possible division by 0 in division by (.+)", message):
+        return f"{divisor[1]} >= 1"
+    # A large number is a threshold at which a lowering changes its form, and no need of the program's.
+    found = re.search(r"comparison '([^']+)' >= '(?!\d{3,}')([^']+)' is inconclusive", message)
+    return " >= ".join(found.groups()) if found else None
 
 
 class Dims:

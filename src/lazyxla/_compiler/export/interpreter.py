@@ -76,6 +76,9 @@ class Interpreter:
             return self._cond(*args)
         if op is _torch_private.WHILE_LOOP:
             return self._while_loop(*args)
+        if op is torch.ops.higher_order.with_effects:
+            self._effect(*args[1:], **kwargs)
+            return None, None
         if not isinstance(op, OpOverload):
             return self._on_numbers(node, args)
         name, bound = op.name(), schemas.bind(op, args, kwargs)
@@ -96,15 +99,24 @@ class Interpreter:
             return masks.nonzero(args[0])
         outs = _torch_private.tree_map_only(torch.Tensor, self._dims.spec, node.meta.get("val"))
         if name == "aten::as_strided":
-            base = _base(node)
-            storage = known[base].transpose(_dense_order(base.meta["val"])).reshape(known[base].size)
-            offset = self._dims.size(node.meta["val"].storage_offset())
-            return self._apply(name, views.as_strided, [storage, bound["stride"], offset], outs)
+            base, offset = _base(node), self._dims.size(node.meta["val"].storage_offset())
+            return self._apply(name, views.as_strided, [known[base], _dense_order(base), bound["stride"], offset], outs)
+        if name == "aten::as_strided_scatter":
+            order = _dense_order(node.all_input_nodes[0])
+            return self._apply(name, views.as_strided_scatter, [values[0], order, *values[1:]], outs)
         if name in FORMS:
             return self._apply(name, FORMS[name], values, outs)
         if lowering_name(op) is None:
             raise Refused(op, "it has no lowering")
+        if isinstance(outs, Spec) and outs.nbytes == 0:
+            return jnp.zeros(outs.shape, abstract(outs).dtype)
         return self._lower(op, bound, outs)
+
+    def _effect(self, op: OpOverload, *args: Any, **kwargs: Any) -> None:
+        """Checks are reported in order, so the token that orders effects needs no value."""
+        if op.name() != "aten::_linalg_check_errors":
+            raise Refused(op, "it has a side effect")
+        self.check((args[0] != 0).any(), torch.linalg.LinAlgError, f"{args[1]}: the matrix cannot be factored")
 
     def _on_numbers(self, node: fx.Node, args: Any) -> Any:
         if node.target is operator.getitem:
@@ -203,7 +215,8 @@ def _base(node: fx.Node) -> fx.Node:
     return base
 
 
-def _dense_order(fake: torch.Tensor) -> Sequence[int]:
+def _dense_order(node: fx.Node) -> Sequence[int]:
+    fake = node.meta["val"]
     order = fake.dim_order()
     if fake.storage_offset() != 0 or not fake.permute(order).is_contiguous():
         raise ValueError("its argument is only a part of a storage")

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
@@ -14,6 +15,8 @@ from lazyxla._compiler.export import stored
 from lazyxla._device import rng
 from lazyxla._errors import ExportError
 from lazyxla._runtime import compiler_options, platform, transfer
+
+_ERRORS = {error.__name__: error for error in (IndexError, ValueError, torch.linalg.LinAlgError)}
 
 
 @dataclass
@@ -110,7 +113,7 @@ class StableHLOModule:
             results = list(map(transfer.to_torch, self._function(*arrays, *seed)))
         if self._interface.checks and (failed := int(results.pop())):
             kind, message = self._interface.checks[failed - 1]
-            raise {"IndexError": IndexError, "ValueError": ValueError}.get(kind, RuntimeError)(message)
+            raise _ERRORS.get(kind, RuntimeError)(message)
         leaves = self._outputs(results, named)
         if self._structure is not None:
             return _torch_private.tree_unflatten(leaves, self._structure)

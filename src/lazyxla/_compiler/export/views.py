@@ -1,5 +1,6 @@
 """The ops that need no lowering on the device, where they only touch a storage or its strides."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from lazyxla._lowering.axes import pad_axis, respelled, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.ops import view_scatter
+from lazyxla._lowering.subscripts import write
 
 
 @form("alias", "clone", "_to_copy", "detach", "lift_fresh_copy", "expand")
@@ -25,7 +27,7 @@ def copy(ctx: Context, target: Array, source: Array, *_: Any) -> Array:
 
 @form("view", "_unsafe_view", "unsqueeze")
 def reshape(ctx: Context, x: Array, *_: Any) -> Array:
-    return (x if x.size == ctx.out.size else respelled(x.reshape(x.size), [ctx.out.size])).reshape(ctx.out.shape)
+    return (x if x.size == ctx.out.size else respelled(ctx, x.reshape(x.size), [ctx.out.size])).reshape(ctx.out.shape)
 
 
 @form("permute")
@@ -89,7 +91,8 @@ def select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: Any) 
 
 @form("split_with_sizes")
 def split(ctx: Context, x: Array, sizes: Sequence[Any], dim: int) -> list[Array]:
-    return list(lax.split(x, sizes, dim % x.ndim))
+    pieces = zip(ctx.outs[0], itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+    return [slice_(ctx.with_outs(out), x, dim, start, end, 1) for out, (start, end) in pieces]
 
 
 @form("diagonal")
@@ -133,8 +136,23 @@ def resize(ctx: Context, x: Array, *_: Any) -> Array:
     return pad_axis(x.reshape(x.size), 0, 0, ctx.out.size - x.size).reshape(ctx.out.shape)
 
 
-def as_strided(ctx: Context, storage: Array, stride: Sequence[Any], offset: Any) -> Array:
-    terms = (lax.broadcasted_iota(jnp.int64, ctx.out.shape, dim) * step for dim, step in enumerate(stride))
+def _places(ctx: Context, storage: Array, shape: Sequence[Any], stride: Sequence[Any], offset: Any) -> Array:
+    terms = (lax.broadcasted_iota(jnp.int64, tuple(shape), dim) * step for dim, step in enumerate(stride))
     places = sum(terms, cast(offset, jnp.int64))
     ctx.fail_if((places >= jnp.asarray(storage.size)).any(), [], RuntimeError, str)
+    return places
+
+
+def as_strided(ctx: Context, base: Array, order: Sequence[int], stride: Sequence[Any], offset: Any) -> Array:
+    """`base` is all of its storage, whose dimensions lie in `order`."""
+    storage = base.transpose(order).reshape(base.size)
+    places = _places(ctx, storage, ctx.out.shape, stride, offset)
     return jnp.take(storage, places, mode="clip") if ctx.out.size != 0 else jnp.zeros((), storage.dtype)
+
+
+def as_strided_scatter(
+    ctx: Context, base: Array, order: Sequence[int], source: Array, shape: Any, stride: Any, offset: Any
+) -> Array:
+    ordered = base.transpose(order)
+    storage = write(ctx, ordered.reshape(base.size), (_places(ctx, base, shape, stride, offset or 0),), source)
+    return storage.reshape(ordered.shape).transpose(sorted(range(base.ndim), key=order.__getitem__))

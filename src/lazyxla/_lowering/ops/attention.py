@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import pad_axis, surely_at_most
+from lazyxla._lowering.axes import is_symbolic, pad_axis, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
 from lazyxla._lowering.fusion import alone
@@ -34,7 +34,11 @@ Results = tuple[Array, ...]
 
 
 def _scale(query: Array, scale: Array | None) -> Array:
-    return cast(query.shape[-1] ** -0.5 if scale is None else scale, opmath(query.dtype))
+    size = query.shape[-1]
+    return cast(
+        (cast(size, jnp.float64) if is_symbolic(size) else size) ** -0.5 if scale is None else scale,
+        opmath(query.dtype),
+    )
 
 
 def _by_key_head(x: Array, key: Array) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from lazyxla._lowering.axes import is_symbolic, respelled
+from lazyxla._lowering.axes import is_symbolic
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_inexact, widen
 from lazyxla._lowering.ops.correlation import Correlation, Ints, MatrixCorrelation, SymbolicCorrelation
@@ -52,7 +52,7 @@ def convolution(
         y = _channels_last(jnp.zeros(ctx.out.shape, x.dtype))
     else:
         y = maps.input(x, kernel, ctx.out.shape[2:]) if transposed else maps.output(x, kernel)
-    return respelled(jnp.moveaxis(y if bias is None else y + widen(bias), -1, 1), ctx.out.shape)
+    return jnp.moveaxis(y if bias is None else y + widen(bias), -1, 1)
 
 
 @lowering("convolution_backward")
@@ -78,7 +78,7 @@ def convolution_backward(
     # The CPU returns some gradients that were not asked for, so the results decide and not the mask.
     if ctx.outs[0] is not None:
         grad_x = maps.output(grad, kernel) if transposed else maps.input(grad, kernel, x.shape[1:-1])
-        grad_x = respelled(jnp.moveaxis(grad_x, -1, 1), ctx.out.shape)
+        grad_x = jnp.moveaxis(grad_x, -1, 1)
     if ctx.outs[1] is not None:
         grad_weight = jnp.moveaxis(maps.kernel(grad, x) if transposed else maps.kernel(x, grad), (-1, -2), (0, 1))
     if ctx.outs[2] is not None:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from lazyxla._lowering.axes import surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, alone
@@ -21,7 +22,7 @@ def _peak(x: Array, dim: int) -> Array:
 
 def _below_peak(x: Array, dim: int) -> Array:
     peak = _peak(x, dim)
-    if x.dtype == jnp.float32 and x.size >= LEAST_LIBRARY_REDUCTION:
+    if x.dtype == jnp.float32 and surely_at_most(LEAST_LIBRARY_REDUCTION, x.size):
         # YNNPACK takes the whole softmax, unless it has a select.
         return x - peak
     # If `x` is a product, XLA's own loop fuses it with the subtraction, and the peak is left with its rounding error.
