@@ -22,10 +22,10 @@ def overhead(options: argparse.Namespace) -> None:
 
 
 def scan(options: argparse.Namespace) -> None:
-    header("a transformer layer's training step", "4 layers, s to compile", "48 layers", "ratio")
-    for form in ("scan_layers", "scan"):
-        few, many = ([run("scan", form, str(depth))] for depth in (4, 48))
-        row(f"`{form}`", median(few, "seconds"), median(many, "seconds"), ratio(many, few, "seconds"))
+    depths = {depth: lambda depth=depth: run("scan", depth) for depth in ("4", "48")}
+    few, many = interleaved(min(options.rounds, 3), depths).values()  # type: ignore[arg-type]
+    header("`scan_layers` over 4 transformer layers, s to compile", "over 48", "ratio")
+    row(median(few, "seconds"), median(many, "seconds"), ratio(many, few, "seconds"))
 
 
 def generation(options: argparse.Namespace) -> None:

@@ -33,7 +33,7 @@ def listen_for_cpu_collectives_on(address: str) -> None:
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
-def stablehlo_bytecode(lowered: jax.stages.Lowered) -> bytes:
+def stablehlo_bytecode(lowered: Any) -> bytes:
     return mlir.module_to_bytecode(lowered.compiler_ir("stablehlo"))
 
 

@@ -157,7 +157,8 @@ def compile_graph(graph: fx.GraphModule) -> Callable[..., Any]:
     flags = list(map(_can_trace, calls))
     if all(flags) and not graph.graph.find_nodes(op="get_attr"):
         return _Segment(graph).forward
-    numbers, traceable = {}, []
+    numbers: dict[fx.Node, int] = {}
+    traceable: list[bool] = []
     for node, flag in zip(calls, flags):
         if node.target is operator.getitem and node.all_input_nodes[0] in numbers:
             numbers[node] = numbers[node.all_input_nodes[0]]

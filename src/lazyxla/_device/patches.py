@@ -38,12 +38,13 @@ def apply() -> None:
 
 def apply_for_dynamic_shapes(verify_batch_size: Callable[..., None]) -> None:
     """The patches that only dynamic sizes need."""
-    for owner, name, replacement in [
+    patches: list[tuple[Any, str, Callable[..., Any]]] = [
         (*_torch_private.VERIFY_BATCH_SIZE, verify_batch_size),
         (torch.nn.functional, "scaled_dot_product_attention", _attention),
         (Tensor, "tolist", _to_list),
         (*_torch_private.MAKE_FAKE, _make_fake),
-    ]:
+    ]
+    for owner, name, replacement in patches:
         setattr(owner, name, _bind(replacement, getattr(owner, name)))
     _torch_private.script_as(torch.nn.functional.scaled_dot_product_attention, "aten::scaled_dot_product_attention")
 

@@ -80,7 +80,7 @@ def whole(node: Node) -> np.ndarray[Any, Any]:
     placement, shape = declared(node.op), node.op.spec.shape
     if placement and not node.value.is_fully_addressable:
         return np.asarray(_moved(node.value, node.op, placement.replicated(len(shape))))
-    return np.asarray(node.value)[*map(slice, shape), ...] if placement else np.asarray(node.value)
+    return np.asarray(node.value)[tuple(map(slice, shape))] if placement and shape else np.asarray(node.value)
 
 
 class Partitioning:

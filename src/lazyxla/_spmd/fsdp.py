@@ -40,7 +40,7 @@ class FullyShardedDataParallel(nn.Module):
             raise ValueError(f"This needs a mesh, or a global one, with axes named {batch_axes}, but got {mesh}")
         if auto_wrap_policy is not None:
             wrap = auto_wrapper_callable or type(self)
-            options = {"mesh": mesh, "shard_output": None, "extra_data_axis": extra_data_axis}
+            options: dict[str, Any] = {"mesh": mesh, "extra_data_axis": extra_data_axis}
             wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **options), FullyShardedDataParallel)
         for parameter in module.parameters():
             # One at a time, so that no device ever holds more than one whole parameter.

@@ -68,7 +68,7 @@ def placement_of(tensor: Tensor) -> Placement | None:
     if not storage.is_xla(tensor) or not _is_whole(tensor):
         return None
     node, base = storage.contents(tensor)
-    placement, layout = _marks.get(tensor.untyped_storage()) or (node and sharded.declared(node.op), base)
+    placement, layout = _marks.get(tensor.untyped_storage()) or (sharded.declared(node.op) if node else None, base)
     is_same_view = padded.is_dynamic(tensor) or (layout.shape, layout.stride) == (tensor.shape, tensor.stride())
     return placement if is_same_view else None
 
