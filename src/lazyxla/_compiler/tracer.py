@@ -1,6 +1,7 @@
 """Records Python on tensors that have no values, and takes subgraphs from what it recorded."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,7 +36,7 @@ class Tracer:
         self._outer = set(tape.pending())
         self._outer_effects = len(tape.effects)
         self._state = rng.default.state
-        self._parameters: list[Node] = []
+        self._parameters: weakref.WeakSet[Node] = weakref.WeakSet()
 
     @property
     def draws(self) -> int:
@@ -44,7 +45,7 @@ class Tracer:
 
     def parameter(self, layout: Layout) -> tuple[Tensor, Node]:
         node = tape.record(storage.engine_op("xla::parameter", (), layout.data), ())
-        self._parameters.append(node)
+        self._parameters.add(node)
         return storage.new_tensor(layout, node), node
 
     def is_inner(self, node: Node) -> bool:
@@ -76,11 +77,11 @@ class Tracer:
     def _close(self) -> None:
         rng.default.state = self._state
         self.take_checks()
-        valueless = set(self._parameters)
-        for node in tape.pending():
-            if not valueless.isdisjoint(node.inputs):
-                valueless.add(node)
-        executor.abandon(valueless, _ESCAPED)
+        if valueless := set(self._parameters):
+            for node in tape.pending():
+                if not valueless.isdisjoint(node.inputs):
+                    valueless.add(node)
+            executor.abandon(valueless, _ESCAPED)
 
 
 def trace(body: Callable[[Tracer], Result]) -> Result:

@@ -78,5 +78,5 @@ def _row(cause: Cause, dearest: float) -> str:
     return (
         f'<tr><td>{duration(cause.seconds)}<meter value="{cause.seconds / (dearest or 1):.3f}"></meter>'
         f"<td>{cause.kind}<td>{cause.count}<td><p><b>{escape(str(cause.place or 'no line of the program'))}</b></p>"
-        f"{source}{reasons}<p><small>{escape(cause.remedy)}</small></p></tr>"
+        f"{source}{reasons}<p><small>Remedy: {escape(cause.remedy)}</small></p></tr>"
     )
