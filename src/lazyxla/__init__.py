@@ -22,8 +22,9 @@ from lazyxla._api import (
     to_cpu,
     to_device,
 )
-from lazyxla._compiler.control_flow import assume_pure, scan, scan_layers, while_loop
+from lazyxla._compiler.control_flow import assume_pure, scan, while_loop
 from lazyxla._compiler.interop import call_jax, from_jax, to_jax
+from lazyxla._compiler.layers import scan_layers
 from lazyxla._custom import register_lowering
 from lazyxla._device import registration as _registration  # noqa: F401
 from lazyxla._device.checking import check_ops

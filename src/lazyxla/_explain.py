@@ -9,7 +9,7 @@ from lazyxla import _settings
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.events import Event
 from lazyxla._diagnostics.report import Cause, Report
-from lazyxla._runtime import recompiles
+from lazyxla._runtime import platform, recompiles
 
 
 def _listen(listener: Callable[[Event], None], enabled: bool) -> None:
@@ -40,7 +40,7 @@ def _print_event(event: Event) -> None:
         cause = Cause(event.kind, event.place, event.remedy, 1, event.seconds)
         cause.reasons[event.reason] += 1
         text = str(cause)
-    elif event.reason and _level == 2:
+    elif event.reason and _level() == 2:
         text = f"{event.kind}: {event.reason}, at {event.place}"
     else:
         return
@@ -49,5 +49,8 @@ def _print_event(event: Event) -> None:
         print(f"lazyxla: {text}", file=file)
 
 
-if _level := _settings.debug_level.get() or 2 * _settings.debug.get():
-    _listen(_print_event, True)
+def _level() -> int:
+    return _settings.debug_level.get() or 2 * _settings.debug.get()
+
+
+platform.once_set(_level, lambda: _listen(_print_event, True))

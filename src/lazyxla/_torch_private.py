@@ -218,6 +218,11 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def table_with(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    """Where the module keeps this parameter, buffer or plain attribute."""
+    return next((table for table in (module._parameters, module._buffers) if name in table), vars(module))
+
+
 def replay_views_in_backward() -> None:
     _C._set_view_replay_enabled(True)
 
@@ -290,3 +295,8 @@ def implement_higher_order(op: Any, ours: Callable[..., Any], takes: Callable[[A
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     return torch._decomp.decomposition_table.get(op)
+
+
+def guards_of(size: torch.SymInt) -> list[Any]:
+    """What tracing assumed of the sizes of this one's program, as sympy expressions."""
+    return [guard.expr for guard in size.node.shape_env.guards]

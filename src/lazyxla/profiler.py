@@ -9,7 +9,6 @@ import tempfile
 import threading
 import time
 import zipfile
-from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from os import PathLike
 from typing import Any
@@ -39,11 +38,24 @@ def stop_trace() -> None:
     jax.profiler.stop_trace()
 
 
-@contextlib.contextmanager
-def annotate(name: str, **details: Any) -> Iterator[None]:
-    """Names a span of the host's time in the trace. With `step_num`, it marks a step. Also a decorator."""
-    with (jax.profiler.StepTraceAnnotation if "step_num" in details else jax.profiler.TraceAnnotation)(name, **details):
-        yield
+class annotate(contextlib.ContextDecorator):
+    """Names a span of the host's time in the trace. With `step_num`, it marks a step."""
+
+    def __init__(self, name: str, **details: Any) -> None:
+        self._name, self._details = name, details
+        self._open: list[Any] = []
+
+    def __enter__(self) -> None:
+        kind = jax.profiler.StepTraceAnnotation if "step_num" in self._details else jax.profiler.TraceAnnotation
+        self._open.append(kind(self._name, **self._details))
+        self._open[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.pop().__exit__(*error)
+
+    def _recreate_cm(self) -> "annotate":
+        """Each call of a decorated function has its own, as threads may overlap."""
+        return annotate(self._name, **self._details)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from harness import counting, late_compiles, matches_cpu
 from torch import nn
 from torch._higher_order_ops.while_loop import while_loop
+from torch.utils.checkpoint import checkpoint
 
 import lazyxla
 from torch_xla.experimental.assume_pure import assume_pure
@@ -136,7 +137,7 @@ def test_cond_does_not_read_its_predicate(sign):
         grads = torch.autograd.grad(y.sum(), [x, weight], materialize_grads=True)
         return y, grads
 
-    in_the_program(run, (sign * torch.rand(3)).requires_grad_(), leaf(3), op="xla::cond")
+    in_the_program(run, (sign * torch.rand(3).double()).requires_grad_(), leaf(3), op="xla::cond")
 
 
 def test_only_the_branch_that_is_taken_can_fail():
@@ -178,3 +179,70 @@ def test_assume_pure_runs_the_python_once_and_sees_new_weights():
     got = train(assume_pure)
     assert len(calls) == 1
     torch.testing.assert_close(got, train(lambda function: function))
+
+
+class Scale(nn.Module):
+    def __init__(self, factor, power):
+        super().__init__()
+        self.weight, self.power, self.index = nn.Parameter(torch.tensor(factor)), power, factor
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return (x * self.weight).sin() ** self.power
+
+
+class Recomputed(nn.Linear):
+    is_reentrant = False
+
+    def forward(self, x):
+        return checkpoint(lambda x: nn.Linear.forward(self, x).sin(), x, use_reentrant=self.is_reentrant)
+
+
+class Reentrant(Recomputed):
+    is_reentrant = True
+
+
+@pytest.mark.parametrize(
+    ("build", "is_traced"),
+    [
+        (lambda at: Scale(at + 2.0, 2), True),
+        (lambda at: Scale(at + 2.0, at + 1), False),
+        (lambda at: Recomputed(2, 2), True),
+        (lambda at: Reentrant(2, 2), False),
+    ],
+)
+def test_layers_with_checkpoints_rebound_buffers_and_attributes_of_their_own(build, is_traced):
+    start = nn.ModuleList(map(build, range(3)))
+
+    def run(x):
+        model = copy.deepcopy(start).to(x.device)
+        scan_layers(model, x).sum().backward()
+        return x.grad, [parameter.grad for parameter in model.parameters()], model.state_dict()
+
+    with counting() as cost:
+        matches_cpu(run, torch.randn(2, requires_grad=True))
+    assert ("ControlFlowOpByOp" not in cost.counters) == is_traced
+
+
+def test_effects_on_gradients_the_cpu_and_empty_tensors_happen_in_every_pass():
+    def run(xs, weight):
+        torch.manual_seed(0)
+        count, last = torch.zeros(()), torch.empty((), device=xs.device)
+        effects = [lambda x: (weight * x).backward(), lambda x: count.add_(1), last.copy_]
+        for effect in effects:
+            scan(lambda carry, x, effect=effect: (effect(x), (carry, None))[1], xs[0], xs)
+        noise = scan(lambda carry, x: (carry, x * torch.randn(()).to(x.device)), xs[0], xs)[1]
+        return weight.grad, count.to(xs.device), last, noise
+
+    matches_cpu(run, torch.randn(3).double(), leaf())
+
+
+def test_assume_pure_sees_a_replaced_parameter_and_a_new_mode():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Dropout(1)).to("xla"), torch.ones(2, device="xla")
+    pure = assume_pure(model.forward)
+    assert pure(x).tolist() == [0, 0]
+    model.eval()
+    for _ in range(2):
+        torch.testing.assert_close(pure(x).cpu(), model(x).cpu())
+        model[0].bias = nn.Parameter(x * 5)

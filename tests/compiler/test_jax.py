@@ -1,5 +1,7 @@
 """JAX functions in the graph, and arrays shared with JAX."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +38,10 @@ def test_a_lambda_that_is_made_again_does_not_compile_but_a_new_constant_is_seen
 
     assert late_compiles(lambda step: scaled(2)) == 0
     assert scaled(3) == [3, 3]
+    options = SimpleNamespace()
+    for options.factor in 1, 2:
+        assert call_jax(lambda x: x * options.factor, (x,)).tolist() == [options.factor] * 2
+        assert call_jax(eval("lambda x: x * K", {"K": options.factor}), (x,)).tolist() == [options.factor] * 2
 
 
 def test_a_pallas_kernel_runs_in_interpret_mode():

@@ -174,7 +174,14 @@ def dtensor(folder):
         each(inputs).square().sum().backward()
         torch.optim.SGD(each.parameters(), 0.1).step()
     assert share(model.weight) == share(copy.deepcopy(model).weight) == 1 / 4
-    torch.testing.assert_close(lazyxla.to_cpu(model.state_dict()), cpu.state_dict())
+    torch.testing.assert_close(lazyxla.to_cpu(model.double().state_dict()), cpu.double().state_dict())
+    leaf = distribute_tensor(x.requires_grad_(), mesh, [Shard(0), Replicate()])
+    torch.compile(lambda y: (y * 3).sum(), backend="lazyxla")(leaf).backward()
+    assert leaf.grad.cpu().eq(3).all() and isinstance(leaf, xs.XLAShardedTensor) and not hasattr(x, "local_shards")
+    before = spec_of(spread)
+    xs.mark_sharding(spread.t(), mesh_of(4, 1), (None, "data"))
+    lazyxla.sync()
+    assert spec_of(spread) == before and share(spread) == 1 / 2
 
 
 def sharded_state(mesh, spec):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._compiler import functions, tracer
+from lazyxla._compiler import functions, outer, tracer
 from lazyxla._compiler.functions import Tensors, Traced, nodes_of, type_of
 from lazyxla._compiler.tracer import Untraceable
 from lazyxla._device import rng
@@ -67,7 +67,8 @@ def assume_pure(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs the function's Python once for each signature. Later calls cost one node, and one for the gradient.
 
     Arguments other than tensors are part of the signature. Tensors that it takes from outside, such as a module's
-    parameters, are read anew at each call, but any other Python state is taken to be fixed.
+    parameters, are read anew at each call. It is traced again if a module or a variable that it names directly has
+    another mode, tensor or number. Any other Python state is taken to be fixed.
     """
 
     @functools.wraps(function, updated=())
@@ -79,7 +80,7 @@ def assume_pure(function: Callable[..., Any]) -> Callable[..., Any]:
             return _split(function(*own_args, **own_kwargs))
 
         try:
-            key = (form, getattr(function, "training", None))
+            key = form, outer.state_of(function, [leaf for *_, leaf in form[1]])
             body = functions.traced([flat], list(map(type_of, tensors)), pure=(pure, key))
         except Exception as error:
             functions.note_op_by_op("assume_pure", error)
@@ -162,10 +163,19 @@ def scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, *,
     Args:
         pure: trace the function only once for each signature, as `assume_pure` does.
     """
-    return _scan(function, init, xs, function if pure else None)
+    try:
+        return traced_scan(function, init, xs, function if pure else None)
+    except Untraceable as error:
+        functions.note_op_by_op("scan", error)
+    (rows, row_form), ys = _split(xs), []
+    for row in zip(*(x.unbind() for x in rows)):
+        init, y = function(init, _join(row, row_form))
+        ys.append(_split(y))
+    return init, _join(map(torch.stack, zip(*(tensors for tensors, _ in ys))), ys[0][1])
 
 
-def _scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, owner: Any) -> tuple[Any, Any]:
+def traced_scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, owner: Any) -> tuple[Any, Any]:
+    """Raises `Untraceable`. With an `owner`, that object keeps the trace for later calls."""
     (carry, carry_form), (rows, row_form) = _split(init), _split(xs)
     lengths = {len(x) if x.dim() else 0 for x in rows}
     if len(lengths) != 1 or 0 in lengths:
@@ -184,18 +194,12 @@ def _scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, o
             *map(type_of, carry),
             *((contiguous(x.shape[1:], x.dtype), wanted) for x, wanted in map(type_of, rows)),
         ]
-        key = (carry_form, row_form, getattr(owner, "training", None))
-        body = functions.traced([flat], types, count, None if owner is None else (owner, key))
+        pure = None if owner is None else (owner, (carry_form, row_form, outer.state_of(owner)))
+        body = functions.traced([flat], types, count, pure)
     except Exception as error:
-        functions.note_op_by_op("scan", error)
-    else:
-        outputs = _scanned(body, carry, rows, length)
-        return _join(outputs[:count], carry_form), _join(outputs[count:], body.notes[0])
-    ys = []
-    for row in zip(*(x.unbind() for x in rows)):
-        init, y = function(init, _join(row, row_form))
-        ys.append(_split(y))
-    return init, _join(map(torch.stack, zip(*(tensors for tensors, _ in ys))), ys[0][1])
+        raise Untraceable(str(error)) from None
+    outputs = _scanned(body, carry, rows, length)
+    return _join(outputs[:count], carry_form), _join(outputs[count:], body.notes[0])
 
 
 def _scanned(body: Traced, init: Tensors, rows: Tensors, length: int) -> Tensors:
@@ -223,36 +227,6 @@ def _scanned(body: Traced, init: Tensors, rows: Tensors, length: int) -> Tensors
         return body.spread(tracer.record("xla::scan_backward", args, specs))
 
     return functions.apply(forward, backward, [*init, *rows, *body.captured])
-
-
-def scan_layers(layers: Iterable[nn.Module], x: Any, *, pure: bool = False) -> Any:
-    """Applies layers of one structure in turn, compiling only one. The first layer's code and hooks stand for all."""
-    layers = list(layers)
-    if not layers:
-        return x
-    states = [dict(layer.named_parameters()) | dict(layer.named_buffers()) for layer in layers]
-    forms = [(list(state), _specs(state.values()), repr(layer)) for state, layer in zip(states, layers)]
-    for at, form in enumerate(forms):
-        if form != forms[0]:
-            raise ValueError(f"scan_layers needs layers of one structure, but layer {at} differs from layer 0")
-    modes = {tuple(part.training for part in layer.modules()) for layer in layers}
-    if len(modes) > 1 or all(tensor.is_cpu for tensor in states[0].values()):
-        return functools.reduce(lambda carry, layer: layer(carry), layers, x)
-    buffers = [name for name, _ in layers[0].named_buffers()]
-
-    def apply(carry: Any, state: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-        copies = {name: state[name].clone() for name in buffers}
-        before = nodes_of([*copies.values()])
-        result = torch.func.functional_call(layers[0], state | copies, (carry,))
-        written = zip(copies.items(), before, nodes_of([*copies.values()]))
-        return result, {name: copy for (name, copy), old, new in written if old is not new}
-
-    stacked = {name: torch.stack([state[name] for state in states]) for name in states[0]}
-    result, written = _scan(apply, x, stacked, layers[0] if pure else None)
-    for name, rows in written.items():
-        for state, row in zip(states, rows.detach()):
-            state[name].copy_(row)
-    return result
 
 
 def _take_over(op: Any, ours: Callable[..., Any]) -> None:

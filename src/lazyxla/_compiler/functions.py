@@ -17,7 +17,7 @@ from lazyxla import _torch_private
 from lazyxla._compiler import tracer
 from lazyxla._compiler.tracer import Closure, Tracer, Untraceable
 from lazyxla._device import storage
-from lazyxla._device.layout import Layout, contiguous, layout_of, like, remember
+from lazyxla._device.layout import Layout, contiguous, layout_of, like
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph.node import Node
@@ -25,6 +25,11 @@ from lazyxla._graph.node import Node
 Tensors = list[Tensor]
 #: Gives its result's tensors, and whatever else the caller needs to know about that result.
 Function = Callable[[Tensors], tuple[Tensors, Any]]
+
+_GRAD: Any = Tensor.grad
+_ON_GRADIENTS = (Tensor.backward, torch.autograd.backward, _GRAD.__get__, _GRAD.__set__)
+_WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__")
+_TRACES_KEPT = 64
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class _Inputs(TorchFunctionMode):
         self.tensors: Tensors = []
         self.nodes: list[Node] = []
         self.captured: Tensors = []
+        #: The storages that the function has made without a value.
+        self._unwritten: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def add(self, layout: Layout, requires_grad: bool) -> Tensor:
         tensor, node = self._trace.parameter(layout)
@@ -84,15 +91,27 @@ class _Inputs(TorchFunctionMode):
 
     def lift(self, x: Tensor) -> Tensor:
         if id(x) not in self._stand_ins:
-            if not storage.is_xla(x) or (node := storage.contents(x)[0]) is None or self._trace.is_inner(node):
+            if not storage.is_xla(x):
+                return x
+            node = storage.contents(x)[0]
+            if x.untyped_storage() in self._unwritten if node is None else self._trace.is_inner(node):
                 return x
             self._stand_ins[id(x)] = self.add(type_of(x)[0], x.requires_grad)
             self.captured.append(x)
         return self._stand_ins[id(x)]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if function in _ON_GRADIENTS:
+            raise Untraceable("it calls backward() or uses .grad")
+        is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        if is_write and args and isinstance(args[0], Tensor) and args[0].is_cpu:
+            raise Untraceable("it writes to a tensor on the CPU")
         args, kwargs = _torch_private.tree_map_only(Tensor, self.lift, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if isinstance(result, Tensor) and storage.is_xla(result) and storage.contents(result)[0] is None:
+            self._unwritten.add(result.untyped_storage())
+        return result
 
 
 def _trace(functions: Sequence[Function], types: Sequence[tuple[Layout, bool]], carried: int, trace: Tracer) -> Traced:
@@ -173,7 +192,20 @@ def traced(
         table, key = _pure.setdefault(pure[0], {}), (pure[1], *types, modes, torch.get_default_dtype())
         if key in table and list(map(type_of, table[key].captured)) == table[key].captured_types:
             return table[key]
-    return remember(table, key, tracer.trace(functools.partial(_trace, functions, types, carried)))
+    cpu_state = torch.get_rng_state()
+    try:
+        result = tracer.trace(functools.partial(_trace, functions, types, carried))
+        if not torch.equal(torch.get_rng_state(), cpu_state):
+            raise Untraceable("it draws random numbers on the CPU")
+    except Exception:
+        torch.set_rng_state(cpu_state)
+        raise
+    # A tensor that reached the trace without a stand-in, as in a checkpoint's second pass, would go stale.
+    if all(node.op.spec.weak for closure in result.forwards + result.backwards for node in closure.free):
+        if len(table) >= _TRACES_KEPT:
+            table.clear()
+        table[key] = result
+    return result
 
 
 def note_op_by_op(name: str, error: Exception) -> None:

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._compiler import functions, tracer
+from lazyxla._compiler import functions, outer, tracer
 from lazyxla._compiler.functions import Tensors, is_inexact, nodes_of
 from lazyxla._device import storage
 from lazyxla._device.layout import contiguous, remember
@@ -78,25 +78,36 @@ def _lower_call(ctx: Context, function: _Jaxpr, inputs: list[Array]) -> tuple[Ar
         return tuple(jaxpr_as_fun(function.jaxpr)(*narrowed))
 
 
-_traced: dict[Hashable, tuple[_Jaxpr, Any, Any]] = {}
+_traced: dict[Hashable, tuple[_Jaxpr, Any]] = {}
 
 
-def _identity(value: Any, depth: int = 3) -> Hashable:
-    """Equal for a lambda or a partial that is made again with the same contents."""
-    if isinstance(value, types.FunctionType) and depth:
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        parts = (*cells, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        return value.__code__, *(_identity(part, depth - 1) for part in parts)
-    if isinstance(value, functools.partial) and depth:
-        parts = (value.func, *value.args, *itertools.chain(*value.keywords.items()))
-        return tuple(_identity(part, depth - 1) for part in parts)
-    if isinstance(value, Tensor):
-        raise TypeError("A JAX function cannot take a tensor from outside. Pass it in args.")
+def _identity(value: Any, owner: Any, depth: int = 3) -> Hashable:
+    """Equal for a lambda that is made again with the same contents. If those could have changed, `owner` decides."""
+    is_local = getattr(value, "__globals__", None) is getattr(owner, "__globals__", None)
+    if depth and (isinstance(value, functools.partial) or (isinstance(value, types.FunctionType) and is_local)):
+        return getattr(value, "__code__", None), *(_identity(part, owner, depth - 1) for part in outer.values_of(value))
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
-    if isinstance(value, tuple | list | dict) and depth:
-        return type(value), *(_identity(part, depth - 1) for part in (value.items() if type(value) is dict else value))
-    return (type(value), value) if isinstance(value, Hashable) else id(value)
+    if depth and type(value) in (tuple, list, dict):
+        parts = value.items() if type(value) is dict else value
+        return type(value), *(_identity(part, owner, depth - 1) for part in parts)
+    if isinstance(value, (*outer.SCALARS, np.generic, np.dtype)):
+        return type(value), repr(value)
+    is_fixed = callable(value) or isinstance(value, types.ModuleType | Array)
+    return _Same(value) if is_fixed else (_Same(value), _Same(owner))
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """Compares by identity, and keeps the object alive so that its id stays its own."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
 
 
 def call_jax(
@@ -111,8 +122,8 @@ def call_jax(
     tensors = [_exact(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     uses_64_bits = jax.enable_x64.value or any(is_inexact(x) and x.dtype.to_real().itemsize == 8 for x in tensors)
     described = [(x.shape, x.dtype) for x in tensors]
-    constants = tuple(Tensor if isinstance(leaf, Tensor) else _identity(leaf) for leaf in leaves)
-    key = _identity(function), structure, constants, *described, uses_64_bits, name
+    constants = tuple(Tensor if isinstance(leaf, Tensor) else _identity(leaf, function) for leaf in leaves)
+    key = _identity(function, function), structure, constants, *described, uses_64_bits, name
     if key not in _traced:
 
         def flat(*arrays: Array) -> Any:
@@ -128,10 +139,8 @@ def call_jax(
             ]
             jaxpr, result = jax.make_jaxpr(flat, return_shape=True)(*shapes)
         call = _Jaxpr(jaxpr, name or getattr(function, "__name__", "jax"), uses_64_bits)
-        # The key has ids, which stay unique only while their objects live.
-        kept = function, [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
-        remember(_traced, key, (call, jax.tree.structure(result), kept))
-    call, result_structure, _ = _traced[key]
+        remember(_traced, key, (call, jax.tree.structure(result)))
+    call, result_structure = _traced[key]
 
     def backward(saved: Tensors, grads: Tensors) -> list[Tensor | None]:
         found = iter(call.gradient.record(saved + grads))

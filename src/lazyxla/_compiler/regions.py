@@ -82,7 +82,7 @@ class _Segment(torch.nn.Module):
         except Symbolic:
             replay = None
         else:
-            replay = self._replays.get(signature := tuple(key))
+            replay = self._replays.get(signature := (*key, torch.get_default_dtype()))
             if replay is None and signature not in self._replays:
                 replay = remember(self._replays, signature, self._try_to_trace(args, signature))
         if replay is not None:

@@ -12,7 +12,7 @@ from lazyxla._device import host, recorder, schemas, storage
 from lazyxla._diagnostics import places
 from lazyxla._errors import MismatchError
 from lazyxla._graph.node import flatten
-from lazyxla._runtime import executor
+from lazyxla._runtime import executor, platform
 from lazyxla._torch_private import OpOverload, tree_map_only
 
 #: These have many right answers, such as an eigenvector's sign or the index of a tie. Their unique results, by place.
@@ -107,5 +107,4 @@ def _message(op: OpOverload, bound: dict[str, Any], at: int, error: str) -> str:
     )
 
 
-if _settings.check_ops.get():
-    recorder.observe(lambda *call: _compare(None, *call), True)
+platform.once_set(_settings.check_ops.get, lambda: recorder.observe(lambda *call: _compare(None, *call), True))

@@ -7,7 +7,7 @@ from typing import Any
 from lazyxla import _settings
 from lazyxla._device import recorder, steps
 from lazyxla._diagnostics.registry import counters, metrics
-from lazyxla._runtime import executor
+from lazyxla._runtime import executor, platform
 from lazyxla._torch_private import OpOverload
 
 
@@ -45,4 +45,4 @@ def _run_at_once(op: OpOverload, args: Any, kwargs: Any, record: Callable[[], An
     return result
 
 
-eager_mode(_settings.eager.get())
+platform.once_set(_settings.eager.get, eager_mode)

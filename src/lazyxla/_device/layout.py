@@ -9,7 +9,9 @@ import torch
 
 from lazyxla._graph.node import Spec, data_op
 from lazyxla._graph.window import storage_order
+from lazyxla._lowering import platforms
 from lazyxla._lowering.dtypes import TO_NUMPY
+from lazyxla._runtime import platform
 
 #: The bound on each table that is keyed by signature. A full one starts again.
 TABLE_LIMIT = 16384
@@ -37,6 +39,8 @@ class Layout:
     def __init__(self, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> None:
         if dtype not in TO_NUMPY:
             raise TypeError(f"The xla device has no {dtype} tensors, because XLA has no such type")
+        if dtype.is_complex and platforms.lacks(platform.name(), TO_NUMPY[dtype]):
+            raise TypeError(f"The {platform.name().upper()} platform has no {dtype} tensors")
         self.shape, self.stride, self.dtype = shape, stride, dtype
         self.is_complex = dtype.is_complex
         self.spec = Spec(shape, dtype)

@@ -56,6 +56,24 @@ def apply_for_sync_batch_norm(ours: Callable[..., Tensor]) -> None:
     setattr(owner, name, staticmethod(lambda x, *args: (ours if storage.is_xla(x) else original)(x, *args)))
 
 
+def apply_for_spmd(attributes: dict[str, Callable[[Tensor], Any]], is_sharded: Callable[[Tensor], bool]) -> None:
+    """Sharded tensors get these attributes. A subclass could not be a leaf's own alias, or pass through Dynamo."""
+    for name in attributes.keys() - vars(Tensor).keys():
+        setattr(Tensor, name, _OnlyWhen(is_sharded, name, attributes[name]))
+
+
+class _OnlyWhen:
+    def __init__(self, applies: Callable[[Tensor], bool], name: str, get: Callable[[Tensor], Any]) -> None:
+        self._applies, self._name, self._get = applies, name, get
+
+    def __get__(self, tensor: Any, owner: type) -> Any:
+        if tensor is None:
+            return self
+        if not self._applies(tensor):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        return self._get(tensor)
+
+
 def _to_list(original: Callable[..., Any], tensor: Tensor) -> Any:
     """The binding asks for a fixed `numel` before it copies to the CPU."""
     return original(tensor.detach().cpu() if _torch_private.is_symbolic(tensor) and _is_ours(tensor) else tensor)

@@ -48,7 +48,11 @@ def cast(x: Any, dtype: DTypeLike) -> Array:
     if x.dtype == jnp.bool_ and is_inexact(dtype):
         # XLA turns a product with a converted mask into a choice, where NaN times False is NaN in PyTorch.
         x = lax.convert_element_type(x, jnp.uint8)
-    return lax.convert_element_type(x, dtype)
+    result = lax.convert_element_type(x, dtype)
+    if result.dtype == jnp.bfloat16 and x.dtype == jnp.float32:
+        # Beside a large reduction XLA:CPU gives a round trip to YNNPACK, which skips it. It takes no choice.
+        return jnp.where(jnp.isnan(x), result.dtype.type(np.nan), result)
+    return result
 
 
 def widen(x: Any) -> Array:

@@ -23,6 +23,10 @@ def _dtypes(values: Iterable[Any]) -> set[str]:
     return {str(getattr(value, "dtype", None)) for value in values}
 
 
+def lacks(platform: str, dtype: Any) -> bool:
+    return str(dtype) in _MISSING_DTYPES.get(platform, ())
+
+
 def check_types(platform: str, values: Iterable[Any]) -> None:
     if platform in _MISSING_DTYPES and (missing := _dtypes(values) & _MISSING_DTYPES[platform]):
         raise Unsupported(f"a {platform.upper()} has no {min(missing)}")

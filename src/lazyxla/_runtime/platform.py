@@ -73,6 +73,7 @@ class Platform:
 #: Called once this process has joined the others.
 after_joining: list[Callable[[], None]] = []
 
+_on_start: list[Callable[[], None]] = []
 _lock = threading.RLock()
 _started: Platform | None = None
 _spmd: Platform | None = None
@@ -83,6 +84,14 @@ _wants_spmd = False
 def name() -> str:
     """The platform as JAX names it. Starts nothing."""
     return _settings.device_type.get().lower()
+
+
+def once_set(is_set: Callable[[], Any], action: Callable[[], Any]) -> None:
+    """Acts on a setting now, or at the device's first use: a script may set it after lazyxla has been imported."""
+    if is_set():
+        action()
+    else:
+        _on_start.append(lambda: is_set() and action())
 
 
 def is_started() -> bool:
@@ -126,6 +135,8 @@ def of_this_rank() -> Platform:
                 own = _start()
                 _spmd = _spanning(own) if is_spmd() else None
                 _started = own
+                for callback in _on_start:
+                    callback()
                 for callback in after_joining if topology.current().world_size > 1 else ():
                     callback()
     elif _started.pid != os.getpid():

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lazyxla._spmd.mesh import Mesh
-from lazyxla._spmd.tensors import ShardedTensor, mark_sharding
+from lazyxla._spmd.tensors import mark_sharding
 
 
-def distribute_tensor(tensor: Tensor, device_mesh: Any, placements: Sequence[Any] | None = None) -> ShardedTensor:
+def distribute_tensor(tensor: Tensor, device_mesh: Any, placements: Sequence[Any] | None = None) -> Tensor:
     mesh = Mesh(device_mesh.mesh.tolist(), device_mesh.mesh.shape, device_mesh.mesh_dim_names)
     if placements is not None and len(placements) != len(mesh.mesh_shape):
         raise ValueError(f"A mesh of shape {mesh.mesh_shape} needs a placement for each axis, but got {placements}")

@@ -14,7 +14,7 @@ from lazyxla._device.layout import layout_of, like
 from lazyxla._runtime import platform, sharded, transfer
 from lazyxla._spmd import marks, mesh
 from lazyxla._spmd.mesh import Mesh, PartitionSpec, placement_on
-from lazyxla._spmd.tensors import load_local_shards, mark_sharding, parts, unwrap
+from lazyxla._spmd.tensors import load_local_shards, mark_sharding, parts
 
 
 @dataclass
@@ -45,7 +45,7 @@ class ShardingSpec:
         if self.minibatch and processes > 1:
             return self._upload_own_rows(source, processes)
         if not source.is_cpu or source.requires_grad or not source.numel():
-            return unwrap(mark_sharding(source.to("xla"), self.mesh, self.partition_spec))
+            return mark_sharding(source.to("xla"), self.mesh, self.partition_spec)
         layout = like(layout_of(source), source.dtype)
         return storage.new_tensor(layout, transfer.upload(source, sharded.data_op(layout.data, self._placement)))
 

@@ -18,6 +18,9 @@ from lazyxla._runtime import executor, platform, sharded
 #: Each marked storage's placement, and the layout whose dimensions that refers to.
 _marks: weakref.WeakKeyDictionary[Any, tuple[Placement, Any]] = weakref.WeakKeyDictionary()
 
+#: For each optimizer, the ids of the state that has been made whole, as its parameter is.
+_started: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
 
 def _placed(node: Node, placement: Placement) -> Node:
     if executor.has_array(node) and not executor.thread.tracing:
@@ -39,22 +42,21 @@ def _is_whole(tensor: Tensor) -> bool:
     return layout.is_dense and (layout.nbytes, layout.dtype) == (base.nbytes, base.dtype)
 
 
-def mark(tensor: Tensor, placement: Placement) -> None:
-    """On a view of a part of a storage, this is only a hint to the partitioner."""
-    if not isinstance(tensor, Tensor) or not storage.is_xla(tensor):
-        raise TypeError(f"Only a tensor on the xla device can be sharded, but got {tensor!r:.80}")
+def hint(tensor: Tensor, placement: Placement) -> None:
     with executor.lock:
         value = padded.read(tensor)
-        if not value.layout.numel:
-            return
-        node = _placed(value.node, placement)
-        if node is not value.node:
+        if value.layout.numel and (node := _placed(value.node, placement)) is not value.node:
             padded.write(tensor, value._replace(node=node))
-        remember(tensor, placement)
+
+
+def mark(tensor: Tensor, placement: Placement) -> None:
+    """On a view of a part of a storage, or another view of a marked one, this is only a hint."""
+    hint(tensor, placement)
+    remember(tensor, placement)
 
 
 def remember(tensor: Tensor, placement: Placement) -> None:
-    if _is_whole(tensor):
+    if _is_whole(tensor) and (tensor.untyped_storage() not in _marks or placement_of(tensor)):
         _marks[tensor.untyped_storage()] = placement, storage.contents(tensor)[1]
 
 
@@ -90,12 +92,16 @@ def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Gives gradients and the optimizer's state their parameter's placement."""
     for group in optimizer.param_groups if platform.is_spmd() else ():
         for parameter in group["params"]:
-            if not storage.is_xla(parameter) or not (placement := placement_of(parameter)):
-                continue
-            for other in parameter.grad, *optimizer.state.get(parameter, {}).values():
-                is_alike = isinstance(other, Tensor) and storage.is_xla(other) and other.shape == parameter.shape
-                if is_alike and _marks.get(other.untyped_storage(), (None,))[0] != placement:
+            placement = placement_of(parameter)
+            for other in *optimizer.state.get(parameter, {}).values(), placement and parameter.grad:
+                if not (isinstance(other, Tensor) and storage.is_xla(other) and other.shape == parameter.shape):
+                    continue
+                if placement and _marks.get(other.untyped_storage(), (None,))[0] != placement:
                     mark(other, placement)
+                elif not placement and id(other) not in _started.setdefault(optimizer, set()):
+                    # Once is enough, as a value keeps the placement of the one that it overwrites.
+                    _started[optimizer].add(id(other))
+                    clear(other)
 
 
 executor.before_cut.append(_restore_marks)

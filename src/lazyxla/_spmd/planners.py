@@ -65,8 +65,8 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 
 class SavePlanner(DefaultSavePlanner):
-    def set_up_planner(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
-        super().set_up_planner(state_dict, *args, **kwargs)
+    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
+        super().set_up_planner(state_dict, storage_meta, is_coordinator)
         if any(map(is_sharded, self.state_dict.values())):
             steps.launch()
         self.state_dict = {key: snapshot(x) if is_sharded(x) else x for key, x in self.state_dict.items()}
@@ -88,6 +88,11 @@ class LoadPlanner(DefaultLoadPlanner):
             if self.metadata and key in self.metadata.state_dict_metadata:
                 self._send(key)
         return plan
+
+    def load_bytes(self, read_item: ReadItem, value: Any) -> None:
+        super().load_bytes(read_item, value)
+        if not self.flatten_state_dict:
+            self.original_state_dict[read_item.dest_index.fqn] = self.state_dict[read_item.dest_index.fqn]
 
     def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
         key = read_item.dest_index.fqn

@@ -1,7 +1,7 @@
 """Marks tensors, and shows which part of one each device holds."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyxla import _torch_private
-from lazyxla._device import storage
+from lazyxla._device import patches, storage
 from lazyxla._device.layout import layout_of
 from lazyxla._dynamic import padded
 from lazyxla._graph.node import Node
@@ -101,97 +100,88 @@ def sharding_text(tensor: Tensor) -> str:
     return placement.text() if placement else ""
 
 
-class ShardedTensor(Tensor):
-    """An alias of a marked tensor, with its shards to look at. Ops on it give plain tensors."""
-
-    __torch_function__ = _torch_private.no_torch_function  # type: ignore[assignment]
-
-    mesh: Mesh
-    partition_spec: tuple[Any, ...]
-    global_tensor: Tensor
-
-    def detach(self) -> "ShardedTensor":
-        """Keeps the type, as `nn.Parameter` demands."""
-        return _wrap(self.global_tensor.detach(), self.mesh, self.partition_spec)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = mark_sharding(Tensor.detach(self).clone(), self.mesh, self.partition_spec)
-        copy.__dict__ = self.__dict__ | copy.__dict__
-        return copy.requires_grad_(self.requires_grad)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return Tensor.detach(self).requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-
-    @property
-    def mesh_shape(self) -> tuple[int, ...]:
-        return self.mesh.mesh_shape
-
-    @property
-    def local_shards(self) -> list[Shard]:
-        return local_shards(self)
-
-    def load_local_shards_(self, shards: Sequence[Shard]) -> None:
-        load_local_shards(self, [shard.data for shard in shards])
-
-    @property
-    def sharding_spec(self) -> str:
-        return sharding_text(self)
-
-    @property
-    def sharding_type(self) -> ShardingType:
-        grid = placement_or_whole(self).grid()
-        if grid.shape[-1] == grid.size:
-            return ShardingType.REPLICATED
-        return ShardingType.TILED if grid.shape[-1] == 1 else ShardingType.PARTIAL
-
-    def full_tensor(self) -> Tensor:
-        """A copy that is whole on every device."""
-        copy = self.clone()
-        marks.clear(copy)
-        return copy
-
-    def to_local(self) -> Tensor:
-        """As in PyTorch/XLA, the whole tensor: a program sees no single device."""
-        return self.global_tensor
+def _sharding_type(tensor: Tensor) -> ShardingType:
+    grid = placement_or_whole(tensor).grid()
+    if grid.shape[-1] == grid.size:
+        return ShardingType.REPLICATED
+    return ShardingType.TILED if grid.shape[-1] == 1 else ShardingType.PARTIAL
 
 
-def _wrap(tensor: Tensor, on: Mesh, spec: PartitionSpec) -> ShardedTensor:
-    alias = tensor.as_subclass(ShardedTensor)
-    alias.global_tensor, alias.mesh, alias.partition_spec = unwrap(tensor), on, tuple(spec)
-    return alias
+def _full_copy(tensor: Tensor) -> Tensor:
+    return clear_sharding(tensor.clone())
 
 
-def wrap_if_sharded(x: Any) -> Any:
-    """A `ShardedTensor` for a tensor that has a sharding. Its mesh has an axis for each dimension, and one more."""
-    placement = marks.placement_of(x) if isinstance(x, Tensor) and not isinstance(x, ShardedTensor) else None
-    if placement is None:
-        return x
-    grid = placement.grid()
-    return _wrap(x, Mesh(grid, grid.shape), tuple(range(x.dim())))
+def _as_marked(tensor: Tensor) -> tuple[Mesh, tuple[Any, ...]]:
+    """The mesh and the spec of the mark, or for a sharding that XLA chose a mesh with an axis for each dimension."""
+    grid = placement_or_whole(tensor).grid()
+    return getattr(tensor.untyped_storage(), "_xla_marked_as", None) or (
+        Mesh(grid, grid.shape),
+        (*range(tensor.dim()),),
+    )
 
 
-def unwrap(tensor: Tensor) -> Tensor:
-    return tensor.global_tensor if isinstance(tensor, ShardedTensor) else tensor
+#: What PyTorch/XLA's tensor subclass offers. As in that, `to_local` gives the whole tensor.
+_ATTRIBUTES: dict[str, Callable[[Tensor], Any]] = {
+    "global_tensor": lambda x: x,
+    "local_shards": local_shards,
+    "sharding_spec": sharding_text,
+    "sharding_type": _sharding_type,
+    "mesh_shape": lambda x: _as_marked(x)[0].mesh_shape,
+    "partition_spec": lambda x: _as_marked(x)[1],
+    "load_local_shards_": lambda x: lambda shards: load_local_shards(x, [shard.data for shard in shards]),
+    "full_tensor": lambda x: lambda: _full_copy(x),
+    "to_local": lambda x: lambda: x,
+}
 
 
-def mark_sharding(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> ShardedTensor:
-    """Divides the tensor over the mesh, in place. It stays so through later writes, until it is marked again.
+def _is_sharded(x: Any) -> bool:
+    if type(x) not in (Tensor, torch.nn.Parameter) or not storage.is_xla(x):
+        return False
+    return hasattr(x.untyped_storage(), "_xla_marked_as") or marks.placement_of(x) is not None
+
+
+class _AnySharded(type):
+    def __instancecheck__(cls, x: Any) -> bool:
+        return _is_sharded(x)
+
+
+class ShardedTensor(metaclass=_AnySharded):
+    """For `isinstance`. A sharded tensor is a plain one that also has `local_shards`, `sharding_spec` and the like."""
+
+
+def mark_sharding(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tensor:
+    """Divides the tensor over the mesh, and returns it. It stays so through later writes, until it is marked again.
 
     Args:
         partition_spec: for each dimension, None, an axis of the mesh by name or number, or a tuple of axes. The
             tensor is replicated along the axes that are not named.
     """
-    if not isinstance(t, Tensor):
-        raise TypeError(f"Only a tensor can be sharded, but got {type(t).__name__}")
-    marks.mark(t, placement_on(mesh, partition_spec, t.dim()))
-    return _wrap(t, mesh, partition_spec)
+    placement = _placement_for(t, mesh, partition_spec)
+    marks.mark(t, placement)
+    patches.apply_for_spmd(_ATTRIBUTES, _is_sharded)
+    if marks.placement_of(t) == placement or not hasattr(t.untyped_storage(), "_xla_marked_as"):
+        t.untyped_storage()._xla_marked_as = mesh, tuple(partition_spec)  # type: ignore[attr-defined]
+    return t
+
+
+def hint_sharding(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tensor:
+    """Asks for this sharding of the tensor's present value, and leaves any mark as it is."""
+    marks.hint(t, _placement_for(t, mesh, partition_spec))
+    return t
+
+
+def _placement_for(tensor: Tensor, on: Mesh, spec: PartitionSpec) -> Placement:
+    if not isinstance(tensor, Tensor) or not storage.is_xla(tensor):
+        raise TypeError(f"Only a tensor on the xla device can be sharded, but got {tensor!r:.80}")
+    return placement_on(on, spec, tensor.dim())
 
 
 def clear_sharding(t: Tensor) -> Tensor:
     """Makes the tensor whole on every device."""
     mesh.devices()
     marks.clear(t)
-    return unwrap(t)
+    vars(t.untyped_storage()).pop("_xla_marked_as", None)
+    return t
 
 
 class _WithGradients(torch.autograd.Function):
@@ -208,4 +198,4 @@ class _WithGradients(torch.autograd.Function):
 
 def mark_sharding_with_gradients(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tensor:
     """A copy with this sharding, whose gradient has it too."""
-    return _WithGradients.apply(t, placement_on(mesh, partition_spec, t.dim()))
+    return _WithGradients.apply(t, _placement_for(t, mesh, partition_spec))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from lazyxla import _torch_private
 from lazyxla._graph.node import Spec
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.ops.reductions import divide_exactly
@@ -97,7 +98,7 @@ class Dims:
                 constraints.append(f"{symbol} <= {upper}")
         names = ", ".join(map(str, symbols))
         self._symbols = dict(zip(symbols, jax.export.symbolic_shape(names, constraints=constraints))) if symbols else {}
-        self._guards = [guard.expr for guard in sizes[0].node.shape_env.guards] if sizes else []
+        self._guards = _torch_private.guards_of(sizes[0]) if sizes else []
         #: Sizes that PyTorch rounds from floats, and the fractions that stand for them.
         self._rounded: dict[Any, Any] = {}
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from lazyxla._lowering.axes import is_symbolic, positions, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
+from lazyxla._lowering.ops.elementwise import larger, smaller
 from lazyxla._lowering.ops.matmul import contract
 from lazyxla._lowering.registry import lowering
 
@@ -38,7 +39,7 @@ def _by_row(ctx: Context, function: Callable[..., Array], a: Array, b: Array, *p
 def _norm(p: float, differences: Array) -> Array:
     gaps = jnp.abs(differences)
     if p == 0:
-        return jnp.minimum(jnp.ceil(gaps), 1).sum(-1)
+        return smaller(jnp.ceil(gaps), 1).sum(-1)
     if p == math.inf:
         # XLA's maximum may drop a NaN.
         return jnp.where(jnp.isnan(gaps).any(-1), jnp.nan, gaps.max(-1, initial=0))
@@ -65,7 +66,7 @@ def _row_gradients(ctx: Context, grad: Array, a: Array, b: Array, p: float, dist
 @lowering("_euclidean_dist")
 def euclidean_dist(ctx: Context, a: Array, b: Array) -> Array:
     squares = jnp.square(widen(a)).sum(-1)[..., :, None] + jnp.square(widen(b)).sum(-1)[..., None, :]
-    return jnp.sqrt(jnp.maximum(squares - 2 * contract("...ik,...jk->...ij", a, b), 0))
+    return jnp.sqrt(larger(squares - 2 * contract("...ik,...jk->...ij", a, b), 0))
 
 
 @lowering("_cdist_forward", static=("p",))

@@ -64,3 +64,12 @@ def pointwise(
         return formula
 
     return register
+
+
+def larger(a: Array, b: Array | int) -> Array:
+    """`jnp.maximum` as a choice. Beside a large reduction XLA:CPU gives the former to YNNPACK, which drops NaN."""
+    return jnp.where((a < b) | jnp.isnan(b), b, a)
+
+
+def smaller(a: Array, b: Array | int) -> Array:
+    return jnp.where((a > b) | jnp.isnan(b), b, a)

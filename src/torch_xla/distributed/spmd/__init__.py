@@ -2,7 +2,7 @@
 
 from lazyxla._spmd.dtensor import distribute_module as xla_distribute_module
 from lazyxla._spmd.dtensor import distribute_tensor as xla_distribute_tensor
-from lazyxla._spmd.tensors import wrap_if_sharded
+from lazyxla._spmd.tensors import hint_sharding as annotate_custom_sharding
 from lazyxla.spmd import (
     HybridMesh,
     Mesh,
@@ -40,5 +40,9 @@ __all__ = [
     "xla_distribute_tensor",
 ]
 
-annotate_custom_sharding = mark_sharding
 __getattr__ = _left_out.attributes_of(__name__)
+
+
+def wrap_if_sharded(x: object) -> object:
+    """Needs to do nothing: a sharded tensor already is an `XLAShardedTensor`."""
+    return x
