@@ -4,6 +4,7 @@ from lazyxla import _installation
 
 # Before anything imports torch or JAX, whose own errors would not name the cause.
 _installation.check()
+_installation.import_libraries()
 
 from lazyxla import amp, distributed, export, metrics, profiler, spmd
 from lazyxla._api import (

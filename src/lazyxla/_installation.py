@@ -2,6 +2,8 @@
 
 import ast
 import functools
+import gc
+import importlib
 import pkgutil
 import re
 from importlib import metadata
@@ -126,3 +128,15 @@ def check() -> None:
         if missing := missing_private_names(Path(__file__).with_name(f"_{library}_private.py").read_text()):
             command = f"pip install '{library}=={_dotted(newest)}.*'"
             raise ImportError(f"{note} It lacks {', '.join(missing)}. Upgrade lazyxla, or run: {command}")
+
+
+def import_libraries() -> None:
+    """With the collector paused. It would walk all of torch several times, for a third of JAX's time to import."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        for name in "torch", "jax":
+            importlib.import_module(name)
+    finally:
+        if was_enabled:
+            gc.enable()
