@@ -31,10 +31,12 @@ def table(heading):
 def test_every_module_is_listed_as_it_is():
     modules = table("Modules")
     present = {info.name.partition(".")[2] for info in pkgutil.walk_packages(torch_xla.__path__, "torch_xla.")}
+    present |= set(_left_out.ALIASES)
     assert {name for name, status in modules.items() if status != "left out"} == present - {"_left_out"}
     assert {name for name, status in modules.items() if status == "left out"} == set(_left_out.MODULES)
     for name in present:
         importlib.import_module(f"torch_xla.{name}")
+    assert importlib.import_module("torch_xla.distributed.spmd.xla_sharding").Mesh is lazyxla.spmd.Mesh
     for name in _left_out.MODULES:
         with pytest.raises(ImportError, match=rf"leaves out torch_xla\.{name}\. Instead, \w"):
             importlib.import_module(f"torch_xla.{name}")

@@ -7,7 +7,6 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 _PALLAS = "pass a Pallas kernel to `xla_builder.call_jax`"
-_PARENT = "import its names from the package above it"
 _EXPLAIN = "use `lazyxla.explain` and `debug.metrics`"
 _EXPORT = "use `stablehlo`, which keeps dynamic dimensions and takes ops from `lazyxla.register_lowering`"
 _DONATION = "do nothing, as dead inputs are always donated"
@@ -19,12 +18,6 @@ MODULES = {
     for advice, names in {
         _PALLAS: """experimental.custom_kernel experimental.pallas_kernels experimental.splash_attention
             experimental.xla_quantized_matmul""",
-        _PARENT: """amp.autocast_mode distributed.fsdp.consolidate_sharded_ckpts distributed.fsdp.state_dict_utils
-            distributed.fsdp.utils distributed.fsdp.xla_flatten_params_wrapper
-            distributed.fsdp.xla_fully_sharded_data_parallel distributed.spmd.api distributed.spmd.xla_sharded_tensor
-            distributed.spmd.xla_sharding experimental.distributed_checkpoint.manager
-            experimental.distributed_checkpoint.planners experimental.distributed_checkpoint.util experimental.eager
-            torch_xla version""",
         _EXPLAIN: "debug.frame_parser_util debug.graph_saver debug.metrics_compare_utils debug.metrics_saver",
         "use `lazyxla.check_ops`": "debug.model_comparator",
         _EXPORT: """experimental.mark_pattern_utils experimental.quantized experimental.stablehlo_custom_call
@@ -45,6 +38,25 @@ MODULES = {
     }.items()
     for name in names.split()
 }
+
+#: Modules whose public names are all in the package above, for which they are another name.
+ALIASES = (
+    "amp.autocast_mode",
+    "distributed.fsdp.consolidate_sharded_ckpts",
+    "distributed.fsdp.state_dict_utils",
+    "distributed.fsdp.utils",
+    "distributed.fsdp.xla_flatten_params_wrapper",
+    "distributed.fsdp.xla_fully_sharded_data_parallel",
+    "distributed.spmd.api",
+    "distributed.spmd.xla_sharded_tensor",
+    "distributed.spmd.xla_sharding",
+    "experimental.distributed_checkpoint.manager",
+    "experimental.distributed_checkpoint.planners",
+    "experimental.distributed_checkpoint.util",
+    "experimental.eager",
+    "torch_xla",
+    "version",
+)
 
 #: For these modules, what to say of a name that they lack.
 ATTRIBUTES = {
@@ -67,13 +79,18 @@ def attributes_of(module: str) -> Callable[[str], Any]:
     return missing
 
 
-class _Refusal(MetaPathFinder, Loader):
+class _Finder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name.startswith("torch_xla.") and name.partition(".")[2] in MODULES else None
+        root, _, rest = name.partition(".")
+        return ModuleSpec(name, self) if root == "torch_xla" and (rest in MODULES or rest in ALIASES) else None
 
     def exec_module(self, module: Any) -> None:
-        advice = MODULES[module.__name__.partition(".")[2]]
-        raise ModuleNotFoundError(f"lazyxla leaves out {module.__name__}. Instead, {advice}.")
+        name = module.__name__
+        if advice := MODULES.get(name.partition(".")[2]):
+            raise ModuleNotFoundError(f"lazyxla leaves out {name}. Instead, {advice}.")
+        parent = sys.modules[name.rpartition(".")[0]]
+        names = (*parent.__all__, "__all__", "__version__")
+        vars(module).update({key: value for key, value in vars(parent).items() if key in names})
 
 
-sys.meta_path.append(_Refusal())
+sys.meta_path.append(_Finder())

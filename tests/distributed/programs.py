@@ -267,6 +267,20 @@ def sharded(rank, world):
     assert {p.grad.dtype for p in model.parameters()} == {torch.float32}
 
 
+def compiled_collectives(rank, world):
+    def step(x):
+        total = functional.all_reduce(x.sin(), "sum", dist.group.WORLD)
+        return xm.all_reduce("max", total * x).cos()
+
+    if not dist.is_initialized():
+        dist.init_process_group("xla", init_method="xla://")
+    compiled = torch.compile(step, backend="openxla")
+    for everyone in torch.randn(3, world, 4):
+        executions = lazyxla.metrics.executions()
+        close(compiled(everyone[rank].to("xla")), (everyone.sin().sum(0) * everyone).amax(0).cos())
+        assert lazyxla.metrics.executions() == executions + 1
+
+
 def main(rank, names):
     assert rank == xr.global_ordinal()
     for name in names:

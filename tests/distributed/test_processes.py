@@ -34,7 +34,7 @@ def finish(process, timeout=600):
 @pytest.mark.parametrize(
     ("ranks", "method", "names"),
     [
-        (2, "spawn", "collectives uneven_graphs c10d"),
+        (2, "spawn", "collectives uneven_graphs c10d compiled_collectives"),
         (1, "fork", "sync_batch_norm"),
         (2, "fork", "sync_batch_norm"),
         (2, "fork", "data_parallel zero sharded"),

@@ -131,7 +131,8 @@ def _run_between(ends: growth.Ends, select: Callable[[], list[Node]]) -> Run | N
 
 def _work_out(nodes: list[Node]) -> None:
     """Empties the list, so that it does not hold the nodes."""
-    wait()
+    for run in {source.origin[0] for node in nodes for source in node.inputs if source.origin}:
+        wait(run)
     if not any(failure_of(source) for node in nodes for source in node.inputs):
         with interrupts.deferred():
             growth.work_out(nodes)

@@ -24,9 +24,9 @@ from lazyxla._runtime import platform
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 #: The device's own decompositions, of ops that PyTorch has none for.
 _REWRITES = {
-    _torch_private.find_op("aten::_linalg_det"): linalg.det,
-    _torch_private.find_op("aten::_linalg_slogdet"): linalg.slogdet,
-    _torch_private.find_op("aten::cholesky"): linalg.cholesky,
+    _torch_private.find_op(f"aten::{name}"): rule
+    for name, rule in [("_linalg_det", linalg.det), ("_linalg_slogdet", linalg.slogdet), ("cholesky", linalg.cholesky)]
+    if _torch_private.is_op(f"aten::{name}")
 }
 
 
