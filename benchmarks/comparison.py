@@ -36,13 +36,17 @@ def compare(options: argparse.Namespace, name: str, size: str, contenders: Seque
         return {each: [warm_ups[each], *rounds] for each, rounds in interleaved(options.rounds, workers).items()}
 
 
-def matrix_limit_ms(name: str, size: str) -> float:
-    """The step's matrix products and convolutions alone, at the speed of a large product."""
+def seconds_per_flop() -> float:
+    x = torch.randn(1536, 1536)
+    return min(timeit.repeat(lambda: x @ x, number=1, repeat=100)) / (2 * len(x) ** 3)
+
+
+def matrix_flops(name: str, size: str) -> int:
+    """Those of the step's matrix products and convolutions."""
     model, _, make_batch = build(name, size)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(*make_batch()).backward()
-    x = torch.randn(1536, 1536)
-    return counter.get_total_flops() / (2 * len(x) ** 3) * min(timeit.repeat(lambda: x @ x, number=1, repeat=10)) * 1e3
+    return counter.get_total_flops()
 
 
 def _print_speed(title: str, table: dict[str, Runs], limits: dict[str, float] | None = None) -> None:
@@ -68,7 +72,8 @@ def _print_speed(title: str, table: dict[str, Runs], limits: dict[str, float] | 
 
 def training(options: argparse.Namespace) -> None:
     table = {name: compare(options, name, "first", [*CONTENDERS, "cached"]) for name in options.workloads}
-    limits = {name: matrix_limit_ms(name, "first") for name in table}
+    rate = seconds_per_flop()
+    limits = {name: matrix_flops(name, "first") * rate * 1e3 for name in table}
     _print_speed("ms a step", table, limits)
     columns = ("lazy", "cached", "dynamo", "torch_xla", "inductor")
     header("warm-up, s (compiles)", "lazy", "lazy, disk cache warm", *columns[2:])

@@ -38,6 +38,8 @@ def library(namespace: str) -> torch.library.Library:
 
 def register(name: str, function: Callable[..., Any], key: str = DEVICE_KEY) -> None:
     name = qualify(name)
+    if not _torch_private.is_op(name):
+        return  # This version of PyTorch lacks it.
     library(name.partition("::")[0]).impl(name, _torch_private.hide_from_dynamo(function), key)
     if key == DEVICE_KEY:
         REGISTERED[name] = function
