@@ -92,7 +92,7 @@ def _identity(value: Any, owner: Any, depth: int = 3) -> Hashable:
         parts = value.items() if type(value) is dict else value
         return type(value), *(_identity(part, owner, depth - 1) for part in parts)
     if isinstance(value, (*outer.SCALARS, np.generic, np.dtype)):
-        return type(value), repr(value)
+        return f"{type(value)} {value!r}"
     is_fixed = callable(value) or isinstance(value, types.ModuleType | Array)
     return _Same(value) if is_fixed else (_Same(value), _Same(owner))
 
