@@ -133,7 +133,10 @@ def dynamic(function, *shape):
         (lambda x: x + 1 if x.shape[0] % 2 else x - 1, (3,), (4,), ValueError),
         (lambda x: F.interpolate(x[None, None], scale_factor=0.29), (20,), (100,), ValueError),
         (lambda x: x.index_put((x > 9,), x), (3,), (3,), RuntimeError),
-        (lambda x: torch.linalg.inv(x * 0), (3, 3), (3, 3), torch.linalg.LinAlgError),
+        pytest.param(
+            *(lambda x: torch.linalg.inv(x * 0), (3, 3), (3, 3), torch.linalg.LinAlgError),
+            marks=pytest.mark.xfail(torch.__version__ < "2.12", reason="this torch.export drops the check"),
+        ),
     ],
 )
 def test_what_tracing_assumed_is_checked(function, example, bad, error):
@@ -142,6 +145,7 @@ def test_what_tracing_assumed_is_checked(function, example, bad, error):
         exported(torch.randn(bad))
 
 
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="this torch.export assumes that the height is even")
 def test_spatial_sizes_stay_dynamic():
     kernel = torch.randn(2, 2, 3, 3) / 4
 

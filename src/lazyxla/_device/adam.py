@@ -26,6 +26,10 @@ def _can_fuse(params: list[Tensor], options: dict[str, Any]) -> bool:
 
 def step(original: Callable[..., None], *lists: Any, **options: Any) -> None:
     """Stands in for `torch.optim.adam.adam`. The state keeps the default form, with step counts on the CPU."""
+    is_traced = torch.compiler.is_compiling() and bool(lists and lists[0]) and lists[0][0].device.type == "xla"
+    if is_traced and not options.get("foreach") and not options.get("fused"):
+        # The Dynamo of torch 2.11 fails on the foreach form, and a region is one node in either.
+        return original(*lists, **options | {"foreach": False})
     if len(lists) != 6 or not _can_fuse(lists[0], options):
         return original(*lists, **options)
     *tensors, steps = lists
