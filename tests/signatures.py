@@ -69,7 +69,7 @@ _EXCEPTIONS = {
     },
     "convolution": {"rank": 4, "weight": Ones(2, 2, 1, 1), "padding output_padding": [0, 0], "bias_sizes": [2]},
     "_cdist|_pdist": {"p": 3.0},
-    "_pdist_backward": {"grad pdist": Ones(1)},
+    "_pdist_backward": {"self": Ones(2, 3), "grad pdist": Ones(1)},
     "embedding": {"indices offsets offset2bag bag_size maximum_indices": POSITIONS, "mode": 0},
     "_fft_c": {"type": torch.complex64},
     "grid_sampler_3d": {"grid": Ones(2, 2, 2, 2, 3)},

@@ -105,7 +105,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+def cases(table):
+    reads = pytest.mark.xfail(torch.__version__ < "2.12", reason="this torch's C++ needs the exact size")
+    return [pytest.param(name, marks=reads) if name in ("losses", "math attention") else name for name in table]
+
+
+@pytest.mark.parametrize("name", cases(CASES))
 def test_rules_read_nothing(name):
     matches_cpu_lazily(CASES[name], torch.randn(5, 4) * 2)
 
@@ -126,7 +131,7 @@ TWO_DYNAMIC = {
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 8), (1, 1, 8)])
-@pytest.mark.parametrize("name", TWO_DYNAMIC)
+@pytest.mark.parametrize("name", cases(TWO_DYNAMIC))
 def test_two_dynamic_dimensions(name, shape):
     matches_cpu_lazily(TWO_DYNAMIC[name], torch.randn(shape), dims=(0, 1))
 

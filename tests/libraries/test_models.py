@@ -121,10 +121,10 @@ def test_greedy_generation_gives_the_cpus_tokens_and_a_static_cache_stops_compil
     assert compiles(6, "static") >= compiles(24, "static")
 
 
-def test_save_pretrained_keeps_tied_weights(tmp_path):
+def test_a_saved_model_keeps_tied_weights_and_changes_mode_on_the_device(tmp_path):
     model = CONFIGS["gpt2"]().to("xla")
     model.lm_head.weight.data.mul_(2)
     model.save_pretrained(tmp_path)
-    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path).to("xla")
+    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path).to("xla").train().eval()
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     torch.testing.assert_close(*lazyxla.to_cpu([loaded.state_dict(), model.state_dict()]), rtol=0, atol=0)

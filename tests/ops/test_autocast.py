@@ -20,7 +20,9 @@ def test_covers_the_ops_that_cuda_does():
         return {name for name in names if name.startswith("aten::") and _torch_private.has_kernel(name, key)}
 
     ours, cudas = covered(autocast.KEY), covered("AutocastCUDA")
-    assert ours == {name for name in cudas if "cudnn" not in name and "miopen" not in name}
+    assert ours == {
+        name for name in cudas if not any(part in name.lower() for part in ("cudnn", "miopen", "dimname", ".names_"))
+    }
 
 
 @pytest.mark.parametrize("half", HALVES)

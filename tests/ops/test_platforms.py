@@ -9,6 +9,7 @@ import signatures
 import torch
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from lazyxla import _torch_private
 from lazyxla._graph.node import Spec
 from lazyxla._lowering.handshake import AXIS
 from lazyxla._lowering.registry import LOWERINGS, Unsupported
@@ -53,6 +54,7 @@ def export(function, inputs, platform):
 def test_every_lowering_has_a_signature(recorded):
     ops, errors = recorded
     ours = {name for name in LOWERINGS if name.startswith(("aten::", "xla::", "lazyxla::"))}
+    ours = {name for name in ours if name.startswith("xla::") or _torch_private.is_op(name)}
     missing = ours - {op.name for op in ops} - NEVER_LOWERED
     assert not missing, "\n".join(f"{name}: {errors.get(name)!s:.150}" for name in sorted(missing))
 

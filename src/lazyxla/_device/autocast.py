@@ -81,7 +81,7 @@ RULES: dict[Rule, str] = {
         binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp upsample_nearest1d upsample_nearest2d
         upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
         upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
-        _upsample_bicubic2d_aa""",
+        _upsample_bicubic2d_aa linalg_matrix_sqrth""",
     _to_float32_by_default: """prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm
         linalg_matrix_norm linalg_matrix_norm.str_ord sum sum.dim_IntList""",
     _in_widest: "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add",
@@ -103,5 +103,7 @@ def _kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
 def register() -> None:
     kernels.library("_").fallback(torch.library.fallthrough_kernel, KEY)
     for rule, names in RULES.items():
-        for name in names.split():
-            kernels.register(name, _kernel(_torch_private.find_op(f"aten::{name}"), rule), KEY)
+        for name in (f"aten::{name}" for name in names.split()):
+            # The list varies a little with PyTorch's version.
+            if _torch_private.is_op(name) and _torch_private.has_kernel(name, "AutocastCUDA"):
+                kernels.register(name, _kernel(_torch_private.find_op(name), rule), KEY)

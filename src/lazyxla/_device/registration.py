@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from lazyxla import _lowering, _torch_private
-from lazyxla._device import autocast, fallback, guard, kernels, module, patches, rewrites, schemas, steps
+from lazyxla._device import autocast, fallback, guard, kernels, libraries, module, patches, rewrites, schemas, steps
 from lazyxla._device.recorder import recording_kernel
 from lazyxla._lowering.registry import LOWERINGS
 
@@ -37,6 +37,7 @@ def _register() -> None:
         register_lowering(name)
     autocast.register()
     patches.apply()
+    libraries.apply()
     steps.end_steps_at_optimizers()
 
 

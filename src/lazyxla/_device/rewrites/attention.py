@@ -10,6 +10,7 @@ from lazyxla._device.kernels import composite, decomposition
 aten = torch.ops.aten
 
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_BROADCASTS_HEADS = torch.__version__ >= "2.14"
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -30,6 +31,7 @@ def _mask_fuses(mask: Tensor, query: Tensor, key: Tensor) -> bool:
 
 def _fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
     """Whether the CPU's fused kernel takes these operands."""
+    grouped = grouped or (_BROADCASTS_HEADS and key.ndim == 4 and _same(key.shape[1], 1))
     return (
         query.dtype in _FUSED_DTYPES
         and all(x.ndim == 4 and x.dtype == query.dtype and _same(x.stride(3), 1) for x in (query, key, value))
