@@ -69,7 +69,6 @@ _EXCEPTIONS = {
     },
     "convolution": {"rank": 4, "weight": Ones(2, 2, 1, 1), "padding output_padding": [0, 0], "bias_sizes": [2]},
     "_cdist|_pdist": {"p": 3.0},
-    "_pdist_backward": {"self": Ones(2, 3), "grad pdist": Ones(1)},
     "embedding": {"indices offsets offset2bag bag_size maximum_indices": POSITIONS, "mode": 0},
     "_fft_c": {"type": torch.complex64},
     "grid_sampler_3d": {"grid": Ones(2, 2, 2, 2, 3)},
@@ -108,7 +107,7 @@ _EXCEPTIONS = {
     "mvlgamma": {"p": 1},
 }
 #: Their arguments must agree in value, so a program below reaches them.
-_BY_PROGRAM = "ctc_loss|segment_reduce|gru_cell_backward"
+_BY_PROGRAM = "ctc_loss|segment_reduce|gru_cell_backward|pdist_backward"
 
 
 def _guess(argument, spatial, rank):
@@ -145,6 +144,7 @@ def _with_gradients(function, *shapes):
 
 
 def _programs():
+    _with_gradients(lambda x: torch.pdist(x, 3), (4, 3))
     x, lengths = torch.ones(4, 3, device="xla"), torch.ones(4, dtype=torch.int64, device="xla")
     _with_gradients(lambda x: F.ctc_loss(x, lengths[:, None], lengths, lengths), (3, 4, 2))
     _with_gradients(lambda x: torch.segment_reduce(x, "max", lengths=lengths), (4,))

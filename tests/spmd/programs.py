@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_module, distribute_tensor
 
 import lazyxla
+import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
@@ -117,6 +118,13 @@ def specs(folder):
     assert spec_of(xs.clear_sharding(tensor)) == "" and share(tensor) == 1
     torch.testing.assert_close(tensor.cpu(), x + 1)
     assert xs.HybridMesh(ici_mesh_shape=(1, 2), dcn_mesh_shape=(2, 1)).get_logical_mesh().tolist() == [[0, 1], [2, 3]]
+
+
+def collectives_stay_in_order(folder):
+    """One that the partitioner puts inside a call which is not inlined can deadlock with the others."""
+    model = nn.Linear(1024, 1024).to("xla")
+    model(torch.ones(1024, 1024, device="xla", requires_grad=True)).sum().backward()
+    assert "inlineable" not in xm.get_stablehlo([model.weight.grad])
 
 
 def mistakes(folder):

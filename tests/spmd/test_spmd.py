@@ -24,7 +24,7 @@ def run(devices, processes, folder, names):
 @pytest.mark.parametrize(
     ("devices", "processes", "names"),
     [
-        (4, 1, "specs mistakes uneven_and_bounded dtensor checkpoints data_parallel"),
+        (4, 1, "collectives_stay_in_order specs mistakes uneven_and_bounded dtensor checkpoints data_parallel"),
         (8, 1, "tensor_parallel fully_sharded"),
         (2, 2, "minibatch checkpoints fully_sharded"),
     ],

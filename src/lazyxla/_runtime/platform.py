@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 
 from lazyxla import _installation, _jax_private, _settings
 from lazyxla._diagnostics.registry import metrics
+from lazyxla._lowering import fusion
 from lazyxla._lowering.handshake import AXIS
 from lazyxla._runtime import allocator, compiler_options, topology
 
@@ -185,6 +186,7 @@ def _make_cpu_devices() -> None:
 
 
 def _spanning(own: Platform) -> Platform:
+    fusion.is_partitioned = True
     devices = sorted(jax.devices(name()), key=lambda device: (device.process_index, device.id))
     everywhere = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec())
     local = [device for device in devices if device.process_index == own.device.process_index]
