@@ -63,7 +63,7 @@ def nodes_of(tensors: Sequence[Tensor]) -> list[Node]:
 
 
 def type_of(tensor: Tensor) -> tuple[Layout, bool]:
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or not storage.is_xla(tensor):
+    if type(tensor) not in storage.PLAIN_TYPES or not storage.is_xla(tensor):
         raise Untraceable("an argument is not a plain tensor on the xla device")
     if storage.is_padded(tensor):
         raise Untraceable("a tensor has a dynamic size")

@@ -14,13 +14,12 @@ from lazyxla import _torch_private
 from lazyxla._compiler import tracer
 from lazyxla._device import kernels, rng, storage
 from lazyxla._device.layout import Layout, Symbolic, remember
+from lazyxla._device.storage import PLAIN_TYPES
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph import tape
 from lazyxla._graph.node import Node, Op
 from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._torch_private import OpOverload
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _View(NamedTuple):
@@ -71,7 +70,7 @@ class _Segment(torch.nn.Module):
         inputs: list[Node] = []
         try:
             for arg in args:
-                if type(arg) in _PLAIN:
+                if type(arg) in PLAIN_TYPES:
                     layout, node = storage.read(arg)
                     key.append(layout)
                     inputs.append(node)

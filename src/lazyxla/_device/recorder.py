@@ -12,7 +12,7 @@ from lazyxla import _torch_private
 from lazyxla._device import fallback, kernels, memory, rng, scalars, storage
 from lazyxla._device.layout import Layout, Symbolic, layout_of, remember
 from lazyxla._device.plans import Plan, is_input, make_plan
-from lazyxla._device.storage import new_tensor, read
+from lazyxla._device.storage import PLAIN_TYPES, new_tensor, read
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph.node import Node
 from lazyxla._graph.tape import record, record_all
@@ -27,12 +27,10 @@ Observer = Callable[[OpOverload, tuple[Any, ...], dict[str, Any], Callable[[], A
 
 observers: list[Observer] = []
 
-_PLAIN = (Tensor, torch.nn.Parameter)
-
 
 def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
     def scan(value: Any, key: list[Any], inputs: list[Node]) -> None:
-        if type(value) in _PLAIN or isinstance(value, Tensor):
+        if type(value) in PLAIN_TYPES or isinstance(value, Tensor):
             layout, node = read(value)
             key.append(layout)
             inputs.append(node)
@@ -45,7 +43,7 @@ def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
         elif type(value) is list:
             key.append(len(value))
             for item in value:
-                if type(item) in _PLAIN:
+                if type(item) in PLAIN_TYPES:
                     layout, node = read(item)
                     key.append(layout)
                     inputs.append(node)

@@ -19,6 +19,8 @@ from lazyxla._graph.window import find_window
 from lazyxla._torch_private import claim_bytes, create_empty_tensor
 
 DEVICE = create_empty_tensor((0,), torch.uint8).device
+#: The types that kernels may take at face value. A subclass may override any op.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 _OFFSET = scalars.CONSTANT_INTEGER[int]
 

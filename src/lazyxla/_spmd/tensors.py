@@ -135,7 +135,7 @@ _ATTRIBUTES: dict[str, Callable[[Tensor], Any]] = {
 
 
 def _is_sharded(x: Any) -> bool:
-    if type(x) not in (Tensor, torch.nn.Parameter) or not storage.is_xla(x):
+    if type(x) not in storage.PLAIN_TYPES or not storage.is_xla(x):
         return False
     return hasattr(x.untyped_storage(), "_xla_marked_as") or marks.placement_of(x) is not None
 

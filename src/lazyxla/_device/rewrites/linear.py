@@ -6,12 +6,11 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._device.kernels import AUTOGRAD_KEY, register_replaceable
 from lazyxla._device.recorder import observers, recording_kernel
+from lazyxla._device.storage import PLAIN_TYPES
 
 _decomposed = _torch_private.composite_kernel(torch.ops.aten.linear.default)
 _with_gradient = _torch_private.registered_kernel(torch.ops.aten.linear.default, "Autograd")
 _record = recording_kernel("aten::linear", "aten::linear")
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _is_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -27,7 +26,7 @@ def _is_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _above_autograd(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # Subclasses, modes, functorch, forward-mode AD and the CPU know the decomposition's ops, but not `linear_backward`.
-    is_plain = type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN)
+    is_plain = type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
     if not (is_plain and _is_ordinary(x, weight, bias)) or _torch_private.is_transformed() or observers:
         return _decomposed(x, weight, bias)
     return _with_gradient(x, weight, bias)
