@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import os
 from collections import OrderedDict
@@ -63,11 +64,14 @@ def full_name(found: Schema) -> str:
     return f"{found.name}.{found.overload_name}" if found.overload_name else found.name
 
 
-@functools.cache
-def find_op(name: str) -> OpOverload:
+def look_up_op(name: str) -> OpOverload:
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+#: For ops that are never defined anew, which a user's may be.
+find_op = functools.cache(look_up_op)
 
 
 def is_op(name: str) -> bool:
@@ -76,6 +80,30 @@ def is_op(name: str) -> bool:
 
 def has_kernel(name: str, key: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def falls_through(name: str, key: str) -> bool:
+    return bool(_C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key))
+
+
+def ops_with_kernel(key: str) -> list[str]:
+    return _C._dispatch_get_registrations_for_dispatch_key(key)
+
+
+def library_with_kernel(name: str, key: str) -> torch.library.Library | None:
+    """The `Library` that registered this kernel, or None if C++ did. PyTorch keeps no list of them."""
+    entry = f"{name.replace('::', '/')}/{key}"
+    if entry not in torch.library._impls:
+        return None
+    libraries = (each for each in gc.get_objects() if issubclass(type(each), torch.library.Library))
+    return next((library for library in libraries if library.m is not None and entry in library._op_impls), None)
+
+
+def add_kernel(library: torch.library.Library, name: str, key: str, kernel: Callable[..., Any]) -> None:
+    """`library.impl` without its bookkeeping, which refuses a second kernel, or a key other than the library's."""
+    handle = _C._dispatch_library("IMPL", library.ns, "")
+    handle.impl(name, key, kernel, False)
+    library._registration_handles.append(torch._library.utils.RegistrationHandle(handle.reset))
 
 
 def kernel_at(op: OpOverload, key: str) -> Callable[..., Any]:
@@ -92,7 +120,7 @@ EXPLICIT_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunct
 
 def registered_kernel(op: OpOverload, key: str) -> Callable[..., Any]:
     """The kernel that PyTorch registered for `op` under this key, which may be an alias such as "Autograd"."""
-    return functools.partial(op._op_dk, getattr(_C.DispatchKey, key))
+    return functools.partial(op._op_dk, _C._dispatch_key_parse(key))
 
 
 def composite_kernel(op: OpOverload) -> Callable[..., Any]:
@@ -114,6 +142,20 @@ def plain_dispatch() -> Iterator[None]:
         yield
 
 
+#: Whether `torch.jit.trace` is recording on this thread.
+jit_trace_in_progress: Callable[[], bool] = _C._is_tracing
+
+
+@contextlib.contextmanager
+def without_jit_trace() -> Iterator[None]:
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _C._set_tracing_state(state)
+
+
 def fake_mode() -> Any:
     """A context whose CPU tensors have shapes and strides but no data."""
     return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
@@ -133,21 +175,29 @@ def set_storage(
     _set_storage(tensor, storage, offset, shape, stride)
 
 
+def copy_flags(target: torch.Tensor, source: torch.Tensor) -> None:
+    """The conjugate and negative bits."""
+    _C._set_conj(target, source.is_conj())
+    _C._set_neg(target, source.is_neg())
+
+
 def address_of(storage: Any) -> int:
     """An address that is unique among live storages, and maps no memory."""
     return _NO_MEMORY | id(storage) << 14
 
 
-STORAGES_HAVE_ADDRESSES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+SWAP_ADDRESSES = "_swap_data_ptr_"
+STORAGES_HAVE_ADDRESSES = hasattr(torch.UntypedStorage, SWAP_ADDRESSES)
 
 if STORAGES_HAVE_ADDRESSES:
+    _swap_addresses = getattr(torch.UntypedStorage, SWAP_ADDRESSES)  # As it was before it was patched.
 
     def claim_bytes(storage: Any, device: torch.device, nbytes: int) -> None:
         """Gives a storage of no bytes a size and an address."""
-        storage._swap_data_ptr_(_storage_at(_NO_MEMORY | id(storage) << 14, device, nbytes))  # `address_of`, inlined
+        _swap_addresses(storage, _storage_at(_NO_MEMORY | id(storage) << 14, device, nbytes))  # `address_of`, inlined
 
     def release_bytes(storage: Any, device: torch.device) -> None:
-        storage._swap_data_ptr_(_storage_at(0, device, 0))
+        _swap_addresses(storage, _storage_at(0, device, 0))
 
 else:  # In torch 2.11 the size that a storage reports can only grow, and it has no address.
 
@@ -208,11 +258,6 @@ def finished_work(result: list[torch.Tensor]) -> Any:
     return _C._distributed_c10d._create_work_from_future(future)
 
 
-def script_as(function: Callable[..., Any], name: str) -> None:
-    """Has TorchScript take a Python wrapper for the op that it wraps."""
-    torch.jit._builtins._register_builtin(function, name)
-
-
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own table, which unlike its attributes takes a tensor that is no Parameter."""
     return module._parameters
@@ -227,7 +272,7 @@ def replay_views_in_backward() -> None:
     _C._set_view_replay_enabled(True)
 
 
-#: The private callables that `_device.patches` wraps, as the places that hold each.
+#: The private callables that lazyxla patches, as the places that hold each.
 RUN_BACKWARD = [(torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward")]
 REDUCE_TENSOR = [(torch.Tensor, "_reduce_ex_internal")]
 WRITE_STORAGE = [(torch.UntypedStorage, "_write_file")]
@@ -236,6 +281,11 @@ SYNC_BATCH_NORM = (torch.nn.modules._functions.SyncBatchNorm, "apply")
 MAKE_FAKE = (fake_tensor.FakeTensorConverter, "from_real_tensor")
 CannotFake = fake_tensor.UnsupportedFakeTensorException
 READ_STORAGE = [(torch.UntypedStorage, "_set_from_file")]
+SWAP_BYTES = (torch.UntypedStorage, "_byteswap")
+WRITE_RECORD = (_C.PyTorchFileWriter, "write_record")
+OPEN_ARCHIVE = (torch.serialization, "_open_zipfile_writer")
+OPEN_STREAM = (torch.serialization, "_open_file_like")
+LOOK_UP_OVERLOADS = (torch._ops, "_get_packet")
 
 
 def has_python_dispatch(tensor: torch.Tensor) -> bool:

@@ -1,12 +1,14 @@
 """Moves the values of tensors between the device and the CPU."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 
 from lazyxla._device import storage
-from lazyxla._device.layout import Layout, layout_of, like
+from lazyxla._device.layout import Layout, contiguous, layout_of, like
+from lazyxla._graph.node import Node
 from lazyxla._graph.window import storage_order
 from lazyxla._lowering.dtypes import TO_NUMPY
 from lazyxla._runtime import executor, platform, transfer
@@ -18,12 +20,45 @@ _WORTH_A_PROGRAM = 16 << 20
 
 def compute(tensors: Iterable[torch.Tensor]) -> None:
     """Runs what these tensors need as one program, ahead of reading each."""
-    executor.compute([node for tensor in tensors if (node := storage.contents(tensor)[0]) is not None])
+    executor.compute(_nodes(tensors))
+
+
+@contextlib.contextmanager
+def reading(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Computes these tensors, or raises the error of one, and reports the reads in the block as a single read."""
+    nodes = _nodes(tensors)
+    if not nodes:
+        yield
+        return
+    with transfer.reading(nodes):
+        executor.compute(nodes)
+        yield
+
+
+def _nodes(tensors: Iterable[torch.Tensor]) -> list[Node]:
+    return [node for tensor in tensors if (node := storage.contents(tensor)[0]) is not None]
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
     """A new CPU tensor with this one's values, laid out as its clone would be."""
-    node, base, layout, offset = storage.locate(tensor)
+    return with_flags_of(tensor, _download_view(*storage.locate(tensor)))
+
+
+def download_bytes(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    """A range of the bytes of the tensor's storage, on a CPU storage of just that size."""
+    node, base, _, _ = storage.locate(tensor)
+    if stop - start == base.nbytes:
+        whole = _download_view(node, base, base, 0)
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(whole.untyped_storage())
+    return _download_view(node, base, contiguous((stop - start,), torch.uint8), start)
+
+
+def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the device that has only fixed sizes."""
+    return tensor.detach().cpu().to(tensor.device).requires_grad_(tensor.requires_grad)
+
+
+def _download_view(node: Node | None, base: Layout, layout: Layout, offset: int) -> torch.Tensor:
     result = empty_on_cpu(like(layout, layout.dtype))
     if node is None or layout.numel == 0:
         return result.zero_()
@@ -34,7 +69,7 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
     else:
         # The storage's value is kept anyway, and a view taken on the host needs no program.
         transfer.download(node, result, lambda value: strided(value, base.stride, layout, offset))
-    return with_flags_of(tensor, result)
+    return result
 
 
 def strided(value: HostArray, base_stride: tuple[int, ...], layout: Layout, offset: int) -> HostArray:
