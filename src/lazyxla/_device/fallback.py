@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from lazyxla import _torch_private
-from lazyxla._device import host, indices, kernels, memory, rng, schemas, storage
-from lazyxla._device.layout import Symbolic, layout_of
+from lazyxla._device import host, indices, kernels, rng, schemas, storage
+from lazyxla._device.layout import Symbolic
+from lazyxla._device.mirror import Mirror
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph.node import flatten
-from lazyxla._runtime import executor, transfer
+from lazyxla._runtime import executor
 from lazyxla._torch_private import OpOverload, tree_map_only
 
 
@@ -26,7 +27,7 @@ def kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     schema = _torch_private.schema(op)
     bound = schemas.bind(op, args, kwargs)
-    written = flatten([bound[name] for name in schemas.written_by(op)])
+    written = [value for value in flatten([bound[name] for name in schemas.written_by(op)]) if value is not None]
     tensors = {id(value): value for value in flatten(list(bound.values())) if isinstance(value, torch.Tensor)}
     for tensor in tensors.values():
         if tensor.dim() > 0 or not tensor.is_cpu or any(tensor is other for other in written):
@@ -34,7 +35,7 @@ def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     executor.refuse_while_tracing(f"{schema.name} would run on the CPU")
     counters[schema.name] += 1
     with events.span(events.FALLBACK, *_explanation(op)):
-        return _run(op, bound, {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu}, written)
+        return _run(op, bound, [tensor for tensor in tensors.values() if not tensor.is_cpu], written)
 
 
 @functools.cache
@@ -47,34 +48,18 @@ def _explanation(op: OpOverload) -> tuple[str, str]:
     return f"{name} ran on the CPU, because it has no lowering for these arguments", remedy
 
 
-def _run(op: OpOverload, bound: dict[str, Any], tensors: dict[int, torch.Tensor], written: list[Any]) -> Any:
-    host.compute(tensors.values())
-    copies = {key: _download(tensor) for key, tensor in tensors.items()}
-    bound = tree_map_only(torch.Tensor, lambda tensor: copies.get(id(tensor), tensor), bound)
-    if bound.get("device") is not None:
-        indices.check(bound["device"])
-        bound["device"] = torch.device("cpu")
-    if "generator" in bound:
-        bound["generator"] = torch.default_generator.clone_state().manual_seed(rng.draw(bound["generator"]))
-    cpu_args, cpu_kwargs = schemas.split(op, bound)
+def _run(op: OpOverload, bound: dict[str, Any], tensors: list[torch.Tensor], written: list[torch.Tensor]) -> Any:
+    host.compute(tensors)
     with _torch_private.plain_dispatch():
+        mirror = Mirror(tensors, whole_storages=op.namespace != "aten" or "as_strided" in op.name())
+        bound = tree_map_only(torch.Tensor, mirror.twin, bound)
+        if bound.get("device") is not None:
+            indices.check(bound["device"])
+            bound["device"] = torch.device("cpu")
+        if "generator" in bound:
+            bound["generator"] = torch.default_generator.clone_state().manual_seed(rng.draw(bound["generator"]))
+        cpu_args, cpu_kwargs = schemas.split(op, bound)
         results = op(*cpu_args, **cpu_kwargs)
-
-    for tensor in written:
-        copy = copies[id(tensor)]
-        if copy.shape != tensor.shape:
-            memory.restride(tensor, layout_of(copy))
-        if copy.numel():
-            storage.write(tensor, transfer.upload(copy, layout_of(tensor).data))
-    originals = {id(copies[id(tensor)]): tensor for tensor in written}
-    return tree_map_only(
-        torch.Tensor, lambda result: originals[id(result)] if id(result) in originals else host.upload(result), results
-    )
-
-
-def _download(tensor: torch.Tensor) -> torch.Tensor:
-    copy = host.download(tensor)
-    if not layout_of(tensor).overlaps_itself:
-        return copy
-    # The CPU refuses to write to an expanded tensor, so it has to see one.
-    return copy[tuple(slice(None if step else 1) for step in tensor.stride())].expand(tensor.shape)
+        for tensor in written:
+            mirror.write_back(tensor)
+        return tree_map_only(torch.Tensor, mirror.to_device, results)
