@@ -1,9 +1,10 @@
-"""`torch.autocast("xla")`, with CUDA's rules for which ops run in which precision.
+"""`torch.autocast("xla")`: bfloat16 by default, with CUDA's rules for which ops run in which precision.
 
 Casts of weights are not cached, whatever `cache_enabled` says: XLA merges equal casts within a program, and a
 weight that is updated inside the region is never stale.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._device import kernels, schemas, storage
+from lazyxla._device.patching import patch
 from lazyxla._torch_private import OpOverload, tree_leaves
 
 KEY = "AutocastPrivateUse1"
@@ -89,18 +91,48 @@ RULES: dict[Rule, str] = {
 }
 
 
-def _kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        torch.set_autocast_enabled("xla", False)
-        try:
-            return rule(op, args, kwargs)
-        finally:
-            torch.set_autocast_enabled("xla", True)
+def call_while_off(rule: Rule, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    torch.set_autocast_enabled("xla", False)
+    try:
+        return rule(op, args, kwargs)
+    finally:
+        torch.set_autocast_enabled("xla", True)
 
-    return kernel
+
+def _kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
+    return lambda *args, **kwargs: call_while_off(rule, op, args, kwargs)
+
+
+class _ThreadState(threading.local):
+    has_default_dtype = False
+
+
+_thread = _ThreadState()
+
+
+def _set_default_dtype() -> None:
+    """PyTorch keeps the dtype for each thread, and starts every one at float16 for a device from outside."""
+    if not _thread.has_default_dtype:
+        _thread.has_default_dtype = True
+        torch.set_autocast_dtype("xla", torch.bfloat16)
+
+
+@patch((threading.Thread, "_bootstrap_inner"))
+def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
+    _set_default_dtype()
+    original(thread)
+
+
+@patch((torch.autocast, "__init__"))
+def _make_region(original: Callable[..., None], region: object, device_type: str, *args: Any, **kwargs: Any) -> None:
+    """For threads that are older than the import, or that `threading` did not start."""
+    if device_type == "xla" and not torch.compiler.is_compiling():
+        _set_default_dtype()
+    original(region, device_type, *args, **kwargs)
 
 
 def register() -> None:
+    _set_default_dtype()
     kernels.library("_").fallback(torch.library.fallthrough_kernel, KEY)
     for rule, names in RULES.items():
         for name in (f"aten::{name}" for name in names.split()):

@@ -11,13 +11,13 @@ __all__ = ["GradScaler", "autocast", "syncfree"]
 
 
 class autocast(torch.autocast):
-    """`torch.autocast("xla")`, in bfloat16 unless told otherwise."""
+    """`torch.autocast("xla")`, which takes a device in place of its type."""
 
     def __init__(
         self, device: Any, enabled: bool = True, dtype: torch.dtype | None = None, cache_enabled: bool = True
     ) -> None:
         indices.check(device)
-        super().__init__("xla", dtype or torch.bfloat16, enabled, cache_enabled)
+        super().__init__("xla", dtype, enabled, cache_enabled)
 
 
 class GradScaler(torch.amp.GradScaler):
