@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from lazyxla._containers import map_tensors
-from lazyxla._device import files, indices, rng, steps, storage
+from lazyxla._device import files, host, indices, rng, steps, storage
 from lazyxla._distributed import chain
 from lazyxla._lowering import trace
-from lazyxla._runtime import cache, executor, platform, transfer
+from lazyxla._runtime import cache, platform
 
 _PRECISIONS = ("default", "high", "highest")
 
@@ -108,9 +108,7 @@ def to_cpu(data: Any) -> Any:
     """`data` with a CPU copy of each device tensor in its containers. Runs at most one program."""
     found: list[torch.Tensor] = []
     map_tensors(data, found.append)
-    nodes = [node for x in found if storage.is_xla(x) and (node := storage.contents(x)[0])]
-    with transfer.reading(nodes) if nodes else contextlib.nullcontext():
-        executor.compute(nodes)
+    with host.reading(filter(storage.is_xla, found)):
         return map_tensors(data, _cpu_copy)
 
 
@@ -126,6 +124,10 @@ def to_device(data: Any) -> Any:
 
 
 def save(data: Any, file: files.File) -> None:
-    """`torch.save` with the tensors on the CPU, so that the file loads anywhere. A path is never left half written."""
+    """`torch.save` with every tensor written as a CPU tensor, so that the file loads anywhere.
+
+    A regular file is replaced in one move and keeps its mode, so it is never left half written. Links are followed,
+    and a pipe or a device is written directly.
+    """
     chain.flush()
-    files.save(to_cpu(data), file)
+    files.save(data, file)
