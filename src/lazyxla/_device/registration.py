@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from lazyxla import _lowering, _torch_private
-from lazyxla._device import autocast, fallback, guard, kernels, libraries, module, patches, rewrites, schemas, steps
+from lazyxla._device import autocast, guard, kernels, libraries, module, patches, rewrites, schemas, steps, xla_keys
 from lazyxla._device.recorder import recording_kernel
 from lazyxla._lowering.registry import LOWERINGS
 
@@ -29,7 +29,7 @@ def _register() -> None:
     if taken != "privateuseone":
         raise ImportError(f"lazyxla needs PyTorch's one slot for an outside device, but {taken!r} has taken it")
     _torch_private.register_backend("xla", module, _hooks, _guard)
-    kernels.library("_").fallback(_torch_private.hide_from_dynamo(fallback.kernel), kernels.DEVICE_KEY)
+    kernels.library("_").fallback(_torch_private.hide_from_dynamo(xla_keys.kernel_or_fallback), kernels.DEVICE_KEY)
     _lowering.load()
     for family in pkgutil.iter_modules(rewrites.__path__):
         importlib.import_module(f"{rewrites.__name__}.{family.name}")
@@ -37,6 +37,7 @@ def _register() -> None:
         register_lowering(name)
     autocast.register()
     patches.apply()
+    xla_keys.forward_all()
     libraries.apply()
     steps.end_steps_at_optimizers()
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._device import kernels, schemas, size_patches
+from lazyxla._device import kernels, schemas, size_patches, xla_keys
 from lazyxla._device.kernels import AUTOGRAD_KEY, DEVICE_KEY
 from lazyxla._dynamic import composites, dispatch, padded, rules, sizes, views
 from lazyxla._dynamic.registry import rule_for, rule_name
@@ -144,6 +144,7 @@ def _install() -> None:
     for name in _torch_private.all_op_names():
         if name.startswith("aten::"):
             _intercept(name)
+    xla_keys.forward_all(again=True)
     size_patches.dynamic = size_patches.DynamicSizes(SizeNode, composites.verify_batch_size)
 
 
