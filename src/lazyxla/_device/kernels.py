@@ -78,6 +78,10 @@ def composite(*names: str) -> Callable[[Function], Function]:
 
 def _for_fixed_sizes(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        if _torch_private.jit_trace_in_progress():
+            # The trace stays on inside `copy_`, `item` and a few more. It would make every size here a tensor.
+            with _torch_private.without_jit_trace():
+                return kernel(*args, **kwargs)
         try:
             with _torch_private.without_subclass_overrides():
                 return function(*args, **kwargs)
