@@ -62,9 +62,9 @@ def late_compiles(body, steps=10, warm_up=3):
     return cost.compiles
 
 
-def run_program(body, timeout=180, **environment):
-    """Runs Python source, after `import torch, lazyxla`, in a process of its own."""
-    source = "import torch, lazyxla\n" + textwrap.dedent(body)
+def run_program(body, timeout=180, imports="torch, lazyxla", **environment):
+    """Runs Python source, after an import of `imports`, in a process of its own."""
+    source = f"import {imports}\n" + textwrap.dedent(body)
     return subprocess.run(
         [sys.executable, "-c", source], capture_output=True, text=True, timeout=timeout, env=os.environ | environment
     )

@@ -82,6 +82,10 @@ def has_kernel(name: str, key: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
+def has_fallback(key: str) -> bool:
+    return bool(_C._dispatch_has_backend_fallback(_C._dispatch_key_parse(key)))
+
+
 def falls_through(name: str, key: str) -> bool:
     return bool(_C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key))
 
@@ -149,11 +153,13 @@ jit_trace_in_progress: Callable[[], bool] = _C._is_tracing
 @contextlib.contextmanager
 def without_jit_trace() -> Iterator[None]:
     state = _C._get_tracing_state()
-    _C._set_tracing_state(None)
-    try:
-        yield
-    finally:
-        _C._set_tracing_state(state)
+    # The state cannot be set while the tracer's key is excluded, as it is beneath `copy_`.
+    with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
+        _C._set_tracing_state(None)
+        try:
+            yield
+        finally:
+            _C._set_tracing_state(state)
 
 
 def fake_mode() -> Any:

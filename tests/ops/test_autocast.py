@@ -1,4 +1,7 @@
+import _thread
 import copy
+import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -142,3 +145,27 @@ def test_grad_scaler_skips_overflows_as_on_the_cpu(fused):
     got, want = train("xla"), train("cpu")
     assert want[0][:3] == [2.0**16, 2.0**15, 2.0**15]
     torch.testing.assert_close(got, want)
+
+
+def dtypes_by_default():
+    asked = torch.get_autocast_dtype("xla")
+    with torch.autocast("xla"):
+        x = torch.ones(2, 2, device="xla")
+        return asked, (x @ x).dtype
+
+
+def test_the_default_is_bfloat16_in_every_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert dtypes_by_default() == pool.submit(dtypes_by_default).result() == (torch.bfloat16, torch.bfloat16)
+
+
+def test_the_default_is_bfloat16_in_a_thread_that_threading_did_not_start():
+    results = queue.SimpleQueue()
+    _thread.start_new_thread(lambda: results.put(dtypes_by_default()[1]), ())
+    assert results.get(timeout=60) == torch.bfloat16
+
+
+def test_a_region_without_a_dtype_keeps_that_of_the_region_around_it():
+    with torch.autocast("xla", torch.float16):
+        assert dtypes_by_default() == (torch.float16, torch.float16)
+    assert dtypes_by_default() == (torch.bfloat16, torch.bfloat16)

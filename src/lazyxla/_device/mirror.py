@@ -67,7 +67,7 @@ class Mirror:
 
 def _download_storage(views: Sequence[Tensor], whole: bool) -> UntypedStorage:
     nbytes = storage.locate(views[0])[1].nbytes
-    starts = [view.storage_offset() * view.itemsize for view in views]
+    starts = [int(view.storage_offset()) * view.itemsize for view in views]
     start = min(*starts, nbytes)
     stop = min(max(first + layout_of(view).nbytes for first, view in zip(starts, views)), nbytes)
     if whole or nbytes - (stop - start) <= _WORTH_SKIPPING:

@@ -14,10 +14,11 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import IO, Any, TypeVar
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
-from lazyxla._device import host, storage_methods
+from lazyxla._device import host, storage, storage_methods
 from lazyxla._device.patching import patch
 
 Value = TypeVar("Value")
@@ -105,3 +106,10 @@ def _open_stream(original: Callable[..., Any], file: object, mode: str) -> Abstr
     if "w" not in mode or not isinstance(file, str | os.PathLike):
         return original(file, mode)
     return _opening_late(_LateStream, lambda: original(file, mode))
+
+
+@patch((torch.jit.RecursiveScriptModule, "save"))
+def _save_script(original: Callable[..., None], module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    """`torch.jit.save` opens its file in C++."""
+    with host.reading(filter(storage.is_xla, [*module.parameters(), *module.buffers()])):
+        original(module, *args, **kwargs)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, TypedStorage, UntypedStorage
 
 from lazyxla import _torch_private
 from lazyxla._device import indices, storage
@@ -128,9 +128,12 @@ def _move_storage(original: Callable[..., Any], memory: UntypedStorage, *, devic
     return restore(memory, str(device))
 
 
-def restore(memory: Any, location: str) -> UntypedStorage | None:
+def restore(memory: UntypedStorage | TypedStorage, location: str) -> UntypedStorage | TypedStorage | None:
+    """A copy on the device of a storage that was loaded for `location`, or None if that is some other device."""
     if location.partition(":")[0] != "xla":
         return None
+    if isinstance(memory, TypedStorage):
+        return TypedStorage(wrap_storage=restore(memory.untyped(), location), dtype=memory.dtype)
     indices.check(location)
     platform.name()
     return as_bytes(memory).to("xla").untyped_storage()

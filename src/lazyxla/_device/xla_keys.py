@@ -23,12 +23,17 @@ OUR_KEYS = {"XLA": kernels.DEVICE_KEY, "AutogradXLA": kernels.AUTOGRAD_KEY, "Aut
 _forwarded: set[tuple[str, str]] = set()
 
 
-def forward_all(again: bool = False) -> None:
-    """With `again`, the users' kernels also go back in front of those that lazyxla has registered since."""
+def forward_all() -> None:
     for key in OUR_KEYS:
         for name in _torch_private.ops_with_kernel(key):
-            if again or (name, key) not in _forwarded:
+            if (name, key) not in _forwarded:
                 _forward(name, key, _torch_private.library_with_kernel(name, key))
+
+
+def forward_aten_again() -> None:
+    """Puts the users' kernels for PyTorch's own ops back in front of those that lazyxla has registered since."""
+    _forwarded.difference_update([(name, key) for name, key in _forwarded if name.startswith("aten::")])
+    forward_all()
 
 
 def _forward(name: str, key: str, library: Library | None) -> None:
@@ -73,9 +78,9 @@ def _forwarder(name: str, key: str) -> Callable[..., Any]:
 
 def kernel_or_fallback(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """The device's kernel for every op that has none."""
-    if not _torch_private.has_kernel(op.name(), "XLA"):
-        return fallback.kernel(op, *args, **kwargs)
-    return _torch_private.registered_kernel(op, "XLA")(*args, **kwargs)
+    if _torch_private.has_kernel(op.name(), "XLA") or _torch_private.has_fallback("XLA"):
+        return _torch_private.registered_kernel(op, "XLA")(*args, **kwargs)
+    return fallback.kernel(op, *args, **kwargs)
 
 
 @patch((Library, "impl"))

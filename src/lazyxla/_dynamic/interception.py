@@ -144,7 +144,7 @@ def _install() -> None:
     for name in _torch_private.all_op_names():
         if name.startswith("aten::"):
             _intercept(name)
-    xla_keys.forward_all(again=True)
+    xla_keys.forward_aten_again()
     size_patches.dynamic = size_patches.DynamicSizes(SizeNode, composites.verify_batch_size)
 
 

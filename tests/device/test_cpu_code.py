@@ -1,0 +1,54 @@
+"""Code that runs on the CPU must not notice lazyxla's patches."""
+
+import pytest
+import torch
+from harness import run_program
+from torch import nn
+
+import lazyxla
+
+
+def test_the_first_dynamic_size_replaces_nothing():
+    result = run_program("""
+        import sys
+
+        def everything():
+            modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "torch"]
+            classes = [torch.Tensor, torch.SymBool, torch._subclasses.fake_tensor.FakeTensorConverter]
+            return {(id(owner), name): value for owner in modules + classes for name, value in vars(owner).items()}
+
+        before = everything()
+        lazyxla.bounded(torch.ones(2), 0, 4)
+        print([key[1] for key, value in everything().items() if callable(value) and before.get(key, value) is not value])
+        print(torch.nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention)
+    """)
+    assert result.stdout.split() == ["[]", "True"], result.stderr
+
+
+def test_a_comparison_of_dynamic_sizes_is_a_bool_to_attention():
+    x = torch.randn(1, 1, 3, 2)
+    on_device = lazyxla.bounded(x, 2, 4)
+    got = nn.functional.scaled_dot_product_attention(*[on_device] * 3, is_causal=on_device.shape[2] > 1)
+    torch.testing.assert_close(got.cpu(), nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True))
+
+
+def mixed(x):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        return x @ x
+
+
+def listed(x):
+    return (x + 1).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_torchscript_compiles_what_is_patched():
+    x = torch.randn(3, 3)
+    torch.testing.assert_close(torch.jit.script(nn.BatchNorm1d(3))(x), nn.BatchNorm1d(3)(x))
+    torch.testing.assert_close(torch.jit.script(mixed)(x), mixed(x))
+
+
+def test_dynamo_captures_what_is_patched():
+    x = torch.ones(2, 2, dtype=torch.int64)
+    assert torch.compile(mixed, backend="eager", fullgraph=True)(x.float()).dtype == torch.bfloat16
+    assert torch.compile(listed, backend="eager", fullgraph=True)(x) == [[2, 2], [2, 2]]
