@@ -19,7 +19,7 @@ def test_the_first_dynamic_size_replaces_nothing():
 
         before = everything()
         lazyxla.bounded(torch.ones(2), 0, 4)
-        print([key[1] for key, value in everything().items() if callable(value) and before.get(key, value) is not value])
+        print([key[1] for key, new in everything().items() if callable(new) and before.get(key, new) is not new])
         print(torch.nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention)
     """)
     assert result.stdout.split() == ["[]", "True"], result.stderr

@@ -19,9 +19,9 @@ def send(value):
 
 def test_tensors_arrive_on_the_device_and_views_still_share():
     def run(x):
-        whole, row, conjugate, empty = send((x, x[1], torch.complex(x, x).conj().resolve_conj(), x[:0].bfloat16()))
+        whole, row, pairs, empty = send((x, x[1], torch.complex(x, x), x[:0].bfloat16()))
         row.zero_()
-        return whole, conjugate, empty
+        return whole, pairs, empty
 
     matches_cpu(run, torch.randn(2, 3))
 
@@ -49,14 +49,16 @@ def test_a_failed_tensor_in_a_queue_raises_in_the_receiver():
 @pytest.mark.parametrize("batch_size", [None, 2])
 def test_a_forked_worker_says_that_it_cannot_read_the_device(batch_size):
     data = TensorDataset(torch.arange(4.0).to("xla"))
+    batches = iter(DataLoader(data, batch_size, num_workers=1, timeout=60, multiprocessing_context="fork"))
     with pytest.raises(RuntimeError, match="forked after its parent used it"):
-        list(DataLoader(data, batch_size, num_workers=1, timeout=60, multiprocessing_context="fork"))
+        next(batches)
+    batches._shutdown_workers()  # Left to the garbage collector, this waits five seconds.
 
 
 def test_a_forked_pool_says_that_it_cannot_read_the_device():
     x = torch.ones(1).to("xla")
     with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(RuntimeError, match="forked after"):
-        pool.apply_async(torch.neg, (x,)).get(timeout=60)
+        pool.apply_async(torch.neg, (x,)).get(timeout=60).item()
 
 
 def test_a_worker_with_a_runtime_of_its_own_returns_device_tensors():

@@ -1,10 +1,11 @@
 """Lets `multiprocessing` send device tensors. They travel as copies, since processes share no device memory.
 
-An error must come out where someone is waiting. Raised in a queue's own thread, or while a pool's worker unpickles its
-task, it would only lose the message, and the other side would wait for ever.
+An error must come out where someone is waiting. Raised in a queue's own thread, or while a pool pickles or unpickles a
+message, it would only lose the message, and the other side would wait for ever.
 """
 
 import functools
+import multiprocessing
 import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -16,7 +17,8 @@ from torch.multiprocessing import reductions
 
 from lazyxla._device import host, storage, storage_methods
 from lazyxla._device.layout import contiguous
-from lazyxla._runtime import platform, transfer
+from lazyxla._runtime import executor, transfer
+from lazyxla._runtime.run import Failure
 
 #: A function and its arguments, as `__reduce__` returns them.
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -56,13 +58,27 @@ def _reduce_storage(memory: UntypedStorage) -> Recipe:
             "Processes cannot share the memory of an xla tensor. Leave out share_memory_() to send a copy, or keep "
             "the tensor on the CPU."
         )
+    try:
+        data = host.download(storage_methods.as_bytes(memory))
+    except Exception as error:
+        if not multiprocessing.current_process().name.rpartition("-")[0].endswith("PoolWorker"):
+            raise
+        # A pool would report the error with the tensor's repr, which raises too, and ends the worker.
+        return _failed_storage, (memory.nbytes(), Failure(type(error), str(error)))
     # In the message itself, not in shared memory, which can be opened only while the sender lives.
-    return _rebuild_storage, (transfer.as_numpy(host.download(storage_methods.as_bytes(memory))),)
+    return _rebuild_storage, (transfer.as_numpy(data),)
 
 
 def _rebuild_storage(data: transfer.HostArray) -> UntypedStorage:
-    if not platform.is_forked():
+    try:
         return host.upload(torch.from_numpy(data)).untyped_storage()
-    # This process cannot use the device, and says so when the tensor is read. The zeros are never seen.
-    layout = contiguous(data.shape, torch.uint8)
-    return storage.new_tensor(layout, storage.zeros(layout)).untyped_storage()
+    except RuntimeError as error:  # As in a forked process, which cannot use the device.
+        return _failed_storage(data.nbytes, Failure(type(error), str(error)))
+
+
+def _failed_storage(nbytes: int, failure: Failure) -> UntypedStorage:
+    """A storage whose tensors raise when they are read."""
+    layout = contiguous((nbytes,), torch.uint8)
+    node = storage.zeros(layout)
+    executor.abandon([node], failure)
+    return storage.new_tensor(layout, node).untyped_storage()
