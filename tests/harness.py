@@ -7,10 +7,13 @@ import sys
 import textwrap
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 import lazyxla
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 @contextlib.contextmanager

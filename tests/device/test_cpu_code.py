@@ -1,8 +1,7 @@
 """Code that runs on the CPU must not notice lazyxla's patches."""
 
-import pytest
 import torch
-from harness import run_program
+from harness import needs_torchscript, run_program
 from torch import nn
 
 import lazyxla
@@ -41,7 +40,7 @@ def listed(x):
     return (x + 1).tolist()
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit")
+@needs_torchscript
 def test_torchscript_compiles_what_is_patched():
     x = torch.randn(3, 3)
     torch.testing.assert_close(torch.jit.script(nn.BatchNorm1d(3))(x), nn.BatchNorm1d(3)(x))

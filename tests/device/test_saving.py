@@ -1,5 +1,6 @@
 """`lazyxla.save`, and what a failure in either `save` leaves of the file."""
 
+import contextlib
 import io
 import os
 import stat
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from harness import counting
+from harness import counting, needs_torchscript
 from torch import nn
 
 import lazyxla
@@ -101,20 +102,22 @@ def test_a_late_error_spares_the_last_checkpoint(tmp_path, save, has_run):
     for name in "last.pt", "new.pt":
         with pytest.raises(IndexError):
             SAVES[save]([good, Holder(bad)], tmp_path / name)
-    assert torch.load(tmp_path / "last.pt").tolist() == [1] * 4 and os.listdir(tmp_path) == ["last.pt"]
+    assert torch.load(tmp_path / "last.pt", weights_only=False).tolist() == [1] * 4
+    assert os.listdir(tmp_path) == ["last.pt"]
 
 
 @pytest.mark.parametrize("save", SAVES)
 def test_an_error_that_a_launched_step_holds_spares_it_too(tmp_path, save):
     torch.save(1, tmp_path / "last.pt")
     bad = failed()
-    with pytest.raises(IndexError):
+    with contextlib.suppress(IndexError):  # Raised here only if the step has ended already.
         lazyxla.sync()
+    with pytest.raises(IndexError):
         SAVES[save](bad, tmp_path / "last.pt")
     assert torch.load(tmp_path / "last.pt") == 1
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit")
+@needs_torchscript
 def test_a_scripted_module_with_a_failed_tensor_spares_it_too(tmp_path):
     module = nn.Linear(1, 1).to("xla")
     torch.jit.save(torch.jit.script(module), tmp_path / "last.pt")

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import matches_cpu
+from harness import matches_cpu, needs_torchscript
 from torch import nn
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+pytestmark = [needs_torchscript, pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")]
 
 MODULES = {
     "conv1d": lambda: nn.Conv1d(2, 3, 2, padding="same", dilation=2),

@@ -93,6 +93,10 @@ else:
     # PyTorch takes a storage without one to be invalid.
     _storage_method((UntypedStorage, "data_ptr"))(_torch_private.address_of)
 
+    @_storage_method((UntypedStorage, "fill_"))
+    def _fill_storage(memory: UntypedStorage, value: int) -> UntypedStorage:
+        return memory.copy_(UntypedStorage(memory.nbytes()).fill_(value))
+
     @patch((UntypedStorage, "copy_"))
     def _copy_storage(original: Callable[..., Any], memory: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
         if "xla" not in (memory.device.type, source.device.type):
