@@ -95,7 +95,7 @@ else:
 
     @_storage_method((UntypedStorage, "fill_"))
     def _fill_storage(memory: UntypedStorage, value: int) -> UntypedStorage:
-        return memory.copy_(UntypedStorage(memory.nbytes()).fill_(value))
+        return memory.copy_(UntypedStorage(memory.nbytes()).fill_(value))  # type: ignore[attr-defined]
 
     @patch((UntypedStorage, "copy_"))
     def _copy_storage(original: Callable[..., Any], memory: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
