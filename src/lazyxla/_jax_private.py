@@ -1,5 +1,6 @@
 """Every use of a private JAX name."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,9 @@ import numpy as np
 from jax._src import distributed, xla_bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import lax as lax_internal
+from jax._src.lax import parallel
 from jax._src.lib import _jax
+from jax.extend.core import Primitive
 
 
 def weaken(x: Any) -> jax.Array:
@@ -31,6 +34,38 @@ def listen_for_cpu_collectives_on(address: str) -> None:
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(distributed_client=client, hostname=address))
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def replace_cpu_collectives(axis: str, **replacements: Callable[..., jax.Array]) -> None:
+    """On the CPU, lowers these collectives over `axis` as calls of their replacements. Other axes keep XLA's own."""
+    primitives = {
+        "psum": parallel.psum_p,
+        "all_gather": parallel.all_gather_p,
+        "reduce_scatter": parallel.reduce_scatter_p,
+        "all_to_all": parallel.all_to_all_p,
+        "ppermute": parallel.ppermute_p,
+    }
+    for name, replacement in replacements.items():
+        _replace_cpu_collective(primitives[name], axis, replacement)
+
+
+def _replace_cpu_collective(primitive: Primitive, axis: str, replacement: Callable[..., jax.Array]) -> None:
+    original = mlir._lowerings[primitive].rule
+    axis_parameter = "axes" if primitive is parallel.psum_p else "axis_name"
+
+    def lower(ctx: mlir.LoweringRuleContext, x: Any, **parameters: Any) -> Any:
+        if parameters[axis_parameter] not in (axis, (axis,)):
+            return original(ctx, x, **parameters)
+        del parameters[axis_parameter]
+        return mlir.lower_fun(replacement, multiple_results=False)(ctx, x, **parameters)
+
+    mlir.register_lowering(primitive, lower, platform="cpu")
+
+
+def calls_python(compiled: jax.stages.Compiled) -> bool:
+    """Whether a program has callbacks, which mean nothing in another process."""
+    executable: Any = compiled._executable
+    return executable.unsafe_call.has_host_callbacks
 
 
 def stablehlo_bytecode(lowered: Any) -> bytes:

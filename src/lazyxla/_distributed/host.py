@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import torch
 
-from lazyxla._distributed import chain, groups
+from lazyxla._distributed import chain, cpu_transport, groups
 from lazyxla._distributed.groups import Group
 from lazyxla._lowering import handshake
 from lazyxla._runtime import executor, platform, topology
@@ -139,6 +139,8 @@ def connect(group: Group) -> None:
 
 
 def _after_joining() -> None:
+    if cpu_transport.is_needed():
+        cpu_transport.start()
     connect(groups.resolve(None))
     atexit.register(_at_exit)
 

@@ -56,7 +56,7 @@ class DiskCache:
         return executable
 
     def store(self, path: Path, executable: jax.stages.Compiled) -> None:
-        if self.is_read_only:
+        if self.is_read_only or _jax_private.calls_python(executable):
             return
         try:
             payload = serialize_executable.serialize(executable)[0]
