@@ -6,17 +6,16 @@ from typing import Any
 import torch
 
 from lazyxla._device import scalars
-from lazyxla._device.layout import contiguous
 from lazyxla._device.storage import engine_op
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._dynamic import expr
 from lazyxla._dynamic.expr import Dim, Expr, Symbol, Value
 from lazyxla._graph import tape
-from lazyxla._graph.node import Node, Op
+from lazyxla._graph.node import Node, Op, Spec, data_op
 from lazyxla._runtime import executor, transfer
 
-_SCALARS: dict[type, Op] = {kind: contiguous((), dtype).data for kind, dtype in scalars.DTYPES.items()}
+_SCALARS: dict[type, Op] = {kind: data_op(Spec((), dtype)) for kind, dtype in scalars.DTYPES.items()}
 
 executor.before_cut.append(expr.MEMO.clear)
 
