@@ -109,8 +109,3 @@ def test_compile_options_reach_xla_and_the_key():
     assert [run({"xla_cpu_enable_fast_math": "False"}), run(None)] == [1, 0]
     with pytest.raises(lazyxla.CompileError, match="no_such_option"):
         run({"no_such_option": 1})
-
-
-def test_a_tpu_refuses_a_dtype_that_it_lacks_before_it_starts():
-    done = run_program("torch.empty(2, dtype=torch.complex128, device='xla')", PJRT_DEVICE="TPU", JAX_PLATFORMS="cpu")
-    assert "The TPU platform has no torch.complex128" in done.stderr

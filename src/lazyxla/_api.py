@@ -17,7 +17,7 @@ _PRECISIONS = ("default", "high", "highest")
 
 def device(index: int | None = None) -> torch.device:
     """This process's xla device."""
-    platform.name()
+    platform.expected()
     indices.check(index)
     return torch.device("xla", 0)
 

@@ -1,7 +1,7 @@
 """The platform, and this process's place among the others. There is one process for each device, except under SPMD."""
 
 import lazyxla
-from lazyxla import _settings, distributed, spmd
+from lazyxla import distributed, spmd
 from lazyxla._distributed import launch
 from lazyxla._runtime import cache, platform, topology
 
@@ -29,7 +29,7 @@ def global_ordinal() -> int:
 
 
 def device_type() -> str:
-    return _settings.device_type.get()
+    return platform.expected().upper()
 
 
 def local_process_count() -> int:

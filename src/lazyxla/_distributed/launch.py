@@ -37,15 +37,15 @@ def local_device_count() -> int:
         return place.local_world_size
     if platform.is_spmd():
         return 1
-    if platform.name() == "cpu":
+    if platform.expected() == "cpu":
         return _settings.cpu_devices.get()
-    _installation.require_plugin(platform.name())
+    _installation.require_plugin(platform.expected())
     # The cores of one TPU chip share their coordinates, and cannot go to different processes.
     count = "len({str(getattr(device, 'coords', device)) for device in jax.local_devices(backend=sys.argv[1])})"
     probe = f"import sys, jax; print({count})"
-    done = subprocess.run([sys.executable, "-c", probe, platform.name()], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", probe, platform.expected()], capture_output=True, text=True)
     if done.returncode:
-        raise _installation.cannot_start(platform.name(), done.stderr.strip().splitlines()[-1])
+        raise _installation.cannot_start(platform.expected(), done.stderr.strip().splitlines()[-1])
     return int(done.stdout)
 
 
@@ -62,11 +62,12 @@ def spawn(
     With one process, or under `torchrun`, which has started them already, the call is made in this process.
     Without `join`, this returns a `Job` to wait on.
     """
+    platform.refuse_a_late_change()
     available = local_device_count()
     place = topology.current()
     if place.folder:
         raise RuntimeError("spawn was called inside a process that spawn started")
-    if processes is not None and (processes < 1 or (processes > available and platform.name() != "cpu")):
+    if processes is not None and (processes < 1 or (processes > available and platform.expected() != "cpu")):
         raise ValueError(f"Cannot start {processes} processes on a host with {available} devices")
     count = processes or available
     if place.world_size > 1 or (count == 1 and join):
@@ -89,7 +90,7 @@ class Job:
         context: Any = multiprocessing.get_context(method)
         self.processes: list[Any] = []
         self._reports: list[Connection] = []
-        environments = _tpu_environments(count) if platform.name() == "tpu" else [{}] * count
+        environments = _tpu_environments(count) if platform.expected() == "tpu" else [{}] * count
         self._folder = tempfile.mkdtemp(prefix="lazyxla-")
         self._error: BaseException | None = None
         try:

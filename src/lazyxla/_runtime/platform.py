@@ -1,6 +1,5 @@
 """The XLA platform of this process, started on first use so that a process can still fork before then."""
 
-import functools
 import os
 import resource
 import sys
@@ -76,15 +75,35 @@ after_joining: list[Callable[[], None]] = []
 
 _on_start: list[Callable[[], None]] = []
 _lock = threading.RLock()
+_chosen: str | None = None
 _started: Platform | None = None
 _spmd: Platform | None = None
 _wants_spmd = False
 
 
-@functools.cache
-def name() -> str:
-    """The platform as JAX names it. Starts nothing."""
+def _requested() -> str:
     return _settings.device_type.get().lower()
+
+
+def expected() -> str:
+    """What `name` would answer, with the choice left open: libraries ask while they are imported."""
+    return _chosen or _requested()
+
+
+def name() -> str:
+    """The platform as JAX names it. Starts nothing but fixes the choice, so no module calls it while it is imported."""
+    global _chosen
+    if _chosen is None:
+        _chosen = _requested()
+    return _chosen
+
+
+def refuse_a_late_change() -> None:
+    if _requested() != expected():
+        raise RuntimeError(
+            f"PJRT_DEVICE is now {_requested().upper()}, but it was {expected().upper()} when the xla device was first "
+            "used, and ops have been prepared for that platform. Set PJRT_DEVICE before the first use."
+        )
 
 
 def once_set(is_set: Callable[[], Any], action: Callable[[], Any]) -> None:
@@ -149,6 +168,7 @@ def of_this_rank() -> Platform:
 
 
 def _start() -> Platform:
+    refuse_a_late_change()
     for message in _settings.left_out():
         warnings.warn(message, stacklevel=2)
     place = topology.current()
