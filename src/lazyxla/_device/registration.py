@@ -4,7 +4,19 @@ import importlib
 import pkgutil
 
 from lazyxla import _lowering, _torch_private
-from lazyxla._device import autocast, guard, kernels, libraries, module, patches, rewrites, schemas, steps, xla_keys
+from lazyxla._device import (
+    autocast,
+    autograd_threads,
+    guard,
+    kernels,
+    libraries,
+    module,
+    patches,
+    rewrites,
+    schemas,
+    steps,
+    xla_keys,
+)
 from lazyxla._device.recorder import recording_kernel
 from lazyxla._lowering.registry import LOWERINGS
 
@@ -28,6 +40,7 @@ def _register() -> None:
     taken = _torch_private.backend_name()
     if taken != "privateuseone":
         raise ImportError(f"lazyxla needs PyTorch's one slot for an outside device, but {taken!r} has taken it")
+    autograd_threads.forgo()
     _torch_private.register_backend("xla", module, _hooks, _guard)
     kernels.library("_").fallback(_torch_private.hide_from_dynamo(xla_keys.kernel_or_fallback), kernels.DEVICE_KEY)
     _lowering.load()
