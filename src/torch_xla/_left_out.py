@@ -24,7 +24,7 @@ MODULES = {
             experimental.unbounded_dynamism_export experimental.xla_dynamic_reshape_ops experimental.xla_marker
             experimental.xla_mlir_debuginfo tf_saved_model_integration utils.stablehlo_test_utils""",
         _DONATION: "experimental.dynamo_set_buffer_donor utils.buffer_donor_context",
-        _RUNTIME: "_internal core.xla_env_vars experimental.pjrt experimental.tpu",
+        _RUNTIME: "_internal core.xla_env_vars experimental.pjrt",
         "install the platform's JAX plugin, and set `PJRT_DEVICE`": "experimental.plugins",
         "use `lazyxla.register_lowering` or `xla_builder.call_jax`": "core.xla_op_registry",
         "use `torch_xla.launch`": "distributed.data_parallel",
@@ -66,6 +66,7 @@ ATTRIBUTES = {
         "use `torch_xla.runtime` for ordinals and sizes, `torch.distributed` to send and receive, "
         "and `all_gather` or `reduce_scatter` on lists"
     ),
+    "torch_xla.experimental.tpu": _RUNTIME,
     "torch_xla.distributed.spmd": "use `mark_sharding`, or for manual sharding `jax.shard_map` under `call_jax`",
 }
 
