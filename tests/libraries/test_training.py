@@ -10,6 +10,15 @@ import pytest
 DISTILBERT = "distilbert/distilbert-base-uncased"
 
 
+def passes(processes, arguments, folder):
+    name, *rest = arguments.split()
+    command = [sys.executable, Path(__file__).with_name("programs.py"), name, folder, *rest]
+    environment = os.environ | {"CPU_NUM_DEVICES": str(processes)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("passed") == processes
+
+
 @pytest.mark.parametrize(
     ("processes", "arguments"),
     [
@@ -22,9 +31,16 @@ DISTILBERT = "distilbert/distilbert-base-uncased"
     ],
 )
 def test_trains_evaluates_saves_and_resumes(processes, arguments, tmp_path):
-    name, *rest = arguments.split()
-    command = [sys.executable, Path(__file__).with_name("programs.py"), name, tmp_path, *rest]
-    environment = os.environ | {"CPU_NUM_DEVICES": str(processes)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("passed") == processes
+    passes(processes, arguments, tmp_path)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_accelerate_sees_every_row_and_the_true_last_batch(processes, tmp_path):
+    passes(processes, "positions", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param("", id="small"), pytest.param(DISTILBERT, marks=pytest.mark.pretrained)]
+)
+def test_trainer_fine_tunes_evaluates_and_predicts_as_on_the_cpu(model, tmp_path):
+    passes(1, f"predictions {model}", tmp_path)

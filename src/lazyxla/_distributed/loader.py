@@ -1,12 +1,14 @@
 """Loaders that upload batches in the background and end a step at each one."""
 
 import atexit
+import contextlib
 import queue
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from lazyxla._containers import map_tensors
 from lazyxla._device import steps
 from lazyxla._dynamic.sources import bounded
 from lazyxla._runtime import platform
@@ -15,25 +17,80 @@ from lazyxla._spmd.inputs import Sharding, upload
 _END = object()
 _SECONDS_TO_FINISH_A_BATCH = 10
 
-_feeders: dict[threading.Thread, tuple[threading.Semaphore, threading.Event]] = {}
+
+class _Feeder(threading.Thread):
+    """Reads one pass over a loader ahead of the loop, and has its batches uploaded."""
+
+    def __init__(
+        self, loader: Iterable[Any], source: Iterator[Any], send: Callable[[Any], Any], prefetch: int, threads: int
+    ) -> None:
+        super().__init__(name="lazyxla-feeder", daemon=True)
+        self.loader, self._source, self._send, self._threads = loader, source, send, threads
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._room, self._is_cancelled = threading.Semaphore(prefetch), False
+
+    def batches(self) -> Generator[Any]:
+        self.start()
+        try:
+            while (coming := self._ready.get()) is not _END:
+                self._room.release()
+                yield coming.result()
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        """Waits for the batch that is being read, so that whoever uses the loader next has it alone."""
+        self._is_cancelled = True
+        self._room.release()
+        # The garbage collector may close an abandoned pass on any thread, this one included.
+        if threading.current_thread() is not self:
+            self.join(_SECONDS_TO_FINISH_A_BATCH)
+
+    def run(self) -> None:
+        with ThreadPoolExecutor(self._threads, thread_name_prefix="lazyxla-upload") as pool:
+            try:
+                while self._wait_for_room() and (batch := next(self._source, _END)) is not _END:
+                    self._ready.put(sent := pool.submit(self._send, batch))
+                    if self._threads == 1:
+                        wait([sent])  # The loader may write its next batch into the same tensors.
+            except BaseException as error:
+                failed: Future[Any] = Future()
+                failed.set_exception(error)
+                self._ready.put(failed)
+        self._ready.put(_END)
+
+    def _wait_for_room(self) -> bool:
+        self._room.acquire()
+        return not self._is_cancelled
+
+
+def _feeders() -> list[_Feeder]:
+    return [thread for thread in threading.enumerate() if isinstance(thread, _Feeder) and thread.is_alive()]
 
 
 @atexit.register
-def _stop_feeders() -> None:
+def _cancel_feeders() -> None:
     """A daemon thread that is inside PyTorch when the interpreter ends aborts the process."""
-    for feeder, (room, stopped) in list(_feeders.items()):
-        stopped.set()
-        room.release()
-        feeder.join(_SECONDS_TO_FINISH_A_BATCH)
+    for feeder in _feeders():
+        feeder.cancel()
+
+
+def _shows_its_position(loader: Iterable[Any]) -> bool:
+    """Whether the loop can ask the loader how far it has come, and would be misled if a thread had read further.
+
+    Accelerate's loaders say whether a batch is the last, and torchdata's save their position in a checkpoint.
+    """
+    return hasattr(loader, "end_of_dataloader") or hasattr(loader, "state_dict")
 
 
 class DeviceLoader:
     """Gives the batches of `loader` on the device, and calls `sync()` between them.
 
     Args:
-        prefetch: how many batches may be uploaded ahead.
+        prefetch: how many batches a thread may read and upload ahead. With 0, each is read when the loop asks for it,
+            and so are those of a loader that shows its position through `state_dict` or `end_of_dataloader`.
         batches_per_step: how many batches pass between two calls of `sync()`.
-        threads: how many threads upload.
+        threads: how many threads upload the batches that are read ahead. Several need new tensors for each batch.
         bounds: for each dimension whose size changes, its bound. Batches then go through `lazyxla.bounded`.
         sharding: under SPMD, a `ShardingSpec` for the batch's tensors, or a dict of them for a batch that is one.
     """
@@ -47,9 +104,10 @@ class DeviceLoader:
         bounds: Mapping[int, int] | None = None,
         sharding: Sharding = None,
     ) -> None:
-        for name, value in (("prefetch", prefetch), ("batches_per_step", batches_per_step), ("threads", threads)):
-            if value < 1:
-                raise ValueError(f"{name} must be at least 1, but got {value}")
+        limits = ("prefetch", prefetch, 0), ("batches_per_step", batches_per_step, 1), ("threads", threads, 1)
+        for name, value, least in limits:
+            if value < least:
+                raise ValueError(f"{name} must be at least {least}, but got {value}")
         self.loader, self._bounds, self._sharding = loader, dict(bounds or {}), sharding
         self._prefetch, self._batches_per_step, self._threads = prefetch, batches_per_step, threads
 
@@ -57,44 +115,34 @@ class DeviceLoader:
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
+        if getattr(self.loader, "persistent_workers", False):
+            # All passes share one iterator, from which the thread of an unfinished pass would take batches.
+            for feeder in _feeders():
+                if feeder.loader is self.loader:
+                    feeder.cancel()
         # Here rather than on the thread: it may fork workers, and draws from the global random state.
         source = iter(self.loader)
         platform.current()
-        return self._batches(source)
+        if self._prefetch == 0 or _shows_its_position(self.loader):
+            return self._in_steps(self._upload(batch) for batch in source)
+        return self._in_steps(_Feeder(self.loader, source, self._upload, self._prefetch, self._threads).batches())
 
-    def _batches(self, source: Iterator[Any]) -> Iterator[Any]:
-        ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        room, stopped = threading.Semaphore(self._prefetch), threading.Event()
-        feeder = threading.Thread(target=self._feed, args=(source, ready, room, stopped), daemon=True)
-        _feeders[feeder] = (room, stopped)
-        feeder.start()
-        try:
+    def _in_steps(self, batches: Generator[Any]) -> Iterator[Any]:
+        """A step is launched before the next batch is asked for, so that the device works while that is read."""
+        with contextlib.closing(batches):
+            steps.sync()
             count = 0
-            while (coming := ready.get()) is not _END:
-                room.release()
+            for count, batch in enumerate(batches, 1):
+                yield self._finish(batch)
                 if count % self._batches_per_step == 0:
                     steps.sync()
-                count += 1
-                yield self._finish(coming.result())
-            steps.sync()
-        finally:
-            stopped.set()
-            room.release()
-
-    def _feed(self, source: Iterator[Any], ready: Any, room: threading.Semaphore, stopped: threading.Event) -> None:
-        with ThreadPoolExecutor(self._threads, thread_name_prefix="lazyxla-upload") as pool:
-            try:
-                while room.acquire() and not stopped.is_set() and (batch := next(source, _END)) is not _END:
-                    ready.put(pool.submit(self._upload, batch))
-            except BaseException as error:
-                failed: Future[Any] = Future()
-                failed.set_exception(error)
-                ready.put(failed)
-        ready.put(_END)
-        del _feeders[threading.current_thread()]
+            if count % self._batches_per_step:
+                steps.sync()
 
     def _upload(self, batch: Any) -> Any:
-        return batch if self._bounds else upload(batch, self._sharding)
+        if self._bounds:  # `_finish` uploads it, and by then the loader may have reused its tensors.
+            return map_tensors(batch, lambda tensor: tensor.clone() if tensor.is_cpu else tensor)
+        return upload(batch, self._sharding)
 
     def _finish(self, batch: Any) -> Any:
         # `bounded` records ops, whose place in the graph must not depend on another thread's timing.
