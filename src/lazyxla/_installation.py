@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 #: The oldest and the newest releases that the tests have passed on.
-TORCH_TESTED, JAX_TESTED = ((2, 11), (2, 14)), ((0, 10, 2), (0, 10, 2))
+TORCH_TESTED, JAX_TESTED = ((2, 11), (2, 16)), ((0, 10, 2), (0, 12, 2))
 
 #: For each platform, the distributions that can serve it, and the extra of JAX that installs the first.
 _PLUGINS = {
@@ -29,6 +29,10 @@ def version_of(distribution: str) -> str | None:
 
 def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version.partition("+")[0])[:3]))
+
+
+def jaxlib_release() -> tuple[int, ...]:
+    return release(importlib.import_module("jaxlib.version").__version__)
 
 
 def _dotted(numbers: tuple[int, ...]) -> str:

@@ -25,8 +25,7 @@ Partition = Sequence[Sequence[int]] | None
 
 
 def is_needed() -> bool:
-    jaxlib = _installation.release(_installation.version_of("jaxlib") or jax.__version__)
-    return platform.name() == "cpu" and jaxlib >= _FIRST_JAXLIB_WITH_TAGS
+    return platform.name() == "cpu" and _installation.jaxlib_release() >= _FIRST_JAXLIB_WITH_TAGS
 
 
 def start() -> None:

@@ -13,7 +13,7 @@ from lazyxla._graph.cut import Cut
 from lazyxla._graph.difference import Graph
 from lazyxla._graph.numbers import binding_of
 from lazyxla._lowering import trace
-from lazyxla._runtime import interrupts, platform, recompiles
+from lazyxla._runtime import compiler_limits, interrupts, platform, recompiles
 from lazyxla._runtime.program import Program
 
 _PROGRAMS_COMPARED = 32
@@ -66,6 +66,7 @@ def program_for(cut: Cut) -> Program:
 
 def _compile(cut: Cut, constants: dict[int, Any], is_replacement: bool) -> Program:
     platform.current()
+    compiler_limits.check(node.op.spec for node in cut.nodes)
     limit = _settings.cache_size.get()
     program = Program(cut, constants)
     with events.span(events.COMPILE) as event:
