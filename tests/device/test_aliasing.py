@@ -174,7 +174,8 @@ def test_module_to_keeps_ties_and_earlier_optimizers():
 def reloaded(value, **options):
     stream = io.BytesIO()
     torch.save(value, stream, **options)
-    return torch.load(io.BytesIO(stream.getvalue()))
+    # From torch 2.16, the format before zip files cannot be read with `weights_only`.
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=not options)
 
 
 @pytest.mark.parametrize(
