@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from lazyxla import _installation, _jax_private, _settings
 from lazyxla._diagnostics.registry import metrics
@@ -188,7 +188,7 @@ def _start() -> Platform:
     # A DataLoader's workers never use JAX, and `current` refuses a child that tries.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
     if place.world_size == 1:
-        return Platform([device], SingleDeviceSharding(device), options, os.getpid())
+        return Platform([device], make_single_device_sharding(device), options, os.getpid())
     first_of_each = {each.process_index: each for each in reversed(jax.devices(name()))}
     mesh = Mesh(np.array([first_of_each[rank] for rank in range(place.world_size)]), (AXIS,))
     return Platform([device], NamedSharding(mesh, PartitionSpec()), options, os.getpid())
