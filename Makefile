@@ -3,6 +3,9 @@ VENV ?= .venv
 # The release that the project is developed on.
 TORCH ?= torch==2.13.0
 JAX ?= jax
+# The interpreters of `make versions`.
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.15
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint models versions bench sweep setup
@@ -27,16 +30,18 @@ bench: setup
 
 # The tests on the oldest and the newest releases that the package is declared for.
 versions:
-	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 JAX=jax==0.10.2
-	$(MAKE) test VENV=.venv-newest TORCH=torch==2.14.1
+	$(MAKE) test VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.11.0 JAX=jax==0.10.2
+	$(MAKE) test VENV=.venv-newest PYTHON=$(NEWEST_PYTHON) TORCH=torch==2.16.0 JAX=jax==0.12.2
 
 sweep: setup
 	$(BIN)/python -m sweep --table docs/ops.md
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' '$(JAX)'
-	$(BIN)/pip install --quiet --editable '.[bench,demo,dev]'
+# One command, so that a conflict is an error. A second one would quietly replace torch or JAX.
+$(VENV)/.installed: pyproject.toml Makefile | $(BIN)/pip
+	$(BIN)/pip install --quiet '$(TORCH)' '$(JAX)' --editable '.[bench,demo,dev]'
 	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
