@@ -109,7 +109,6 @@ def predictions(folder, name=None):
 
     (exact, *close), (our_exact, *our_close) = run("cpu"), run("xla")
     assert our_exact == exact and not lazyxla.metrics.fallbacks()
-    print([(a - b).abs().max() for a, b in zip(close, our_close)], close[0], exact[:2])
     torch.testing.assert_close(our_close, close)
     print("passed")
 
