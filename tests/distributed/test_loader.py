@@ -20,7 +20,8 @@ class Counted:
 
     def __iter__(self):
         batch = torch.zeros(2)
-        for self.count in range(1, self.length + 1):
+        while self.count < self.length:
+            self.count += 1
             yield batch.fill_(self.count)
         self.has_ended.set()
 
