@@ -3,6 +3,7 @@
 Each has a plain Python form with the same results, which runs when its function cannot be traced.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._compiler import functions, outer, tracer
-from lazyxla._compiler.functions import Tensors, Traced, nodes_of, type_of
+from lazyxla._compiler import functions, tracer
+from lazyxla._compiler.functions import Pure, Tensors, Traced, nodes_of, type_of
 from lazyxla._compiler.tracer import Untraceable
 from lazyxla._device import rng
 from lazyxla._device.layout import contiguous
@@ -35,6 +36,10 @@ def _join(tensors: Iterable[Tensor], form: Any) -> Any:
     for at, _, leaf in form[1]:
         leaves.insert(at, leaf)
     return tree_unflatten(leaves, form[0])
+
+
+def _other_leaves(form: Any) -> list[object]:
+    return [leaf for *_, leaf in form[1]]
 
 
 def _specs(tensors: Iterable[Any]) -> list[Spec]:
@@ -67,8 +72,8 @@ def assume_pure(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs the function's Python once for each signature. Later calls cost one node, and one for the gradient.
 
     Arguments other than tensors are part of the signature. Tensors that it takes from outside, such as a module's
-    parameters, are read anew at each call. It is traced again if a module or a variable that it names directly has
-    another mode, tensor or number. Any other Python state is taken to be fixed.
+    parameters, are read anew at each call. It is traced again if a variable, an attribute, a module's mode or a CPU
+    tensor in its reach has changed. Whatever the function itself changes in Python is changed only when it is traced.
     """
 
     @functools.wraps(function, updated=())
@@ -80,8 +85,8 @@ def assume_pure(function: Callable[..., Any]) -> Callable[..., Any]:
             return _split(function(*own_args, **own_kwargs))
 
         try:
-            key = form, outer.state_of(function, [leaf for *_, leaf in form[1]])
-            body = functions.traced([flat], list(map(type_of, tensors)), pure=(pure, key))
+            promise = Pure(pure, form, (function, *_other_leaves(form)))
+            body = functions.traced([flat], list(map(type_of, tensors)), pure=promise)
         except Exception as error:
             functions.note_op_by_op("assume_pure", error)
         else:
@@ -164,7 +169,7 @@ def scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, *,
         pure: trace the function only once for each signature, as `assume_pure` does.
     """
     try:
-        return traced_scan(function, init, xs, function if pure else None)
+        return traced_scan(function, init, xs, Pure(function) if pure else None)
     except Untraceable as error:
         functions.note_op_by_op("scan", error)
     (rows, row_form), ys = _split(xs), []
@@ -174,8 +179,14 @@ def scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, *,
     return init, _join(map(torch.stack, zip(*(tensors for tensors, _ in ys))), ys[0][1])
 
 
-def traced_scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, owner: Any) -> tuple[Any, Any]:
-    """Raises `Untraceable`. With an `owner`, that object keeps the trace for later calls."""
+def traced_scan(
+    function: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    pure: Pure | None,
+    clean_up: contextlib.ExitStack | None = None,
+) -> tuple[Any, Any]:
+    """Raises `Untraceable`. `pure` and `clean_up` are as in `functions.traced`."""
     (carry, carry_form), (rows, row_form) = _split(init), _split(xs)
     lengths = {len(x) if x.dim() else 0 for x in rows}
     if len(lengths) != 1 or 0 in lengths:
@@ -194,8 +205,10 @@ def traced_scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: 
             *map(type_of, carry),
             *((contiguous(x.shape[1:], x.dtype), wanted) for x, wanted in map(type_of, rows)),
         ]
-        pure = None if owner is None else (owner, (carry_form, row_form, outer.state_of(owner)))
-        body = functions.traced([flat], types, count, pure)
+        if pure is not None:
+            reads = pure.owner, *_other_leaves(carry_form), *_other_leaves(row_form)
+            pure = Pure(pure.owner, (pure.signature, carry_form, row_form), reads)
+        body = functions.traced([flat], types, count, pure, clean_up)
     except Exception as error:
         raise Untraceable(str(error)) from None
     outputs = _scanned(body, carry, rows, length)

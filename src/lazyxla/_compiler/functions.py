@@ -3,18 +3,21 @@
 The gradient's subgraph computes the forward pass again from the inputs, so only those are saved for it.
 """
 
+import contextlib
 import functools
+import random
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lazyxla import _torch_private
-from lazyxla._compiler import tracer
+from lazyxla._compiler import outer, tracer
 from lazyxla._compiler.tracer import Closure, Tracer, Untraceable
 from lazyxla._device import storage
 from lazyxla._device.layout import Layout, contiguous, layout_of, like
@@ -46,6 +49,15 @@ class Traced:
     #: The inputs whose gradient is zero in every function, and so is None to autograd.
     unused: frozenset[int]
     draws: int
+    #: The CPU tensors that the functions read, whose values are constants in the trace, and those values.
+    cpu_tensors: list[tuple[weakref.ref[Tensor], Hashable]]
+
+    def still_holds(self) -> bool:
+        """Whether the tensors from outside have their types of then, and those on the CPU their values too."""
+        return list(map(type_of, self.captured)) == self.captured_types and all(
+            (tensor := reference()) is None or outer.contents_of(tensor) == contents
+            for reference, contents in self.cpu_tensors
+        )
 
     def spread(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
         """An entry for each input."""
@@ -80,6 +92,7 @@ class _Inputs(TorchFunctionMode):
         self.tensors: Tensors = []
         self.nodes: list[Node] = []
         self.captured: Tensors = []
+        self.cpu_tensors: dict[outer.Same, tuple[weakref.ref[Tensor], Hashable]] = {}
         #: The storages that the function has made without a value.
         self._unwritten: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -91,6 +104,8 @@ class _Inputs(TorchFunctionMode):
 
     def lift(self, x: Tensor) -> Tensor:
         if id(x) not in self._stand_ins:
+            if x.is_cpu:
+                self._note_cpu_tensor(x)
             if not storage.is_xla(x):
                 return x
             node = storage.contents(x)[0]
@@ -99,6 +114,12 @@ class _Inputs(TorchFunctionMode):
             self._stand_ins[id(x)] = self.add(type_of(x)[0], x.requires_grad)
             self.captured.append(x)
         return self._stand_ins[id(x)]
+
+    def _note_cpu_tensor(self, x: Tensor) -> None:
+        if x.requires_grad and torch.is_grad_enabled():
+            raise Untraceable("it uses a tensor on the CPU that requires a gradient")
+        if outer.Same(x) not in self.cpu_tensors:
+            self.cpu_tensors[outer.Same(x)] = weakref.ref(x), outer.contents_of(x)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
@@ -139,8 +160,11 @@ def _trace(functions: Sequence[Function], types: Sequence[tuple[Layout, bool]], 
         backward, used = _trace_gradient(trace, inputs, outputs)
         backwards.append(backward)
         unused -= used
+    # Those that the functions made themselves are gone by now.
+    cpu_tensors = [(reference, value) for reference, value in inputs.cpu_tensors.values() if reference() is not None]
+    captured, draws = inputs.captured, trace.draws
     return Traced(
-        forwards, backwards, notes, inputs.captured, captured_types, has_gradient, frozenset(unused), trace.draws
+        forwards, backwards, notes, captured, captured_types, has_gradient, frozenset(unused), draws, cpu_tensors
     )
 
 
@@ -171,40 +195,85 @@ def _leaves(tensors: Tensors) -> set[int]:
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
-_pure: weakref.WeakKeyDictionary[Any, dict[Any, Traced]] = weakref.WeakKeyDictionary()
+class Pure(NamedTuple):
+    """The user's promise that a function may be traced once for many calls."""
+
+    #: The traces are kept for as long as this object lives.
+    owner: object
+    #: What a trace depends on, beside the types of its tensors and the state in `reads`.
+    signature: Hashable = ()
+    #: The function and its other arguments, from which it can reach Python state.
+    reads: tuple[object, ...] = ()
+
+
+class _Traces:
+    """The traces of one pure function."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Hashable, Traced] = {}
+        #: The state that the function changes itself, such as a count of its calls. It is no reason to trace again.
+        self.effects: set[str] = set()
+
+    def state(self, pure: Pure) -> outer.State:
+        with _torch_private.without_function_modes():
+            return outer.State({"reads": pure.reads}, ignored=self.effects, only_named=True)
+
+
+_pure: weakref.WeakKeyDictionary[object, _Traces] = weakref.WeakKeyDictionary()
 
 
 def traced(
     functions: Sequence[Function],
     types: Sequence[tuple[Layout, bool]],
     carried: int = 0,
-    pure: tuple[Any, Hashable] | None = None,
+    pure: Pure | None = None,
+    clean_up: contextlib.ExitStack | None = None,
 ) -> Traced:
     """Raises if the functions cannot be traced.
 
     Args:
         carried: how many of the arguments need a gradient whenever anything does.
-        pure: an object that keeps the trace for later calls, and what else than their types it depends on.
+        pure: keep the trace for later calls, and use an earlier one that still holds.
+        clean_up: what the functions leave in place for the trace of their gradient. It is closed after that.
     """
-    table, key = {}, None
-    if pure is not None:
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
-        table, key = _pure.setdefault(pure[0], {}), (pure[1], *types, modes, torch.get_default_dtype())
-        if key in table and list(map(type_of, table[key].captured)) == table[key].captured_types:
-            return table[key]
-    cpu_state = torch.get_rng_state()
-    try:
-        result = tracer.trace(functools.partial(_trace, functions, types, carried))
-        if not torch.equal(torch.get_rng_state(), cpu_state):
-            raise Untraceable("it draws random numbers on the CPU")
-    except Exception:
-        torch.set_rng_state(cpu_state)
-        raise
+    if pure is None:
+        return _trace_anew(functions, types, carried, clean_up)
+    traces = _pure.setdefault(pure.owner, _Traces())
+    signature, before = (pure.signature, *types, outer.modes(), torch.get_default_device()), traces.state(pure)
+    known = traces.by_key.get((signature, before.key()))
+    if known is not None and known.still_holds():
+        return known
+    result = _trace_anew(functions, types, carried, clean_up)
     # A tensor that reached the trace without a stand-in, as in a checkpoint's second pass, would go stale.
     if all(node.op.spec.weak for closure in result.forwards + result.backwards for node in closure.free):
-        if len(table) >= _TRACES_KEPT:
-            table.clear()
-        table[key] = result
+        if len(traces.by_key) >= _TRACES_KEPT:
+            traces.by_key.clear()
+        traces.effects |= traces.state(pure).changes_since(before)
+        traces.by_key[signature, traces.state(pure).key()] = result
+    return result
+
+
+def _trace_anew(
+    functions: Sequence[Function],
+    types: Sequence[tuple[Layout, bool]],
+    carried: int,
+    clean_up: contextlib.ExitStack | None,
+) -> Traced:
+    torch_state, python_state, numpy_state = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        with clean_up or contextlib.nullcontext():
+            result = tracer.trace(functools.partial(_trace, functions, types, carried))
+        if (
+            not torch.equal(torch.get_rng_state(), torch_state)
+            or random.getstate() != python_state
+            or not all(map(np.array_equal, np.random.get_state(), numpy_state))
+        ):
+            raise Untraceable("it draws random numbers on the CPU")
+    except Exception:
+        torch.set_rng_state(torch_state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        raise
     return result
 
 

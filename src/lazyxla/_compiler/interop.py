@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import types
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import torch
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from torch import Tensor
@@ -81,33 +80,10 @@ def _lower_call(ctx: Context, function: _Jaxpr, inputs: list[Array]) -> tuple[Ar
 _traced: dict[Hashable, tuple[_Jaxpr, Any]] = {}
 
 
-def _identity(value: Any, owner: Any, depth: int = 3) -> Hashable:
-    """Equal for a lambda that is made again with the same contents. If those could have changed, `owner` decides."""
-    is_local = getattr(value, "__globals__", None) is getattr(owner, "__globals__", None)
-    if depth and (isinstance(value, functools.partial) or (isinstance(value, types.FunctionType) and is_local)):
-        return getattr(value, "__code__", None), *(_identity(part, owner, depth - 1) for part in outer.values_of(value))
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype, value.tobytes()
-    if depth and type(value) in (tuple, list, dict):
-        parts = value.items() if type(value) is dict else value
-        return type(value), *(_identity(part, owner, depth - 1) for part in parts)
-    if isinstance(value, (*outer.SCALARS, np.generic, np.dtype)):
-        return f"{type(value)} {value!r}"
-    is_fixed = callable(value) or isinstance(value, types.ModuleType | Array)
-    return _Same(value) if is_fixed else (_Same(value), _Same(owner))
-
-
-@dataclass(frozen=True, eq=False)
-class _Same:
-    """Compares by identity, and keeps the object alive so that its id stays its own."""
-
-    value: Any
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
+def _state_of(function: Callable[..., Any], constants: tuple[object, ...]) -> Hashable:
+    """Equal for a lambda that is made again with the same contents, unless those could have changed unseen."""
+    state = outer.State({"function": function, "constants": constants}, only_named=True, cpu_values=True)
+    return state.key(), None if state.is_complete else outer.Same(function)
 
 
 def call_jax(
@@ -122,9 +98,11 @@ def call_jax(
     tensors = [_exact(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     uses_64_bits = jax.enable_x64.value or any(is_inexact(x) and x.dtype.to_real().itemsize == 8 for x in tensors)
     described = [(x.shape, x.dtype) for x in tensors]
-    constants = tuple(Tensor if isinstance(leaf, Tensor) else _identity(leaf, function) for leaf in leaves)
-    key = _identity(function, function), structure, constants, *described, uses_64_bits, name
-    if key not in _traced:
+    constants = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    # JAX's settings, such as the precision of products, decide what the function traces to.
+    signature = structure, *described, uses_64_bits, name, repr(jax.config.values), torch.get_default_dtype()
+    known = _traced.get((signature, _state_of(function, constants)))
+    if known is None:
 
         def flat(*arrays: Array) -> Any:
             remaining = iter(arrays)
@@ -139,8 +117,9 @@ def call_jax(
             ]
             jaxpr, result = jax.make_jaxpr(flat, return_shape=True)(*shapes)
         call = _Jaxpr(jaxpr, name or getattr(function, "__name__", "jax"), uses_64_bits)
-        remember(_traced, key, (call, jax.tree.structure(result)))
-    call, result_structure = _traced[key]
+        # The state is taken again, so that a function which fills a cache of its own is not traced for that.
+        known = remember(_traced, (signature, _state_of(function, constants)), (call, jax.tree.structure(result)))
+    call, result_structure = known
 
     def backward(saved: Tensors, grads: Tensors) -> list[Tensor | None]:
         found = iter(call.gradient.record(saved + grads))

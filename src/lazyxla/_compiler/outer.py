@@ -1,44 +1,308 @@
-"""What a function takes from outside, for telling whether an earlier trace of it still holds."""
+"""What a function takes from outside, for telling whether a trace of it holds for another call or another layer."""
 
+import argparse
 import contextlib
+import enum
 import functools
+import numbers
+import os
+import site
+import sys
+import sysconfig
 import types
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import NamedTuple
 
+import jax
+import numpy as np
 import torch
+from torch import Tensor, nn
 
-SCALARS = (bool, int, float, complex, str, bytes, type(None))
+SCALARS = frozenset((bool, int, float, complex, str, bytes, type(None)))
+#: Their text tells all about them. Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself.
+_PRINTABLE = (numbers.Number, str, bytes, range, slice, np.generic, np.dtype, torch.dtype, torch.device)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+#: Code that mentions one of these may read any attribute.
+_REFLECTION = frozenset(("getattr", "vars", "__dict__", "asdict", "astuple"))
+#: They name every attribute, and take no part in a call.
+_SETUP_METHODS = ("__init__", "__post_init__", "__repr__", "__setstate__", "__setattr__", "__delattr__", "__dir__")
+#: Where a module keeps its parameters, buffers, submodules and hooks, and its mode.
+MODULE_TABLES = frozenset(vars(nn.Module()))
+_LIBRARY_FOLDERS = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+    os.path.dirname(os.path.dirname(__file__)),
+)
+#: What lies deeper or is larger, such as a data set, counts by its identity.
+_MAX_DEPTH, _MAX_ITEMS, _MAX_ELEMENTS = 12, 4096, 1 << 22
 
 
-def values_of(function: Any) -> Iterator[Any]:
-    """Its bound arguments, or its closure, its defaults and the globals that it names."""
-    if isinstance(function, functools.partial):
-        yield from (function.func, *function.args, *function.keywords.items())
-    elif isinstance(function, types.MethodType):
-        yield from (function.__func__, function.__self__)
-    elif isinstance(function, types.FunctionType):
-        for cell in function.__closure__ or ():
+def modes() -> Hashable:
+    """PyTorch's global state that decides which ops a function records."""
+    autocast = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("xla", "cpu")]
+    return torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
+
+
+def contents_of(tensor: Tensor) -> Hashable:
+    """Equal for CPU tensors that hold the same bits. A version counter would miss a write through NumPy or `.data`."""
+    flat = tensor.detach().to_dense().resolve_conj().resolve_neg().reshape(-1)
+    data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+    return tensor.shape, tensor.dtype, tensor.requires_grad, data
+
+
+class Same:
+    """Equal only for one object, which it does not keep alive if it can help it."""
+
+    __slots__ = ("_get", "_id")
+
+    def __init__(self, value: object) -> None:
+        self._id = id(value)
+        self._get: Callable[[], object]
+        try:
+            self._get = weakref.ref(value)
+        except TypeError:
+            self._get = lambda: value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and self._id == other._id and self._get() is other._get() is not None
+
+    def __hash__(self) -> int:
+        return self._id
+
+
+class _Item(NamedTuple):
+    path: str
+    value: object
+    depth: int
+
+
+class State:
+    """Describes a value and all that can be reached from it: items, attributes, closures, defaults and globals.
+
+    `facts` has an entry for each path, such as "f.scale", and is equal for equal copies. A tensor counts by its
+    identity, and so does an object that Python cannot look into. The globals of installed libraries are taken as fixed.
+
+    Args:
+        roots: the values to describe, each under a name.
+        ignored: paths to leave out, with all that lies behind them.
+        aliases: by `id`, objects to describe by a name alone.
+        only_named: leave out the attributes that no code in reach mentions, such as a trainer's count of steps.
+        cpu_values: describe a CPU tensor by its value.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        ignored: Collection[str] = (),
+        aliases: Mapping[int, str] | None = None,
+        only_named: bool = False,
+        cpu_values: bool = False,
+    ) -> None:
+        self.facts: dict[str, Hashable] = {}
+        #: False if something in reach could change without a change in `facts`.
+        self.is_complete = True
+        #: The lists, dicts and sets in reach, those behind attributes included.
+        self.containers: list[list[object] | dict[object, object] | set[object]] = []
+        self._ignored, self._only_named, self._cpu_values = ignored, only_named, cpu_values
+        self._paths = dict(aliases or {})
+        self._names: set[str] = set()
+        #: Attributes that no code has mentioned so far, by their name.
+        self._unnamed: dict[str, list[_Item]] = {}
+        self._queue = deque(_Item(name, value, 0) for name, value in roots.items())
+        while self._queue:
+            item = self._queue.popleft()
+            if item.path not in ignored:
+                self.facts[item.path] = self._describe(item)
+
+    def key(self) -> Hashable:
+        return tuple(self.facts.items())
+
+    def changes_since(self, earlier: "State") -> set[str]:
+        return {path for path, _ in self.facts.items() ^ earlier.facts.items()}
+
+    def _add(self, parent: _Item, name: object, value: object) -> None:
+        path = f"{parent.path}.{name}"
+        if type(value) not in SCALARS:
+            self._queue.append(_Item(path, value, 0 if isinstance(value, nn.Module) else parent.depth + 1))
+        elif path not in self._ignored:
+            self.facts[path] = repr(value)
+
+    def _describe(self, item: _Item) -> Hashable:
+        value = item.value
+        if type(value) in SCALARS:
+            return repr(value)
+        if isinstance(value, Tensor):
+            is_copyable = value.is_cpu and not value.requires_grad and value.numel() <= _MAX_ELEMENTS
+            return contents_of(value) if self._cpu_values and is_copyable else Same(value)
+        if id(value) in self._paths:
+            return "same as", self._paths[id(value)]
+        if isinstance(value, _PRINTABLE):
+            return type(value), repr(value)
+        if isinstance(value, np.ndarray) and (value.size <= _MAX_ELEMENTS or item.depth <= 1):
+            return value.shape, value.dtype, value.tobytes()
+        is_collection = isinstance(value, tuple | list | deque | dict | set | frozenset)
+        if item.depth > _MAX_DEPTH or (is_collection and len(value) > _MAX_ITEMS):  # type: ignore[arg-type]
+            self.is_complete = False
+            return Same(value)
+        if not isinstance(value, tuple | types.MethodType):  # Equal ones are one object or two by chance.
+            self._paths[id(value)] = item.path
+        return self._describe_collection(item) if is_collection else self._describe_object(item)
+
+    def _describe_collection(self, item: _Item) -> Hashable:
+        value = item.value
+        if isinstance(value, list | dict | set):
+            self.containers.append(value)
+        if type(value) not in (tuple, list, dict):  # A subclass may have attributes too.
+            self._add_attributes(item, getattr(value, "__dict__", {}))
+        if not isinstance(value, dict):
+            entries = list(value)  # type: ignore[call-overload]
+            for at, entry in enumerate(entries):
+                self._add(item, at, entry)
+            return type(value), len(entries)
+        for at, (key, entry) in enumerate(list(value.items())):
+            if type(key) in SCALARS:
+                self._add(item, repr(key), entry)
+            else:
+                self._add(item, f"<entry {at}>", (key, entry))
+        return type(value)
+
+    def _describe_object(self, item: _Item) -> Hashable:
+        value = item.value
+        if isinstance(value, types.FunctionType):
+            return self._describe_function(item, value)
+        if isinstance(value, functools.partial):
+            self._add(item, "<partial>", (value.func, value.args, value.keywords))
+            return type(value)
+        if isinstance(value, types.MethodType):
+            self._add(item, "<method>", (value.__func__, value.__self__))
+            return type(value)
+        if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType | None):
+            self._add(item, "<owner>", value.__self__)
+            return value.__qualname__
+        if isinstance(value, property | staticmethod | classmethod):
+            self._add(item, "<function>", value.fget if isinstance(value, property) else value.__func__)
+            return type(value)
+        if isinstance(value, types.ModuleType):
+            if not _is_in_library(vars(value).get("__file__") or _LIBRARY_FOLDERS[0]):
+                self._add_named(item, vars(value))
+            return Same(value)
+        if isinstance(value, type):
+            self._add_class(item, value)
+            return Same(value)
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return Same(value)
+        return self._describe_instance(item)
+
+    def _describe_function(self, item: _Item, function: types.FunctionType) -> Hashable:
+        code = function.__code__
+        self._mention(_names_in(code))
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with contextlib.suppress(ValueError):  # It has not been assigned yet.
-                yield cell.cell_contents
-        yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        yield from (function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__)
+                self._add(item, name, cell.cell_contents)
+        if function.__defaults__ or function.__kwdefaults__:
+            self._add(item, "<defaults>", (function.__defaults__, function.__kwdefaults__))
+        if not _is_in_library(code.co_filename):
+            for name in _names_in(code):
+                if name in function.__globals__:
+                    self._add(item, f"<global {name}>", function.__globals__[name])
+            self._add_attributes(item, vars(function))
+        return code
+
+    def _describe_instance(self, item: _Item) -> Hashable:
+        value, kind = item.value, type(item.value)
+        attributes = dict(getattr(value, "__dict__", {}))
+        if isinstance(getattr(value, "__dict__", None), dict):
+            self.containers.append(value.__dict__)  # type: ignore[arg-type]
+        for name, slot in _slots_of(kind):
+            with contextlib.suppress(AttributeError):
+                attributes[name] = slot.__get__(value)
+        if isinstance(value, nn.Module):
+            for name in sorted(attributes.keys() & MODULE_TABLES):
+                if table := attributes.pop(name):
+                    self._add(item, name, comparable(name, table))
+        if self._only_named and not _is_read_by_library(kind):
+            self._add_named(item, attributes)
+        else:
+            self._add_attributes(item, attributes)
+        if self._only_named:
+            self._add(item, "<class>", kind)
+        is_all_in_python = kind.__new__ is object.__new__ or kind in _NAMESPACES
+        if is_all_in_python and (attributes or callable(value)):  # Without either, it serves as a marker.
+            return kind
+        self.is_complete &= callable(value) or isinstance(value, jax.Array | enum.Enum)
+        return Same(value)
+
+    def _add_class(self, item: _Item, kind: type) -> None:
+        for at, base in enumerate(kind.__mro__):
+            if not _is_library_class(base):
+                members = {name: member for name, member in vars(base).items() if name not in _SETUP_METHODS}
+                self._add_named(item._replace(path=f"{item.path}.{at}"), members)
+        if self._only_named:
+            self._mention(_names_called_implicitly(kind))
+
+    def _add_attributes(self, item: _Item, attributes: Mapping[str, object]) -> None:
+        for name, value in list(attributes.items()):
+            self._add(item, name, value)
+
+    def _add_named(self, item: _Item, attributes: Mapping[str, object]) -> None:
+        for name, value in list(attributes.items()):
+            if self._is_mentioned(name):
+                self._add(item, name, value)
+            else:
+                self._unnamed.setdefault(name, []).append(_Item(f"{item.path}.{name}", value, item.depth + 1))
+
+    def _is_mentioned(self, name: str) -> bool:
+        return name in self._names or not (name.startswith("__") or self._names.isdisjoint(_REFLECTION))
+
+    def _mention(self, names: Collection[str]) -> None:
+        if not self._names.issuperset(names):
+            self._names.update(names)
+            for name in list(filter(self._is_mentioned, self._unnamed)):
+                self._queue.extend(self._unnamed.pop(name))
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, types.CodeType) else ()
+def comparable(name: str, attribute: object) -> object:
+    """A module's attribute. Its hooks lose the numbers of their handles, which differ for equal hooks."""
+    is_hooks = name in MODULE_TABLES and "hooks" in name and isinstance(attribute, dict)
+    return tuple(attribute.values()) if is_hooks else attribute  # type: ignore[attr-defined]
 
 
-def state_of(function: Any, arguments: Iterable[Any] = ()) -> tuple[Hashable, ...]:
-    """Changes if a module in reach changes its mode, or if one of its tensors or a number is replaced by another."""
-    state: list[Hashable] = []
-    for value in function, *values_of(function), *arguments:
-        if isinstance(value, torch.nn.Module):
-            state += [*(part.training for part in value.modules()), *map(id, [*value.parameters(), *value.buffers()])]
-        elif isinstance(value, torch.Tensor):
-            state.append(id(value))
-        elif type(value) in SCALARS:
-            state.append(repr(value))
-    return tuple(state)
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    """The globals and attributes that the code may use."""
+    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part)]
+    texts = [part for part in code.co_consts if isinstance(part, str) and part.isidentifier()]
+    return tuple(dict.fromkeys([*code.co_names, *inner, *texts]))
+
+
+@functools.lru_cache(1024)
+def _names_called_implicitly(kind: type) -> tuple[str, ...]:
+    """The methods that Python or `nn.Module` calls without naming them in the user's code."""
+    special = [name for name in dir(kind) if name.startswith("__") and callable(getattr(kind, name, None))]
+    return "forward", *special
+
+
+@functools.lru_cache(1024)
+def _slots_of(kind: type) -> list[tuple[str, types.MemberDescriptorType]]:
+    members = [member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items()]
+    return [(name, member) for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _is_in_library(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS)
+
+
+@functools.lru_cache(1024)
+def _is_library_class(kind: type) -> bool:
+    if kind.__module__ in sys.builtin_module_names:
+        return True
+    return _is_in_library(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+
+
+@functools.lru_cache(1024)
+def _is_read_by_library(kind: type) -> bool:
+    """Whether code that is not looked into may read its attributes, as that of `nn.Dropout` reads `p`."""
+    return any(_is_library_class(base) for base in kind.__mro__ if base not in (object, nn.Module, *_NAMESPACES))

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch.fx.passes.split_module import split_module
 
 from lazyxla import _torch_private
-from lazyxla._compiler import tracer
+from lazyxla._compiler import outer, tracer
 from lazyxla._device import kernels, rng, storage
 from lazyxla._device.layout import Layout, Symbolic, remember
 from lazyxla._device.storage import PLAIN_TYPES
@@ -81,7 +81,7 @@ class _Segment(torch.nn.Module):
         except Symbolic:
             replay = None
         else:
-            replay = self._replays.get(signature := (*key, torch.get_default_dtype()))
+            replay = self._replays.get(signature := (*key, outer.modes()))
             if replay is None and signature not in self._replays:
                 replay = remember(self._replays, signature, self._try_to_trace(args, signature))
         if replay is not None:
