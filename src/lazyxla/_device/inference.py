@@ -15,6 +15,7 @@ from lazyxla import _torch_private
 from lazyxla._device import host, schemas
 from lazyxla._device.layout import Layout, contiguous, layout_of
 from lazyxla._graph.node import flatten
+from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._torch_private import OpOverload, tree_leaves, tree_map_only
 
 #: A call whose inputs, and whose results, have at most this many elements is run on the CPU.
@@ -47,7 +48,7 @@ def _results(op: OpOverload, bound: dict[str, Any]) -> Any:
         if sum(tensor.numel() for tensor in estimate if isinstance(tensor, torch.Tensor)) <= MAX_ELEMENTS_TO_RUN:
             return _run_on_cpu(on_cpu, bound)
     if on_cpu:
-        _check_dtypes(on_cpu, bound)
+        _check_in_small(on_cpu, bound)
     try:
         return _without_running(op, bound)
     except Exception:
@@ -79,7 +80,7 @@ def _run_on_cpu(op: OpOverload, bound: dict[str, Any]) -> Any:
             raise error from None
 
 
-def _check_dtypes(op: OpOverload, bound: dict[str, Any]) -> None:
+def _check_in_small(op: OpOverload, bound: dict[str, Any]) -> None:
     """Runs a small version of a large call, and passes on the errors that cannot come from making it small."""
     layouts = [value for value in flatten(list(bound.values())) if isinstance(value, Layout)]
     if any(layout.overlaps_itself for layout in _written(op, bound)):
@@ -93,15 +94,43 @@ def _check_dtypes(op: OpOverload, bound: dict[str, Any]) -> None:
     for argument in _torch_private.schema(op).arguments:
         if "int" in str(argument.type) and argument.name in small:
             small[argument.name] = tree_map_only(int, shrink, small[argument.name])
-    others = [value for name, value in small.items() if name not in ("value", "fill_value")]
+    operands = _numbers_that_are_no_sizes(op, bound)
+    others = [value for name, value in small.items() if name not in operands]
     numbers = [abs(value) for value in tree_leaves(others) if type(value) in (int, float) and abs(value) > 8]
     if math.prod(numbers) > 1 << 16:
         return  # They may be sizes.
     try:
         _run_on_cpu(op, small)
     except Exception as error:
-        if _ABOUT_DTYPES.search(str(error)):
+        with_ones = small | {name: _as_ones(small[name]) for name in operands}
+        if _ABOUT_DTYPES.search(str(error)) or (operands and _is_accepted(op, with_ones)):
             raise
+
+
+def _numbers_that_are_no_sizes(op: OpOverload, bound: dict[str, Any]) -> list[str]:
+    """The arguments that hold Python numbers to compute with, unlike the end of `arange` or the scale of an image."""
+    lowering = LOWERINGS.get(op.name())
+    if op.overloadpacket in (torch.ops.aten.arange, torch.ops.aten.range):
+        return []
+    return [
+        argument.name
+        for argument in _torch_private.schema(op).arguments
+        if (schemas.holds_numbers(argument) or schemas.holds_tensors(argument))
+        and not (lowering and argument.name in lowering.static)
+        and any(isinstance(value, int | float | complex) for value in flatten([bound[argument.name]]))
+    ]
+
+
+def _as_ones(numbers: object) -> object:
+    return tree_map_only((int, float, complex), lambda number: type(number)(1), numbers)
+
+
+def _is_accepted(op: OpOverload, bound: dict[str, Any]) -> bool:
+    try:
+        _run_on_cpu(op, bound)
+    except Exception:
+        return False
+    return True
 
 
 def _written(op: OpOverload, bound: dict[str, Any]) -> list[Layout]:

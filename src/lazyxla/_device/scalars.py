@@ -1,5 +1,8 @@
 """Python numbers as inputs of the graph."""
 
+import math
+import sys
+from bisect import bisect_left
 from typing import Any
 
 import torch
@@ -26,3 +29,27 @@ def number(value: Any, table: Table = ARGUMENT) -> Node:
         # Integers are packed as int64, and this one is cast back on the device.
         return Node(_UNSIGNED, (), value - 2 * _INT64_END)
     return Node(table[kind], (), value)
+
+
+def _limits() -> set[float]:
+    """The numbers at which PyTorch starts or stops accepting an argument."""
+    integers = [2**bits for bits in (7, 8, 15, 16, 31, 32, 63, 64)]
+    floats = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e8m0fnu]
+    floats += [torch.float16, torch.bfloat16, torch.float32]
+    largest = [*integers, *(end - 1 for end in integers), *(torch.finfo(dtype).max for dtype in floats)]
+    return {sign * limit for limit in (0, *largest, sys.float_info.max) for sign in (1, -1)}
+
+
+#: The last number of each range. A limit is a range of its own, since a check may or may not include it.
+RANGE_ENDS = sorted({end for limit in _limits() for end in (math.nextafter(limit, -math.inf), limit)})
+
+
+def range_of(value: complex) -> int | tuple[object, object]:
+    """Equal for two numbers that have the same sign and fit the same dtypes, such as 3 and 100, but not 256.
+
+    It is part of a call's signature, so the CPU's kernel sees one number of each range, and refuses what it would
+    refuse in any call. It is no part of the graph, so a new range compiles nothing.
+    """
+    if type(value) is complex:
+        return range_of(value.real), range_of(value.imag)
+    return bisect_left(RANGE_ENDS, value) if value == value else -1  # type: ignore[call-overload]
