@@ -1,6 +1,7 @@
 """Every setting, declared once with its default, environment name and help."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -21,8 +22,10 @@ class Setting(Generic[Value]):
         SETTINGS.append(self)
 
     def get(self) -> Value:
-        text = os.environ.get(self.variable, "").strip()
-        if not text:
+        return self.value_for(os.environ.get(self.variable, ""))
+
+    def value_for(self, text: str) -> Value:
+        if not (text := text.strip()):
             return self.default
         try:
             return self.parse(text)
@@ -49,6 +52,19 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def _letters(text: str) -> str:
+    """Equal for spellings that differ only in case and separators."""
+    return re.sub(r"[\W_]", "", text.upper())
+
+
+#: PyTorch/XLA also knows `nms`, which here always gives its exact size.
+_EXPERIMENTS = {_letters(name): name for name in ("nonzero", "masked_select", "masked_scatter", "nms")}
+
+
+def _experiments(text: str) -> frozenset[str]:
+    return frozenset(name for letters, name in _EXPERIMENTS.items() if letters in _letters(text))
+
+
 device_type = Setting("PJRT_DEVICE", "CPU", _one_of("CPU", "CUDA", "TPU"), "The platform that runs the programs.")
 cpu_devices = Setting(
     "CPU_NUM_DEVICES",
@@ -65,7 +81,7 @@ eager = Setting("XLA_USE_EAGER_DEBUG_MODE", False, _flag, "Whether the process s
 experimental: Setting[frozenset[str]] = Setting(
     "XLA_EXPERIMENTAL",
     frozenset(),
-    lambda text: frozenset(name.strip() for name in text.split(":")),
+    _experiments,
     "Which of `nonzero`, `masked_select` and `masked_scatter`, joined by colons, give bounded dynamic sizes.",
 )
 max_pending_ops = Setting(
@@ -113,6 +129,25 @@ LEFT_OUT = {
 }
 
 
+def refuse_misspelled() -> None:
+    """Raises for a variable such as `pjrt_device`, if the setting that it means has another value."""
+    settings = {_letters(setting.variable): setting for setting in SETTINGS if setting.variable not in os.environ}
+    for name, text in os.environ.items():
+        if (meant := settings.get(_letters(name))) and meant.value_for(text) != meant.default:
+            raise ValueError(f"{name} is set, but the setting is spelled {meant.variable}")
+
+
 def left_out() -> list[str]:
-    given = (name for name in LEFT_OUT if os.environ.get(name, "").lower() not in ("", "0", "false"))
-    return [f"{name} is set, but has no effect in lazyxla: {LEFT_OUT[name]}." for name in given]
+    """A message for each thing that the environment asks for in vain."""
+    remedies = {_letters(name): remedy for name, remedy in LEFT_OUT.items()}
+    given = {name: text for name, text in os.environ.items() if text.strip().lower() not in ("", "0", "false")}
+    messages = [
+        f"{name} is set, but has no effect in lazyxla: {remedies[_letters(name)]}."
+        for name in given
+        if _letters(name) in remedies
+    ]
+    text = given.get(experimental.variable, "")
+    if re.sub("|".join(_EXPERIMENTS), "", _letters(text)):
+        choices = ", ".join(_EXPERIMENTS.values())
+        messages.append(f"{experimental.variable}={text!r} has an unknown name. The choices are {choices}.")
+    return messages
