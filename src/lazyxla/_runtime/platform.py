@@ -169,6 +169,7 @@ def of_this_rank() -> Platform:
 
 def _start() -> Platform:
     refuse_a_late_change()
+    _settings.refuse_misspelled()
     for message in _settings.left_out():
         warnings.warn(message, stacklevel=2)
     place = topology.current()
