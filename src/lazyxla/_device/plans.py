@@ -86,11 +86,6 @@ def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwa
     return Plan(node_op, new, tuple(zip(written, targets)), new[0] if is_single else None, is_flat)
 
 
-def validate(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Raises what the CPU would for the numbers of this call, which its signature leaves out."""
-    inference.infer(op, {key: _describe(value) for key, value in schemas.bind(op, args, kwargs).items()})
-
-
 def _trace(name: str, template: tuple[Any, ...], outs: tuple[Any, ...]) -> Lowered | None:
     known = intern(name, template, outs).lowered
     if known is not None:

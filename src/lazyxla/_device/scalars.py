@@ -37,7 +37,7 @@ def _limits() -> set[float]:
     floats = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e8m0fnu]
     floats += [torch.float16, torch.bfloat16, torch.float32]
     largest = [*integers, *(end - 1 for end in integers), *(torch.finfo(dtype).max for dtype in floats)]
-    return {sign * limit for limit in (0, *largest, sys.float_info.max) for sign in (1, -1)}
+    return {sign * limit for limit in (0, 1, *largest, sys.float_info.max) for sign in (1, -1)}
 
 
 #: The last number of each range. A limit is a range of its own, since a check may or may not include it.
