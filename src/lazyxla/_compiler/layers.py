@@ -76,7 +76,7 @@ def _identities(container: Iterable[object]) -> list[int]:
 
 @contextlib.contextmanager
 def _watching(layer: nn.Module, attributes: Sequence[Attribute], used: list[Attribute]) -> Iterator[None]:
-    """Notes in `used` each use of these attributes. A stand-in for the value would not see `is None` or `isinstance`."""
+    """Notes in `used` each use of these attributes. A stand-in for a value would miss `is None`."""
 
     def watch(attribute: Attribute) -> property:
         def refuse(*_: object) -> NoReturn:

@@ -9,8 +9,8 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, Union
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar, Union
 
 from lazyxla._dynamic import intervals
 from lazyxla._graph.node import Node
@@ -18,10 +18,18 @@ from lazyxla._graph.node import Node
 Dim = Union[int, "Expr"]
 Value = Union[bool, int, float, "Expr"]
 Terms = dict[tuple["Expr", ...], int]
+Result = TypeVar("Result")
 
 #: Results worked out since the graph was last cut. Emptying it then lets unused sizes die with their step.
 MEMO: dict[Any, Any] = {}
-_MEMO_LIMIT = 200_000
+_MEMO_LIMIT = 50_000
+
+
+def remember(key: Hashable, result: Result) -> Result:
+    if len(MEMO) > _MEMO_LIMIT:  # A loop that never runs the graph.
+        MEMO.clear()
+    MEMO[key] = result
+    return result
 
 
 def memoised(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,11 +37,7 @@ def memoised(function: Callable[..., Any]) -> Callable[..., Any]:
     def lookup(*args: Any) -> Any:
         key = (function, *args)
         result = MEMO.get(key, MEMO)
-        if result is MEMO:
-            if len(MEMO) > _MEMO_LIMIT:
-                MEMO.clear()
-            result = MEMO[key] = function(*args)
-        return result
+        return remember(key, function(*args)) if result is MEMO else result
 
     return lookup
 
@@ -41,13 +45,31 @@ def memoised(function: Callable[..., Any]) -> Callable[..., Any]:
 class Expr:
     """`op` applied to `args`. Expressions are interned, so `==` compares structure; `compare` compares values."""
 
-    __slots__ = ("__weakref__", "args", "high", "inner_symbols", "key", "kind", "low", "op")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "depth",
+        "has_total",
+        "high",
+        "inner_symbols",
+        "key",
+        "kind",
+        "length",
+        "low",
+        "op",
+    )
 
     def __init__(self, op: str, args: tuple[Any, ...], kind: type, key: str, span: intervals.Interval) -> None:
         self.op, self.args, self.kind, self.key = op, args, kind, key
         self.low, self.high = span
         parts = [atom for monomial, _ in args for atom in monomial] if op == "polynomial" else args
         self.inner_symbols = tuple({symbol: None for part in parts for symbol in symbols(part)})
+        inner = [part for part in parts if isinstance(part, Expr)]
+        #: How many operations and symbols it would take to write out, and how deeply they are nested.
+        self.length: int = 1 + sum(part.length for part in inner)
+        self.depth: int = 1 + max((part.depth for part in inner), default=0)
+        #: Whether it is, or is computed from, a `total`.
+        self.has_total: bool = op == "total" or any(part.has_total for part in inner)
 
     def __repr__(self) -> str:
         return f"<={self.high}"
@@ -73,6 +95,7 @@ class Expr:
     __radd__, __rmul__ = __add__, __mul__
 
 
+_LARGEST_BOUND = 1 << 63
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[str, Expr] = weakref.WeakValueDictionary()
 
@@ -80,18 +103,41 @@ _interned: weakref.WeakValueDictionary[str, Expr] = weakref.WeakValueDictionary(
 class Symbol(Expr):
     """A size between 0 and its bound, whose value is `node`."""
 
-    __slots__ = ("is_pinned", "is_revealed", "node", "source", "value")
+    __slots__ = ("is_from_host", "is_pinned", "is_revealed", "node", "source", "step", "value")
+
+    #: How many times the graph has been cut.
+    current_step = 0
 
     def __init__(self, bound: int, node: Node, source: str, value: int | None = None) -> None:
         # Keys sort as the symbols were made, so that each step builds the same graph.
         super().__init__("symbol", (), int, f"s{next(_serials):012x}", (0, bound))
-        self.node, self.source = node, source
+        self.node, self.source, self.step = node, source, Symbol.current_step
+        #: The host gave the size, rather than read it.
+        self.is_from_host = value is not None
         #: Its value, once the host knows it.
         self.value = value
         #: It was broadcast as a dimension of size 1, which autograd must be able to prove.
         self.is_pinned = False
         #: It was found to differ from another size, so it prints with its value.
         self.is_revealed = False
+
+
+def start_step() -> None:
+    MEMO.clear()
+    Symbol.current_step += 1
+
+
+def total(expression: Expr, value: float) -> Expr:
+    """Stands for a long expression whose value is known. Unlike a plain number, it does not fix a shape made of it."""
+    # The bounds of a running product would grow for ever.
+    low = -math.inf if expression.low < -_LARGEST_BOUND else min(expression.low, _LARGEST_BOUND)
+    high = math.inf if expression.high > _LARGEST_BOUND else max(expression.high, -_LARGEST_BOUND)
+    return Expr("total", (value,), expression.kind, f"t{next(_serials):012x}", (low, high))
+
+
+def is_running(value: Expr) -> bool:
+    """Whether it gathers sizes from step after step, as a running sum does and a tensor's shape does not."""
+    return value.has_total or len({symbol.step for symbol in value.inner_symbols}) > 2
 
 
 def bound(size: Dim) -> int:
@@ -241,6 +287,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "is_integer": lambda x: float(x).is_integer(),
     "round": round,
     "round_to": round,
+    "total": lambda value: value,
 }
 _KINDS: dict[str, type] = {
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "not", "is_integer"), bool),
@@ -266,9 +313,8 @@ def apply(name: str, *args: Value) -> Any:
         is_float = name in ("float", "truediv") or hasattr(math, name) > hasattr(operator, name)
         kind = _KINDS.get(name) or (float if is_float or float in map(kind_of, args) else kind_of(args[-1]))
         low, high = intervals.apply(name, list(map(span, args)), kind)
-        result = MEMO[key] = (
-            kind(low) if low == high else _interned.setdefault(key, Expr(name, args, kind, key, (low, high)))
-        )
+        result = kind(low) if low == high else _interned.setdefault(key, Expr(name, args, kind, key, (low, high)))
+        remember(key, result)
     return result
 
 
@@ -286,7 +332,7 @@ def evaluate(value: Value, value_of: Callable[[Symbol], Any]) -> Any:
         return value_of(value)
     if value.op == "polynomial":
         return sum(factor * math.prod(evaluate(x, value_of) for x in monomial) for monomial, factor in value.args)
-    return _function(value.op)(*(evaluate(arg, value_of) for arg in value.args))
+    return _function(value.op)(*[evaluate(arg, value_of) for arg in value.args])
 
 
 def decide(condition: Value, pins: bool = True) -> bool | None:
@@ -303,7 +349,7 @@ def decide(condition: Value, pins: bool = True) -> bool | None:
 def _pinned_span(value: Value) -> intervals.Interval:
     if isinstance(value, Symbol) and value.is_pinned:
         return value.value, value.value
-    if not isinstance(value, Expr) or isinstance(value, Symbol):
+    if not isinstance(value, Expr) or value.op in ("symbol", "total"):
         return span(value)
     if value.op == "polynomial":
         return _polynomial_span(value.args, _pinned_span)

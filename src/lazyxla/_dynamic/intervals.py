@@ -13,13 +13,18 @@ _MAYBE: Interval = (False, True)
 
 
 def product(a: Interval, b: Interval) -> Interval:
-    return _corners(lambda x, y: x * y if x and y else 0, a, b)
+    try:
+        return _corners(lambda x, y: x * y if x and y else 0, a, b)
+    except OverflowError:  # Infinity, times an integer that no float holds.
+        return ANY
 
 
 def apply(name: str, args: list[Interval], kind: type) -> Interval:
+    if kind is float and name in ("floordiv", "mod"):
+        return ANY  # Their rules count on whole numbers.
     try:
         return _RULES[name](*args)
-    except (KeyError, OverflowError, ValueError):
+    except (KeyError, ArithmeticError, ValueError):
         return _MAYBE if kind is bool else ANY
 
 

@@ -1,5 +1,7 @@
 """The value of a size: in the graph, where it costs nothing, or on the host, where it may cost a read."""
 
+import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,9 +17,18 @@ from lazyxla._graph import tape
 from lazyxla._graph.node import Node, Op, Spec, data_op
 from lazyxla._runtime import executor, transfer
 
+#: The name of a function, and its operands.
+Formula = tuple[object, ...]
+
 _SCALARS: dict[type, Op] = {kind: data_op(Spec((), dtype)) for kind, dtype in scalars.DTYPES.items()}
 
-executor.before_cut.append(expr.MEMO.clear)
+executor.before_cut.append(expr.start_step)
+
+#: A running sum of this length gives way to its value, if that takes no program.
+_LONG = 48
+#: Beyond either of these any expression does, so that neither an operation's cost nor the recursion keeps growing.
+_LONGEST, _DEEPEST = 512, 128
+_INT64 = range(-(1 << 63), 1 << 63)
 
 
 def record(name: str, args: Sequence[Any], result: Op | None) -> Any:
@@ -41,22 +52,66 @@ def record(name: str, args: Sequence[Any], result: Op | None) -> Any:
 
 @expr.memoised
 def node_of(value: Expr) -> Node:
+    """Each part that the host can work out is one number, so the graph is the same whatever went into that part."""
     if isinstance(value, Symbol):
         return value.node
-    inputs: list[Any] = []
+    is_running = expr.is_running(value)
+    if is_running:
+        read_all(filter(_is_computed, value.inner_symbols))
 
-    def formula(part: Value) -> Any:
-        if isinstance(part, Symbol | float):
-            # A float is an input, so that a new one compiles nothing.
-            inputs.append(part if isinstance(part, Symbol) else scalars.number(part))
-            return ("input", len(inputs) - 1)
-        if not isinstance(part, Expr):
-            return part
-        if part.op == "polynomial":
-            return ("sum", *(("product", factor, *map(formula, monomial)) for monomial, factor in part.args))
-        return (part.op, *map(formula, part.args))
+    def on_host(part: Value) -> float | None:
+        # A size that merely happens to have been read stays in the graph, or reading it would compile.
+        if all(symbol.is_from_host or (is_running and symbol.value is not None) for symbol in expr.symbols(part)):
+            # Only the device can go on after a division by a size of zero, whose result an empty tensor never uses.
+            with contextlib.suppress(ArithmeticError, ValueError):
+                return expr.kind_of(part)(read(part))  # type: ignore[no-any-return]
+        return None
 
-    return record("xla::size", (formula(value), inputs), _SCALARS[value.kind])
+    inputs: list[Node] = []
+
+    def as_input(node: Node) -> Formula:
+        inputs.append(node)
+        return "input", len(inputs) - 1
+
+    def formula(part: Value) -> Formula:
+        if (number := on_host(part)) is not None:
+            return as_input(_number(number))
+        assert isinstance(part, Expr)
+        if isinstance(part, Symbol):
+            return as_input(part.node)
+        if part.op == "round_to":  # JAX needs a constant for the number of digits.
+            return part.op, formula(part.args[0]), read(part.args[1])
+        if part.op != "polynomial":
+            return part.op, *map(formula, part.args)
+        factors: dict[tuple[Expr, ...], float] = {(): 0}
+        for monomial, factor in part.args:
+            numbers = list(map(on_host, monomial))
+            rest = tuple(atom for atom, number in zip(monomial, numbers) if number is None)
+            factors[rest] = factors.get(rest, 0) + factor * math.prod(x for x in numbers if x is not None)
+        return "sum", *[("product", formula(factor), *map(formula, rest)) for rest, factor in factors.items()]
+
+    whole = formula(value)
+    return inputs[0] if whole[0] == "input" else record("xla::size", (whole, inputs), _SCALARS[value.kind])
+
+
+def _number(value: float) -> Node:
+    if type(value) is int and value not in _INT64:
+        raise OverflowError("An integer that was computed from dynamic sizes does not fit 64 bits")
+    return scalars.number(value)
+
+
+def _is_computed(symbol: Symbol) -> bool:
+    return symbol.node.value is not None
+
+
+def shortened(value: Value) -> Value:
+    """The same value. An expression that has grown long, as a running loss does, is worked out and starts afresh."""
+    if not isinstance(value, Expr) or value.length < _LONG:
+        return value
+    is_due = (value.kind is float or expr.is_running(value)) and all(map(_is_computed, value.inner_symbols))
+    if is_due or value.length > _LONGEST or value.depth > _DEEPEST:
+        return expr.total(value, read(value))
+    return value
 
 
 def is_known(value: Value) -> bool:

@@ -32,8 +32,8 @@ def _wrapped(value: Expr) -> Any:
 
 def _node(value: Value) -> "SizeNode":
     """One node for each value, so that the results of operations can be looked up by their operands."""
-    key = (type(value), value)
-    return expr.MEMO.get(key) or expr.MEMO.setdefault(key, SizeNode(value))
+    key = (type(value), repr(value) if type(value) is float else value)  # 0.0 equals -0.0.
+    return expr.MEMO.get(key) or expr.remember(key, SizeNode(value))
 
 
 def from_torch(value: Any) -> Any:
@@ -173,6 +173,8 @@ class SizeNode(_torch_private.SymNode):
             return repr(self.constant)
         if self.pytype is bool:
             return repr(sizes.ask(self.value))
+        if self.pytype is float or expr.is_running(self.value):  # It is no tensor's size, so its bound says nothing.
+            return repr(sizes.read(self.value))
         if any(symbol.is_revealed for symbol in expr.symbols(self.value)) and sizes.is_known(self.value):
             return f"{sizes.read(self.value)} ({self.value})"
         return repr(self.value)
@@ -224,13 +226,12 @@ class SizeNode(_torch_private.SymNode):
         return True
 
     def sym_sum(self, nodes: Sequence["SizeNode"]) -> "SizeNode":
-        return SizeNode(sum(node.value for node in nodes))
+        return SizeNode(sum(sizes.shortened(node.value) for node in nodes))
 
     def round(self, ndigits: int | None = None) -> "SizeNode":
         counters["xla::size_round"] += 1
-        return SizeNode(
-            expr.apply("round", self.value) if ndigits is None else expr.apply("round_to", self.value, ndigits)
-        )
+        value = sizes.shortened(self.value)
+        return SizeNode(expr.apply("round", value) if ndigits is None else expr.apply("round_to", value, ndigits))
 
 
 def _reveal(comparison: Expr) -> None:
@@ -264,7 +265,7 @@ def _named(name: str) -> Callable[..., Any]:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    if isinstance(exponent, int) and exponent <= 8:
+    if isinstance(exponent, int) and exponent <= 8 and len(expr.terms(base)) <= 2:
         return strides.numel([base] * exponent)
     return expr.apply("pow", base, exponent)
 
@@ -312,7 +313,7 @@ def _operation(name: str, function: Callable[..., Any]) -> Callable[..., SizeNod
         key = (name, nodes)
         result = expr.MEMO.get(key)
         if result is None:
-            result = expr.MEMO[key] = _node(function(*[node.value for node in nodes]))
+            result = expr.remember(key, _node(function(*[sizes.shortened(node.value) for node in nodes])))
         return result
 
     return method
