@@ -13,20 +13,22 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._device import kernels, schemas, size_patches, xla_keys
 from lazyxla._device.kernels import AUTOGRAD_KEY, DEVICE_KEY
-from lazyxla._dynamic import composites, dispatch, padded, rules, sizes, views
+from lazyxla._dynamic import composites, dispatch, padded, python_numbers, rules, sizes, views
 from lazyxla._dynamic.registry import rule_for, rule_name
 from lazyxla._dynamic.sym_node import SYMBOLIC, SizeNode, skipping_shortcuts
 from lazyxla._torch_private import OpOverload, find_op, has_kernel
 
 #: The kernels that these already have take dynamic sizes, or do not look at sizes.
 _NATIVE = frozenset(
-    """alias detach detach_ t t_ transpose transpose_ unsqueeze unsqueeze_ as_strided_ to contiguous type_as item
-    is_nonzero result_type set_data data requires_grad_ retain_grad _backward _fw_primal _make_dual _unpack_dual
+    """alias detach detach_ t t_ transpose transpose_ unsqueeze unsqueeze_ as_strided_ to contiguous type_as
+    result_type set_data data requires_grad_ retain_grad _backward _fw_primal _make_dual _unpack_dual
     _has_compatible_shallow_copy_type _has_same_storage_numel lift_fresh lift pin_memory is_pinned _conj _neg_view conj
     resolve_conj resolve_neg real imag numpy_T mT mH matrix_H expand_as view_as reshape_as _autocast_to_full_precision
     _autocast_to_reduced_precision record_stream nonzero _unique _unique2 unique_dim unique_consecutive
     unique_dim_consecutive""".split()  # noqa: SIM905
 )
+#: These return no tensor, but count their argument's elements in C++.
+_READS = ("is_nonzero", "item")
 #: Where PyTorch's decompositions of these ask whether a size is 0 or 1, their general path is right for it too.
 _WITH_SHORTCUTS = frozenset(
     """linear matmul dropout feature_dropout alpha_dropout layer_norm group_norm rms_norm
@@ -114,7 +116,7 @@ def _intercept(name: str) -> None:
         return
     op = find_op(name)
     schema = _torch_private.schema(op)
-    if not any(map(schemas.holds_tensors, schema.returns)):
+    if packet not in _READS and not any(map(schemas.holds_tensors, schema.returns)):
         return
     if schemas.decomposes_above_autograd(name):
         for key in (AUTOGRAD_KEY, DEVICE_KEY):
@@ -141,6 +143,7 @@ def _install() -> None:
     for family in pkgutil.iter_modules(rules.__path__):
         importlib.import_module(f"{rules.__name__}.{family.name}")
     kernels.on_symbolic = dispatch.run
+    python_numbers.install()
     for name in _torch_private.all_op_names():
         if name.startswith("aten::"):
             _intercept(name)
