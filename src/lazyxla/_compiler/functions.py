@@ -49,7 +49,7 @@ class Traced:
     #: The inputs whose gradient is zero in every function, and so is None to autograd.
     unused: frozenset[int]
     draws: int
-    #: The CPU tensors that the functions read, whose values are constants in the trace, and those values.
+    #: The CPU tensors that the functions read, with the values that went into the trace.
     cpu_tensors: list[tuple[weakref.ref[Tensor], Hashable]]
 
     def still_holds(self) -> bool:
@@ -128,6 +128,8 @@ class _Inputs(TorchFunctionMode):
         is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         if is_write and args and isinstance(args[0], Tensor) and args[0].is_cpu:
             raise Untraceable("it writes to a tensor on the CPU")
+        if (generator := (kwargs or {}).get("generator")) is not None and generator.device.type == "cpu":
+            raise Untraceable("it draws random numbers on the CPU")
         args, kwargs = _torch_private.tree_map_only(Tensor, self.lift, (args, kwargs or {}))
         result = function(*args, **kwargs)
         if isinstance(result, Tensor) and storage.is_xla(result) and storage.contents(result)[0] is None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from torch import Tensor
@@ -100,7 +99,7 @@ def call_jax(
     described = [(x.shape, x.dtype) for x in tensors]
     constants = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
     # JAX's settings, such as the precision of products, decide what the function traces to.
-    signature = structure, *described, uses_64_bits, name, repr(jax.config.values), torch.get_default_dtype()
+    signature = structure, *described, uses_64_bits, name, repr(jax.config.values)
     known = _traced.get((signature, _state_of(function, constants)))
     if known is None:
 

@@ -36,6 +36,8 @@ _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     os.path.dirname(os.path.dirname(__file__)),
 )
+#: The only globals of an installed library that are looked at. Its tables and registries would cost too much.
+_SETTINGS_AND_WEIGHTS = (numbers.Number, str, Tensor, nn.Module)
 #: What lies deeper or is larger, such as a data set, counts by its identity.
 _MAX_DEPTH, _MAX_ITEMS, _MAX_ELEMENTS = 12, 4096, 1 << 22
 
@@ -83,7 +85,7 @@ class State:
     """Describes a value and all that can be reached from it: items, attributes, closures, defaults and globals.
 
     `facts` has an entry for each path, such as "f.scale", and is equal for equal copies. A tensor counts by its
-    identity, and so does an object that Python cannot look into. The globals of installed libraries are taken as fixed.
+    identity, and so does an object that Python cannot look into. Installed libraries' classes are taken as fixed.
 
     Args:
         roots: the values to describe, each under a name.
@@ -204,10 +206,12 @@ class State:
                 self._add(item, name, cell.cell_contents)
         if function.__defaults__ or function.__kwdefaults__:
             self._add(item, "<defaults>", (function.__defaults__, function.__kwdefaults__))
-        if not _is_in_library(code.co_filename):
-            for name in _names_in(code):
-                if name in function.__globals__:
-                    self._add(item, f"<global {name}>", function.__globals__[name])
+        is_in_library = _is_in_library(code.co_filename)
+        for name in _names_in(code):
+            value = function.__globals__.get(name)
+            if value is not None and (not is_in_library or isinstance(value, _SETTINGS_AND_WEIGHTS)):
+                self._add(item, f"<global {name}>", value)
+        if not is_in_library:
             self._add_attributes(item, vars(function))
         return code
 
