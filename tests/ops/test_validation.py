@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import matches_cpu
+from harness import late_compiles, matches_cpu
 from torch import nn
 
 from lazyxla._device import inference
@@ -173,3 +173,53 @@ def test_transformer_encoder_evaluates_a_padded_batch(mask_check):
         got = copy.deepcopy(encoder).to("xla")(x.to("xla"), src_key_padding_mask=padding.to("xla")).cpu()
     assert encoder.mask_check == mask_check
     torch.testing.assert_close(got[~padding], encoder(x, src_key_padding_mask=padding)[~padding])
+
+
+def rows(x):
+    return torch.zeros(len(x), dtype=torch.int64, device=x.device)
+
+
+WITH_A_NUMBER = {
+    "clamp": lambda x, n: x.clamp(max=n),
+    "clamp_min_": lambda x, n: x.clone().clamp_min_(n),
+    "alpha": lambda x, n: x.add(x, alpha=n),
+    "addcmul": lambda x, n: x.addcmul(x, x, value=n),
+    "addr": lambda x, n: x.addr(x[0], x[0], beta=n),
+    "pow": lambda x, n: x**n,
+    "threshold": lambda x, n: F.threshold(x, 1, n),
+    "hardtanh": lambda x, n: torch.ops.aten.hardtanh(x, 2, n),
+    "where": lambda x, n: torch.where(x > 0, x, n),
+    "index_add": lambda x, n: x.index_add(0, rows(x), x, alpha=n),
+    "index_fill": lambda x, n: x.index_fill(0, rows(x), n),
+    "scatter": lambda x, n: x.scatter(0, rows(x)[None], n),
+    "foreach": lambda x, n: torch._foreach_clamp_max([x, x], [3, n]),
+}
+NUMBERS = [3, -1, 127, 128, -129, 255, 256, -256, 70000, 2**63, 0.5, -0.5, -1.5, 255.5, 1e9, 1e39, torch.inf, torch.nan]
+
+
+def refused(call, x):
+    errors = {}
+    for number in NUMBERS:
+        try:
+            call(x, number)
+        except (RuntimeError, OverflowError) as error:
+            errors[repr(number)] = str(error)
+    return errors
+
+
+@pytest.mark.parametrize("name", WITH_A_NUMBER)
+def test_a_number_is_checked_whatever_numbers_came_before(name):
+    tensors = [torch.ones(2, 2, dtype=dtype) for dtype in (torch.uint8, torch.int8, torch.float16)]
+    want = [refused(WITH_A_NUMBER[name], x) for x in tensors]
+    assert any(want) and [refused(WITH_A_NUMBER[name], x.to("xla")) for x in tensors] == want
+
+
+@pytest.mark.parametrize("name", ["clamp", "alpha", "pow", "index_fill"])
+def test_a_number_is_checked_in_a_large_call(all_large, name):
+    x = torch.ones(17, 23, dtype=torch.int8)
+    assert refused(WITH_A_NUMBER[name], x.to("xla")).keys() == refused(WITH_A_NUMBER[name], x).keys()
+
+
+def test_a_number_of_another_range_compiles_nothing():
+    x, factors = torch.ones(3, device="xla"), [3.0, 3.0, 3.0, -0.3, 0.0, 1e3, 1e9, torch.inf]
+    assert late_compiles(lambda step: (x * factors[step]).cpu(), steps=len(factors)) == 0
