@@ -306,6 +306,17 @@ def through_aot_autograd(graph: Any, example_inputs: Any, compiler: Callable[[An
     return aot_autograd(fw_compiler=lambda aten_graph, _: make_boxed_func(compiler(aten_graph)))(graph, example_inputs)
 
 
+#: The attribute in which the tensor that stands for a SymInt operand keeps that SymInt.
+PLACEHOLDERS_NUMBER = "_wrapped_number"
+#: A dispatch key above autograd for which PyTorch has no kernels.
+SPARE_KEY = "TESTING_ONLY_GenericMode"
+set_key_included: Callable[[str, bool], None] = _C._dispatch_tls_set_dispatch_key_included
+
+
+def excluding_key(key: str) -> contextlib.AbstractContextManager[None]:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(key))
+
+
 def hide_from_dynamo(function: Any) -> Any:
     """Has Dynamo break its graph at this function, and leave alone all that the function calls."""
     if code := getattr(function, "__code__", None):
