@@ -9,10 +9,10 @@ from collections.abc import Callable
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch import SymFloat, SymInt
+from torch import SymBool, SymFloat, SymInt
 
 from lazyxla._dynamic import expr, sizes
-from lazyxla._dynamic.sym_node import SizeNode, from_torch, to_torch
+from lazyxla._dynamic.sym_node import from_torch, is_ours, to_torch
 
 Size = SymInt | SymFloat
 Number = float | Size
@@ -20,17 +20,17 @@ Number = float | Size
 Method = Callable[..., object]
 
 
-def _is_ours(number: Size) -> bool:
-    """Those of `torch.compile` and `torch.export` are not."""
-    return isinstance(getattr(number, "node", None), SizeNode)
-
-
 def _value(number: Number) -> float:
     return sizes.read(from_torch(number))  # type: ignore[no-any-return]
 
 
+def _is_from_host(number: object) -> bool:
+    return all(symbol.is_from_host for symbol in expr.symbols(from_torch(number)))
+
+
 def _format(_: Method, number: Size, spec: str) -> str:
-    return format(_value(number), spec) if spec else str(number)
+    """Without a format, a size from data shows its bound: PyTorch puts sizes into messages that it may never use."""
+    return format(_value(number), spec) if spec or _is_from_host(number) else str(number)
 
 
 def _as_array(_: None, number: Size, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> object:
@@ -47,19 +47,17 @@ def _pickle_float(_: Method, number: SymFloat, protocol: int) -> tuple[type, tup
     return float, (_value(number),)
 
 
-def _power(_: Method, base: Number, exponent: Number) -> object:
-    """PyTorch's refuses a negative base, as in `(loss - mean) ** 2`."""
-    if not isinstance(exponent, int | float | Size) or not isinstance(base, int | float | Size):
+def _on_floats(name: str, a: object, b: object) -> object:
+    if not isinstance(a, int | Number) or not isinstance(b, int | Number):
         return NotImplemented
-    operands = [sizes.shortened(from_torch(torch.sym_float(number))) for number in (base, exponent)]
-    return to_torch(expr.apply("pow", *operands))
+    return to_torch(expr.apply(name, *[sizes.shortened(from_torch(torch.sym_float(x))) for x in (a, b)]))
 
 
 def _refuse_zero(divisor: object) -> None:
     """Raises at the division, where the program can catch it, if the host gave the sizes."""
     value = from_torch(divisor)
     is_open = isinstance(value, expr.Expr) and value.low <= 0 <= value.high
-    if is_open and all(symbol.is_from_host for symbol in expr.symbols(value)) and sizes.read(value) == 0:
+    if is_open and _is_from_host(divisor) and sizes.read(value) == 0:
         raise ZeroDivisionError("division by zero")
 
 
@@ -74,13 +72,25 @@ def _divide_reflected(original: Method, divisor: Size, dividend: object) -> obje
     return original(divisor, dividend)
 
 
+def _floor_divide(dividend: object, divisor: object) -> object:
+    """PyTorch's rounds the quotient of floats first, and so makes `1 // 0.1` ten."""
+    if isinstance(dividend, int | Number):
+        _refuse_zero(divisor)
+    if isinstance(dividend, int | SymInt) and isinstance(divisor, int | SymInt):
+        is_reflected = isinstance(dividend, int)
+        return divisor.__rint_floordiv__(dividend) if is_reflected else dividend.__int_floordiv__(divisor)
+    return _on_floats("floordiv", dividend, divisor)
+
+
 _SHARED: dict[str, Method] = {
     "__format__": _format,
+    "__floordiv__": lambda _, a, b: _floor_divide(a, b),
+    "__rfloordiv__": lambda _, b, a: _floor_divide(a, b),
     "__array__": _as_array,
     "__divmod__": lambda _, a, b: (a // b, a % b),
     "__rdivmod__": lambda _, b, a: (a // b, a % b),
-    **dict.fromkeys(("__truediv__", "__floordiv__", "__mod__"), _divide),
-    **dict.fromkeys(("__rtruediv__", "__rfloordiv__", "__rmod__"), _divide_reflected),
+    **dict.fromkeys(("__truediv__", "__mod__"), _divide),
+    **dict.fromkeys(("__rtruediv__", "__rmod__"), _divide_reflected),
 }
 
 #: For each class, the methods that our own numbers have in place of PyTorch's.
@@ -88,10 +98,12 @@ _METHODS: dict[type, dict[str, Method]] = {
     SymInt: _SHARED | {"__round__": _round_integer, "__invert__": lambda _, number: -number - 1},
     SymFloat: _SHARED
     | {
-        "__pow__": _power,
-        "__rpow__": lambda original, exponent, base: _power(original, base, exponent),
+        # PyTorch's refuse a negative base, as in `(loss - mean) ** 2`.
+        "__pow__": lambda _, base, exponent: _on_floats("pow", base, exponent),
+        "__rpow__": lambda _, exponent, base: _on_floats("pow", base, exponent),
         "__reduce_ex__": _pickle_float,
     },
+    SymBool: {"__format__": _format, "__float__": lambda _, condition: float(bool(condition))},
 }
 
 
@@ -102,7 +114,7 @@ class _ForOurNumbers:
         self._name, self._ours, self._original = name, ours, original
 
     def __get__(self, number: Size | None, owner: type) -> object:
-        if number is not None and _is_ours(number):
+        if number is not None and is_ours(number):
             return functools.partial(self._ours, self._original, number)
         if self._original is not None:
             return self._original.__get__(number, owner)

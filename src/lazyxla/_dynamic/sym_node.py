@@ -36,6 +36,11 @@ def _node(value: Value) -> "SizeNode":
     return expr.MEMO.get(key) or expr.remember(key, SizeNode(value))
 
 
+def is_ours(value: object) -> bool:
+    """Whether it is a number made from a dynamic size. Those of `torch.compile` and `torch.export` are not."""
+    return isinstance(value, SYMBOLIC) and isinstance(getattr(value, "node", None), SizeNode)
+
+
 def from_torch(value: Any) -> Any:
     return value.node.value if isinstance(value, SYMBOLIC) else value
 
