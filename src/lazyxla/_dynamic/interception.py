@@ -13,7 +13,7 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._device import kernels, schemas, size_patches, xla_keys
 from lazyxla._device.kernels import AUTOGRAD_KEY, DEVICE_KEY
-from lazyxla._dynamic import composites, dispatch, padded, python_numbers, rules, sizes, views
+from lazyxla._dynamic import composites, cpu_operands, dispatch, padded, python_numbers, rules, sizes, views
 from lazyxla._dynamic.registry import rule_for, rule_name
 from lazyxla._dynamic.sym_node import SYMBOLIC, SizeNode, skipping_shortcuts
 from lazyxla._torch_private import OpOverload, find_op, has_kernel
@@ -144,6 +144,7 @@ def _install() -> None:
         importlib.import_module(f"{rules.__name__}.{family.name}")
     kernels.on_symbolic = dispatch.run
     python_numbers.install()
+    cpu_operands.install()
     for name in _torch_private.all_op_names():
         if name.startswith("aten::"):
             _intercept(name)
