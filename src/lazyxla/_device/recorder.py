@@ -36,7 +36,7 @@ def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
             inputs.append(node)
         elif type(value) in numbers:
             node = scalars.number(value, numbers)
-            key.append((node.op, value if by_value else scalars.range_of(value)))
+            key += node.op, value if by_value else scalars.range_of(value)
             inputs.append(node)
         elif value is None:
             key.append(None)

@@ -1,5 +1,6 @@
 """Python numbers as inputs of the graph."""
 
+import functools
 import math
 import sys
 from bisect import bisect_left
@@ -41,9 +42,10 @@ def _limits() -> set[float]:
 
 
 #: The last number of each range. A limit is a range of its own, since a check may or may not include it.
-RANGE_ENDS = sorted({end for limit in _limits() for end in (math.nextafter(limit, -math.inf), limit)})
+_RANGE_ENDS = sorted({end for limit in _limits() for end in (math.nextafter(limit, -math.inf), limit)})
 
 
+@functools.lru_cache(1024)
 def range_of(value: complex) -> int | tuple[object, object]:
     """Equal for two numbers that have the same sign and fit the same dtypes, such as 3 and 100, but not 256.
 
@@ -52,4 +54,4 @@ def range_of(value: complex) -> int | tuple[object, object]:
     """
     if type(value) is complex:
         return range_of(value.real), range_of(value.imag)
-    return bisect_left(RANGE_ENDS, value) if value == value else -1  # type: ignore[call-overload]
+    return bisect_left(_RANGE_ENDS, value) if value == value else -1  # type: ignore[call-overload]
