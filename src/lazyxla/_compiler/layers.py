@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -28,7 +28,7 @@ def _table(layer: nn.Module, name: str) -> tuple[dict[str, Any], str]:
     return _torch_private.table_with(layer.get_submodule(path), own), own
 
 
-def _structure(layer: nn.Module) -> Hashable:
+def _structure(layer: nn.Module) -> tuple[object, ...]:
     """The submodules' types, and which of them are one module under two names."""
     everywhere = tuple((path, type(module)) for path, module in layer.named_modules(remove_duplicate=False))
     return everywhere, tuple(path for path, _ in layer.named_modules())

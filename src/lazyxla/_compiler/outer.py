@@ -13,7 +13,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -23,13 +23,15 @@ from torch import Tensor, nn
 SCALARS = frozenset((bool, int, float, complex, str, bytes, type(None)))
 #: Their text tells all about them. Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself.
 _PRINTABLE = (numbers.Number, str, bytes, range, slice, np.generic, np.dtype, torch.dtype, torch.device)
+_PLAIN_COLLECTIONS = (tuple, list, dict)
+_COLLECTIONS = (*_PLAIN_COLLECTIONS, deque, set, frozenset)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 #: Code that mentions one of these may read any attribute.
 _REFLECTION = frozenset(("getattr", "vars", "__dict__", "asdict", "astuple"))
 #: They name every attribute, and take no part in a call.
 _SETUP_METHODS = ("__init__", "__post_init__", "__repr__", "__setstate__", "__setattr__", "__delattr__", "__dir__")
 #: Where a module keeps its parameters, buffers, submodules and hooks, and its mode.
-MODULE_TABLES = frozenset(vars(nn.Module()))
+MODULE_TABLES = vars(nn.Module()).keys()
 _LIBRARY_FOLDERS = (
     *site.getsitepackages(),
     site.getusersitepackages(),
@@ -75,7 +77,8 @@ class Same:
         return self._id
 
 
-class _Item(NamedTuple):
+@dataclass(slots=True)
+class _Item:
     path: str
     value: object
     depth: int
@@ -103,7 +106,7 @@ class State:
         only_named: bool = False,
         cpu_values: bool = False,
     ) -> None:
-        self.facts: dict[str, Hashable] = {}
+        self.facts: dict[str, object] = {}
         #: False if something in reach could change without a change in `facts`.
         self.is_complete = True
         #: The lists, dicts and sets in reach, those behind attributes included.
@@ -111,6 +114,7 @@ class State:
         self._ignored, self._only_named, self._cpu_values = ignored, only_named, cpu_values
         self._paths = dict(aliases or {})
         self._names: set[str] = set()
+        self._classes: set[type] = set()
         #: Attributes that no code has mentioned so far, by their name.
         self._unnamed: dict[str, list[_Item]] = {}
         self._queue = deque(_Item(name, value, 0) for name, value in roots.items())
@@ -128,11 +132,11 @@ class State:
     def _add(self, parent: _Item, name: object, value: object) -> None:
         path = f"{parent.path}.{name}"
         if type(value) not in SCALARS:
-            self._queue.append(_Item(path, value, 0 if isinstance(value, nn.Module) else parent.depth + 1))
+            self._queue.append(_Item(path, value, parent.depth + 1))
         elif path not in self._ignored:
             self.facts[path] = repr(value)
 
-    def _describe(self, item: _Item) -> Hashable:
+    def _describe(self, item: _Item) -> object:
         value = item.value
         if type(value) in SCALARS:
             return repr(value)
@@ -141,11 +145,14 @@ class State:
             return contents_of(value) if self._cpu_values and is_copyable else Same(value)
         if id(value) in self._paths:
             return "same as", self._paths[id(value)]
-        if isinstance(value, _PRINTABLE):
+        if isinstance(value, nn.Module):  # Modules may nest to any depth.
+            self._paths[id(value)], item.depth = item.path, 0
+            return self._describe_instance(item)
+        if type(value) not in _PLAIN_COLLECTIONS and isinstance(value, _PRINTABLE):
             return type(value), repr(value)
         if isinstance(value, np.ndarray) and (value.size <= _MAX_ELEMENTS or item.depth <= 1):
             return value.shape, value.dtype, value.tobytes()
-        is_collection = isinstance(value, tuple | list | deque | dict | set | frozenset)
+        is_collection = isinstance(value, _COLLECTIONS)
         if item.depth > _MAX_DEPTH or (is_collection and len(value) > _MAX_ITEMS):  # type: ignore[arg-type]
             self.is_complete = False
             return Same(value)
@@ -153,11 +160,11 @@ class State:
             self._paths[id(value)] = item.path
         return self._describe_collection(item) if is_collection else self._describe_object(item)
 
-    def _describe_collection(self, item: _Item) -> Hashable:
+    def _describe_collection(self, item: _Item) -> object:
         value = item.value
         if isinstance(value, list | dict | set):
             self.containers.append(value)
-        if type(value) not in (tuple, list, dict):  # A subclass may have attributes too.
+        if type(value) not in _PLAIN_COLLECTIONS:  # A subclass may have attributes too.
             self._add_attributes(item, getattr(value, "__dict__", {}))
         if not isinstance(value, dict):
             entries = list(value)  # type: ignore[call-overload]
@@ -171,7 +178,7 @@ class State:
                 self._add(item, f"<entry {at}>", (key, entry))
         return type(value)
 
-    def _describe_object(self, item: _Item) -> Hashable:
+    def _describe_object(self, item: _Item) -> object:
         value = item.value
         if isinstance(value, types.FunctionType):
             return self._describe_function(item, value)
@@ -198,7 +205,7 @@ class State:
             return Same(value)
         return self._describe_instance(item)
 
-    def _describe_function(self, item: _Item, function: types.FunctionType) -> Hashable:
+    def _describe_function(self, item: _Item, function: types.FunctionType) -> object:
         code = function.__code__
         self._mention(_names_in(code))
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
@@ -215,8 +222,9 @@ class State:
             self._add_attributes(item, vars(function))
         return code
 
-    def _describe_instance(self, item: _Item) -> Hashable:
-        value, kind = item.value, type(item.value)
+    def _describe_instance(self, item: _Item) -> object:
+        value = item.value
+        kind: type = type(value)
         attributes = dict(getattr(value, "__dict__", {}))
         if isinstance(getattr(value, "__dict__", None), dict):
             self.containers.append(value.__dict__)  # type: ignore[arg-type]
@@ -224,14 +232,15 @@ class State:
             with contextlib.suppress(AttributeError):
                 attributes[name] = slot.__get__(value)
         if isinstance(value, nn.Module):
-            for name in sorted(attributes.keys() & MODULE_TABLES):
-                if table := attributes.pop(name):
+            for name in MODULE_TABLES:
+                if table := attributes.pop(name, None):
                     self._add(item, name, comparable(name, table))
         if self._only_named and not _is_read_by_library(kind):
             self._add_named(item, attributes)
         else:
             self._add_attributes(item, attributes)
-        if self._only_named:
+        if self._only_named and kind not in self._classes:
+            self._classes.add(kind)
             self._add(item, "<class>", kind)
         is_all_in_python = kind.__new__ is object.__new__ or kind in _NAMESPACES
         if is_all_in_python and (attributes or callable(value)):  # Without either, it serves as a marker.
@@ -243,7 +252,7 @@ class State:
         for at, base in enumerate(kind.__mro__):
             if not _is_library_class(base):
                 members = {name: member for name, member in vars(base).items() if name not in _SETUP_METHODS}
-                self._add_named(item._replace(path=f"{item.path}.{at}"), members)
+                self._add_named(_Item(f"{item.path}.{at}", base, item.depth), members)
         if self._only_named:
             self._mention(_names_called_implicitly(kind))
 

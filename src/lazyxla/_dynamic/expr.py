@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, Union
 
 from lazyxla._dynamic import intervals
@@ -25,7 +25,7 @@ MEMO: dict[Any, Any] = {}
 _MEMO_LIMIT = 50_000
 
 
-def remember(key: Hashable, result: Result) -> Result:
+def remember(key: object, result: Result) -> Result:
     if len(MEMO) > _MEMO_LIMIT:  # A loop that never runs the graph.
         MEMO.clear()
     MEMO[key] = result

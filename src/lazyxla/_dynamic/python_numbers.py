@@ -76,9 +76,10 @@ def _floor_divide(dividend: object, divisor: object) -> object:
     """PyTorch's rounds the quotient of floats first, and so makes `1 // 0.1` ten."""
     if isinstance(dividend, int | Number):
         _refuse_zero(divisor)
-    if isinstance(dividend, int | SymInt) and isinstance(divisor, int | SymInt):
-        is_reflected = isinstance(dividend, int)
-        return divisor.__rint_floordiv__(dividend) if is_reflected else dividend.__int_floordiv__(divisor)
+    if isinstance(dividend, SymInt) and isinstance(divisor, int | SymInt):
+        return dividend.__int_floordiv__(divisor)
+    if isinstance(dividend, int) and isinstance(divisor, SymInt):
+        return divisor.__rint_floordiv__(dividend)
     return _on_floats("floordiv", dividend, divisor)
 
 
@@ -89,15 +90,17 @@ _SHARED: dict[str, Method] = {
     "__array__": _as_array,
     "__divmod__": lambda _, a, b: (a // b, a % b),
     "__rdivmod__": lambda _, b, a: (a // b, a % b),
-    **dict.fromkeys(("__truediv__", "__mod__"), _divide),
-    **dict.fromkeys(("__rtruediv__", "__rmod__"), _divide_reflected),
+    "__truediv__": _divide,
+    "__rtruediv__": _divide_reflected,
+    "__mod__": _divide,
+    "__rmod__": _divide_reflected,
 }
 
 #: For each class, the methods that our own numbers have in place of PyTorch's.
 _METHODS: dict[type, dict[str, Method]] = {
-    SymInt: _SHARED | {"__round__": _round_integer, "__invert__": lambda _, number: -number - 1},
-    SymFloat: _SHARED
-    | {
+    SymInt: {**_SHARED, "__round__": _round_integer, "__invert__": lambda _, number: -number - 1},
+    SymFloat: {
+        **_SHARED,
         # PyTorch's refuse a negative base, as in `(loss - mean) ** 2`.
         "__pow__": lambda _, base, exponent: _on_floats("pow", base, exponent),
         "__rpow__": lambda _, exponent, base: _on_floats("pow", base, exponent),

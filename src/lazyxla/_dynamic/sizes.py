@@ -57,7 +57,7 @@ def node_of(value: Expr) -> Node:
         return value.node
     is_running = expr.is_running(value)
     if is_running:
-        read_all(filter(_is_computed, value.inner_symbols))
+        read_all([symbol for symbol in value.inner_symbols if _is_computed(symbol)])
 
     def on_host(part: Value) -> float | None:
         # A size that merely happens to have been read stays in the graph, or reading it would compile.
