@@ -121,6 +121,7 @@ def test_pytorchs_own_symbolic_numbers_are_left_alone():
     from_host(3)
     number = ShapeEnv().create_unbacked_symint()
     assert (f"{number // 2}", hasattr(number, "__array__")) == ("(u0//2)", False)
+    assert all(hasattr(torch.Tensor, name) for name in dir(torch.Tensor))  # Dynamo takes each of them.
 
 
 @pytest.mark.parametrize("convert", [bool, int, float, torch.Tensor.item, torch.is_nonzero])

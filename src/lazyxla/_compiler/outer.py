@@ -207,13 +207,14 @@ class State:
 
     def _describe_function(self, item: _Item, function: types.FunctionType) -> object:
         code = function.__code__
-        self._mention(_names_in(code))
+        is_in_library = _is_in_library(code.co_filename)
+        # A library's `getattr`, as in a decorator or a dataclass's methods, is no sign that all attributes are read.
+        self._mention(set(_names_in(code)) - _REFLECTION if is_in_library else _names_in(code))
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with contextlib.suppress(ValueError):  # It has not been assigned yet.
                 self._add(item, name, cell.cell_contents)
         if function.__defaults__ or function.__kwdefaults__:
             self._add(item, "<defaults>", (function.__defaults__, function.__kwdefaults__))
-        is_in_library = _is_in_library(code.co_filename)
         for name in _names_in(code):
             value = function.__globals__.get(name)
             if value is not None and (not is_in_library or isinstance(value, _SETTINGS_AND_WEIGHTS)):

@@ -18,7 +18,9 @@ _library = Library("_", "IMPL")
 
 class _NumberOfPlaceholder:
     def __get__(self, placeholder: Tensor | None, owner: type) -> object:
-        if placeholder is None or PLACEHOLDERS_NUMBER not in vars(placeholder):
+        if placeholder is None:
+            return self
+        if PLACEHOLDERS_NUMBER not in vars(placeholder):
             raise AttributeError(PLACEHOLDERS_NUMBER)
         return vars(placeholder)[PLACEHOLDERS_NUMBER]
 
