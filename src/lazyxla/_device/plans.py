@@ -10,7 +10,7 @@ from lazyxla import _torch_private
 from lazyxla._device import indices, inference, scalars, schemas
 from lazyxla._device.layout import Layout, contiguous, layout_of, like
 from lazyxla._errors import LoweringWarning
-from lazyxla._graph.node import Constant, Like, Op, Spec, flatten, intern, map_entries
+from lazyxla._graph.node import Constant, DefaultFloat, Like, Op, Spec, flatten, intern, map_entries
 from lazyxla._lowering.registry import LOWERINGS, Unsupported
 from lazyxla._lowering.trace import Lowered
 from lazyxla._runtime import platform
@@ -52,6 +52,7 @@ def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwa
     )
     if lowering.random:
         template += (scalars.ARGUMENT[int].spec,)
+    template += default_float()
 
     written = schemas.written_by(op)
     results: tuple[Any, ...] = () if lowering.traced_shapes and op is lowered_op else inference.infer(op, bound)
@@ -86,11 +87,17 @@ def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwa
     return Plan(node_op, new, tuple(zip(written, targets)), new[0] if is_single else None, is_flat)
 
 
+def default_float() -> tuple[DefaultFloat, ...]:
+    """What follows an op's own arguments. An integer tensor is compared with a Python float in the default dtype."""
+    dtype = torch.get_default_dtype()
+    return () if dtype == torch.float32 else (DefaultFloat(dtype),)
+
+
 def _trace(name: str, template: tuple[Any, ...], outs: tuple[Any, ...]) -> Lowered | None:
     known = intern(name, template, outs).lowered
     if known is not None:
         return known
-    lowered = Lowered(name, template, outs, platform.name())
+    lowered = Lowered(name, template, outs, platform.name(), platform.options())
     try:
         lowered.trace()
     except Unsupported:

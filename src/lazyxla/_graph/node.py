@@ -35,6 +35,13 @@ class Constant:
     value: Any
 
 
+@dataclass(frozen=True, slots=True)
+class DefaultFloat:
+    """Ends the arguments of an op that was recorded while PyTorch's default dtype was not float32."""
+
+    dtype: Any
+
+
 class Op:
     """What a node computes. Ops are interned, so a cache key compares them by identity."""
 

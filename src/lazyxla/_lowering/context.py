@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
-
-from lazyxla import _settings
+from jax.typing import ArrayLike, DTypeLike
 
 
 class Check(NamedTuple):
@@ -18,6 +16,18 @@ class Check(NamedTuple):
     error: type[Exception]
     describe: Callable[[Sequence[float]], str]
     width: int
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that change what a graph is lowered to."""
+
+    #: XLA divides the program among the devices, as it does under SPMD.
+    is_partitioned: bool = False
+    checks_values: bool = True
+
+
+DEFAULT_OPTIONS = Options()
 
 
 @dataclass
@@ -30,6 +40,9 @@ class Context:
     #: For a random op, a uint64 scalar that differs with every draw. Nearby seeds must give unrelated numbers.
     seed: Any = None
     checks: list[tuple[Check, Array]] = field(default_factory=list)
+    options: Options = DEFAULT_OPTIONS
+    #: PyTorch's default dtype when the op was recorded.
+    default_float: DTypeLike = jnp.float32
 
     @property
     def out(self) -> jax.ShapeDtypeStruct:
@@ -54,7 +67,7 @@ class Context:
         def describe(found: Sequence[float]) -> str:
             return message.replace("{value}", str(int(found[0])) if integral else f"{found[0]:g}")
 
-        if _settings.value_checks.get():
+        if self.options.checks_values:
             self.fail_if(bad.any(), [worst], error, describe)
 
     def fail_if(

@@ -10,6 +10,8 @@ import torch
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from lazyxla import _torch_private
+
 _NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128
 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"""
 
@@ -48,11 +50,28 @@ def cast(x: Any, dtype: DTypeLike) -> Array:
     if x.dtype == jnp.bool_ and is_inexact(dtype):
         # XLA turns a product with a converted mask into a choice, where NaN times False is NaN in PyTorch.
         x = lax.convert_element_type(x, jnp.uint8)
+    if is_float(dtype) and jnp.dtype(dtype).itemsize == 1 and x.dtype != dtype:
+        x = _for_8_bits(x, jnp.dtype(dtype))
     result = lax.convert_element_type(x, dtype)
     if result.dtype == jnp.bfloat16 and x.dtype == jnp.float32:
         # Beside a large reduction XLA:CPU gives a round trip to YNNPACK, which skips it. It takes no choice.
         return jnp.where(jnp.isnan(x), result.dtype.type(np.nan), result)
     return result
+
+
+def _for_8_bits(x: Array, dtype: np.dtype[Any]) -> Array:
+    """PyTorch goes through float32, and for some dtypes stops at the largest number where XLA gives NaN."""
+    x = lax.convert_element_type(x, jnp.float32)
+    largest = float(jnp.finfo(dtype).max)
+    # The choice also keeps XLA from merging the two roundings into one.
+    return jnp.where(jnp.isnan(x), x + x, jnp.clip(x, -largest, largest) if _saturates(TO_TORCH[dtype]) else x)
+
+
+@functools.cache
+def _saturates(dtype: torch.dtype) -> bool:
+    """Asks the CPU, whose answer differs between releases of PyTorch."""
+    with _torch_private.plain_dispatch():
+        return bool(torch.tensor(1e30, dtype=torch.float32, device="cpu").to(dtype).float().isfinite())
 
 
 def widen(x: Any) -> Array:
@@ -65,7 +84,7 @@ def is_number(x: Any) -> bool:
     return isinstance(x, bool | int | float | complex) or bool(jax.typeof(x).weak_type)
 
 
-def result_type(*operands: Any) -> np.dtype[Any]:
+def result_type(*operands: Any, default_float: DTypeLike) -> np.dtype[Any]:
     """`torch.result_type`: tensors with dimensions outrank 0-d tensors, which outrank Python numbers."""
 
     def stand_in(x: Any) -> Any:
@@ -79,6 +98,12 @@ def result_type(*operands: Any) -> np.dtype[Any]:
 
     def promote(higher: Any, lower: Any) -> torch.Tensor:
         return torch.empty((1,) * (rank(higher) == 0), dtype=torch.result_type(higher, lower), device="meta")
+
+    # PyTorch would use the default dtype of this moment, which need not be that of the recording.
+    kinds = [(is_number(x), jnp.result_type(x)) for x in operands if is_inexact(jnp.result_type(x))]
+    if kinds and all(is_weak for is_weak, _ in kinds):
+        has_complex = any(is_complex(dtype) for _, dtype in kinds)
+        return jnp.promote_types(default_float, jnp.complex64) if has_complex else jnp.dtype(default_float)
 
     first, *rest = sorted(map(stand_in, operands), key=rank)
     return TO_NUMPY[functools.reduce(promote, rest, promote(first, first)).dtype]

@@ -17,8 +17,6 @@ _LARGE = 1 << 18
 
 #: XLA:CPU gives a reduction of this many elements to YNNPACK, along with the elementwise ops around it.
 LEAST_LIBRARY_REDUCTION = 4096
-#: Set under SPMD. XLA:CPU does not keep a collective inside a call in order with the others, and they deadlock.
-is_partitioned = False
 
 
 def alone(ctx: Context, function: Callable[[Array], Results], x: Array, size: int | None = None) -> Results:
@@ -33,7 +31,8 @@ def alone(ctx: Context, function: Callable[[Array], Results], x: Array, size: in
     - The results appear together. An optimizer can then overwrite a weight without a copy, since whatever else reads
       the weight is known to be done.
     """
-    if ctx.platform != "cpu" or is_partitioned or (x.size if size is None else size) < _LARGE:
+    # XLA:CPU does not keep the partitioner's collectives inside a call in order with the others, and they deadlock.
+    if ctx.platform != "cpu" or ctx.options.is_partitioned or (x.size if size is None else size) < _LARGE:
         return function(x)
 
     @jax.jit

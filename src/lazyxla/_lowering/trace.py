@@ -11,10 +11,10 @@ from jax import Array
 from jax.extend.core import Jaxpr
 
 from lazyxla import _jax_private
-from lazyxla._graph.node import Constant, Like, Op, Spec, flatten, map_entries
-from lazyxla._lowering import platforms
+from lazyxla._graph.node import Constant, DefaultFloat, Like, Op, Spec, flatten, map_entries
+from lazyxla._lowering import platforms, rounding
 from lazyxla._lowering.axes import respelled
-from lazyxla._lowering.context import Check, Context
+from lazyxla._lowering.context import DEFAULT_OPTIONS, Check, Context, Options
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
 from lazyxla._lowering.registry import LOWERINGS
 
@@ -41,28 +41,53 @@ def abstract(spec: Spec) -> jax.ShapeDtypeStruct:
 
 
 class Lowered:
-    """A lowering with its constant arguments bound. `call` takes the inputs and gives `(results, check values)`."""
+    """A lowering with its constant arguments bound."""
 
-    def __init__(self, name: str, args: tuple[Any, ...], outs: tuple[Any, ...], platform: str) -> None:
-        self.name, self.args, self.wanted, self.platform = name, args, outs, platform
+    def __init__(
+        self, name: str, args: tuple[Any, ...], outs: tuple[Any, ...], platform: str, options: Options = DEFAULT_OPTIONS
+    ) -> None:
+        self.name, self.wanted, self.platform, self.options = name, outs, platform, options
+        self.args, self._default_float = args, torch.float32
+        if args and isinstance(args[-1], DefaultFloat):
+            self.args, self._default_float = args[:-1], args[-1].dtype
         self.checks: list[Check] = []
         #: The results that the lowering gives, laid out as in `Op.outs`.
         self.outs = outs
+        #: For each result, whether `rounding.settle` must stand between it and the next op. None until traced.
+        self.is_open: list[bool] | None = None
 
         def op(*inputs: Array) -> tuple[list[Array], list[Array]]:
             return self._apply(inputs)
 
         op.__name__ = name.partition("::")[2].replace(".", "_")
-        self.call = jax.jit(op)
+        #: Gives the results, and the report of each check.
+        self.function = jax.jit(op)
+
+    def call(self, *inputs: Array) -> tuple[list[Array], list[Array]]:
+        """`function`, with results that are ready for another op to read."""
+        is_open = self.examined().is_open or ()
+        results, reports = self.function(*inputs)
+        return [rounding.settle(x) if needs_it else x for x, needs_it in zip(results, is_open)], reports
 
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
         return [abstract(arg) for arg in flatten(self.args) if isinstance(arg, Spec)]
 
     def trace(self) -> Jaxpr:
-        """Runs the lowering on abstract values, which fills in `outs` and `checks`."""
+        """Runs the lowering on abstract values, which fills in `outs`, `checks` and `is_open`."""
         with jax_scope(self.platform):
-            program = self.call.trace(*self.inputs()).jaxpr.jaxpr
+            program = self._trace()
         platforms.check_program(self.platform, program)
+        return program
+
+    def examined(self) -> "Lowered":
+        """Itself, traced if it has not been."""
+        if self.is_open is None:
+            self._trace()
+        return self
+
+    def _trace(self) -> Jaxpr:
+        program = self.function.trace(*self.inputs()).jaxpr.jaxpr
+        self.is_open = rounding.open_results(program)
         return program
 
     def _apply(self, inputs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
@@ -80,7 +105,8 @@ class Lowered:
             return TO_NUMPY[arg] if isinstance(arg, torch.dtype) else arg
 
         args = _as_lists(map_entries(fill, self.args))
-        context = Context(self.name, self.platform, tuple(_as_lists(map_entries(abstract, self.wanted))))
+        outs, default_float = tuple(_as_lists(map_entries(abstract, self.wanted))), TO_NUMPY[self._default_float]
+        context = Context(self.name, self.platform, outs, options=self.options, default_float=default_float)
         if lowering.random:
             context.seed = cast(args.pop(), jnp.uint64)
         results = lowering.function(context, *args)
@@ -114,7 +140,7 @@ def _conform(ctx: Context, results: Any, wanted: Any) -> Any:
     return tuple(_conform(ctx, result, entry) for result, entry in zip(results, wanted, strict=True))
 
 
-def lowered(op: Op, platform: str) -> Lowered:
-    if op.lowered is None:
-        op.lowered = Lowered(op.name, op.args, op.outs, platform)
-    return op.lowered
+def lowered(op: Op, platform: str, options: Options) -> Lowered:
+    if op.lowered is None or op.lowered.options != options:
+        op.lowered = Lowered(op.name, op.args, op.outs, platform, options)
+    return op.lowered.examined()

@@ -38,7 +38,7 @@ def _option_value(value: Any) -> Any:
 
 
 def _key(cut: Cut) -> Any:
-    return cut.key, trace.matmul_precision, Program.custom_options
+    return cut.key, trace.matmul_precision, Program.custom_options, platform.options()
 
 
 def has(cut: Cut) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph.cut import Cut
-from lazyxla._graph.node import NUMBER, Constant, Like, Node, Op, Spec, flatten
+from lazyxla._graph.node import NUMBER, Constant, DefaultFloat, Like, Node, Op, Spec, flatten
 from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._runtime import platform
 
@@ -41,6 +41,7 @@ def _is_small(op: Op) -> bool:
     return (
         all(spec.dtype in _DTYPES and math.prod(spec.shape) <= _MOST_ELEMENTS for spec in specs)
         and not LOWERINGS[op.name].random
+        and DefaultFloat not in map(type, op.args)
         and (op.name in _ENGINE_OPS or not _torch_private.schema(_torch_private.find_op(op.name)).is_mutable)
     )
 

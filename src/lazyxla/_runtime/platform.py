@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_
 
 from lazyxla import _installation, _jax_private, _settings
 from lazyxla._diagnostics.registry import metrics
-from lazyxla._lowering import fusion
+from lazyxla._lowering.context import Options
 from lazyxla._lowering.handshake import AXIS
 from lazyxla._runtime import allocator, compiler_options, topology
 
@@ -127,6 +127,11 @@ def is_spmd() -> bool:
     return _wants_spmd or _spmd is not None or (_started is None and _settings.spmd.get())
 
 
+def options() -> Options:
+    """What the lowerings are told now. It is part of each program's key."""
+    return Options(is_partitioned=is_spmd(), checks_values=_settings.value_checks.get())
+
+
 def use_spmd() -> None:
     """Makes one program span every device of every process. Call it before the first use of the device."""
     global _wants_spmd, _spmd
@@ -207,7 +212,6 @@ def _make_cpu_devices() -> None:
 
 
 def _spanning(own: Platform) -> Platform:
-    fusion.is_partitioned = True
     devices = sorted(jax.devices(name()), key=lambda device: (device.process_index, device.id))
     everywhere = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec())
     local = [device for device in devices if device.process_index == own.device.process_index]

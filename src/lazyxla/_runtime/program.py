@@ -36,6 +36,7 @@ class Program:
         self.steps: list[Step] = cut.steps()
         #: The numbers that are compiled in, by slot.
         self.constants = constants
+        self._options = platform.options()
         arguments = [slot for slot in cut.numbers if slot not in constants]
         self._integers = [slot for slot in arguments if self._dtype(slot).kind in "biu"]
         self._floats = [slot for slot in arguments if self._dtype(slot).kind == "f"]
@@ -126,7 +127,7 @@ class Program:
             at = len(self._floats) + 2 * index
             values[slot] = jax.lax.complex(_element(floats, at), _element(floats, at + 1))
 
-        findings = evaluate(self.steps, values, platform.name())
+        findings = evaluate(self.steps, values, platform.name(), self._options)
         self.checks = [check for check, _ in findings]
         reports = [report for _, report in findings]
         outputs = [values[slot] for slot in self.outputs]

@@ -11,7 +11,7 @@ import torch
 from jax import Array, lax
 from torch import fx
 
-from lazyxla import _torch_private
+from lazyxla import _settings, _torch_private
 from lazyxla._compiler.export import interpolation, masks, numbers, views  # noqa: F401
 from lazyxla._compiler.export.dims import DataDependent, Dims
 from lazyxla._compiler.export.forms import FORMS
@@ -19,7 +19,7 @@ from lazyxla._compiler.export.masks import Rows
 from lazyxla._device import plans, scalars, schemas
 from lazyxla._graph.node import Like, Spec, map_entries
 from lazyxla._lowering import platforms
-from lazyxla._lowering.context import Check, Context
+from lazyxla._lowering.context import Check, Context, Options
 from lazyxla._lowering.dtypes import TO_TORCH, cast, is_number
 from lazyxla._lowering.evaluate import after_draws
 from lazyxla._lowering.registry import LOWERINGS
@@ -132,7 +132,7 @@ class Interpreter:
     def _apply(self, name: str, form: Any, args: list[Any], outs: Any) -> Any:
         wanted = _torch_private.tree_map_only(Spec, abstract, outs)
         platforms.check_types(self._platform, jax.tree.leaves(wanted))
-        context = Context(name, self._platform, (wanted,))
+        context = Context(name, self._platform, (wanted,), options=_options())
         result = form(context, *args)
         self._report(name, context.checks)
         return jax.tree.map(lambda x, out: jnp.broadcast_to(cast(x, out.dtype), out.shape), result, wanted)
@@ -162,7 +162,7 @@ class Interpreter:
         entries = map_entries(lambda spec: spec, [outs] if len(schema.returns) == 1 else outs or ())
         written = (bound[key] for key in lowering.mutates)
         entries += tuple(None if x is None else Spec(x.shape, TO_TORCH[x.dtype]) for x in written)
-        lowered = Lowered(name, args, entries, self._platform)
+        lowered = Lowered(name, args + plans.default_float(), entries, self._platform, _options())
         lowered.trace()
         results, reports = lowered.call(*(cast(x, x.dtype) for x in inputs))
         self._report(name, zip(lowered.checks, reports))
@@ -221,3 +221,7 @@ def _dense_order(node: fx.Node) -> Sequence[int]:
     if fake.storage_offset() != 0 or not fake.permute(order).is_contiguous():
         raise ValueError("its argument is only a part of a storage")
     return order
+
+
+def _options() -> Options:
+    return Options(checks_values=_settings.value_checks.get())

@@ -24,7 +24,7 @@ class _Body:
         self._checks: list[Check] = []
 
     def __call__(self, inputs: Sequence[Array], state: Array) -> tuple[Arrays, Arrays]:
-        outputs, findings = call(self._graph, [*inputs, *self._free], state, self._ctx.platform)
+        outputs, findings = call(self._graph, [*inputs, *self._free], state, self._ctx)
         self._checks = [check for check, _ in findings]
         return outputs, [report for _, report in findings]
 

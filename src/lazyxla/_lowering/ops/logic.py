@@ -48,7 +48,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
 
 
 def compare(relation: Callable[[Array, Array], Array], ctx: Context, x: Array, y: Array) -> Array:
-    dtype = result_type(x, y)
+    dtype = result_type(x, y, default_float=ctx.default_float)
     return relation(cast(x, dtype), cast(y, dtype))
 
 

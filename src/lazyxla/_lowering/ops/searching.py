@@ -33,8 +33,8 @@ def bisect(sequence: Array, values: Array, right: bool) -> Array:
     return lax.fori_loop(0, probes, halve, (start, start + size))[0].reshape(values.shape)
 
 
-def _promoted(*operands: Array) -> list[Array]:
-    dtype = result_type(*operands)
+def _promoted(ctx: Context, *operands: Array) -> list[Array]:
+    dtype = result_type(*operands, default_float=ctx.default_float)
     return [cast(x, dtype) for x in operands]
 
 
@@ -42,7 +42,7 @@ def _promoted(*operands: Array) -> list[Array]:
 def searchsorted(
     ctx: Context, sequence: Array, values: Array, out_int32: bool, right: bool, side: str | None, sorter: Array | None
 ) -> Array:
-    sequence, values = _promoted(sequence, values)
+    sequence, values = _promoted(ctx, sequence, values)
     if sorter is not None and sorter.size:
         sequence = read_along(sequence, in_bounds(ctx, sorter, sequence.shape[-1], RuntimeError), -1)
     return bisect(sequence, values, right or side == "right")
@@ -55,7 +55,7 @@ def bucketize(ctx: Context, values: Array, boundaries: Array, out_int32: bool, r
 
 @lowering("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
 def isin(ctx: Context, values: Array, candidates: Array, assume_unique: bool, invert: bool) -> Array:
-    values, candidates = _promoted(values, candidates)
+    values, candidates = _promoted(ctx, values, candidates)
     candidates = candidates.ravel()
     if surely_at_most(candidates.size, _FEW):
         return (values[..., None] == candidates).any(-1) != invert

@@ -1,0 +1,95 @@
+"""Makes each op's result a rounded value of its dtype before the next op reads it.
+
+XLA sees no border between two ops. It fuses a product into the next sum without rounding the product, and it rewrites
+`a / b / c` as `a / (b * c)` and `log(exp(x))` as `x`. A tensor with two readers can then have two values, so that
+`y - y.min()` is negative. No option turns this off, and XLA:CPU drops its barriers before it fuses. A choice that
+depends on the value hides the arithmetic behind it from XLA and from LLVM alike.
+"""
+
+import enum
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from lazyxla._lowering.dtypes import is_complex, is_inexact
+
+#: Primitives that only move, choose or negate their operands' values. XLA's rewrites can look through them.
+_EXACT_NAMES = """abs bitcast_convert_type broadcast_in_dim complex concatenate conj copy dynamic_slice
+dynamic_update_slice gather imag iota max min neg optimization_barrier pad real reduce_max reduce_min reshape rev scatter
+select_n sharding_constraint slice sort split squeeze stop_gradient transpose"""
+_EXACT = frozenset(_EXACT_NAMES.split())
+
+
+class _Kind(enum.Enum):
+    #: An input, or another value that no later op can be regrouped with.
+    SETTLED = enum.auto()
+    #: The result of arithmetic.
+    OPEN = enum.auto()
+    #: `x != x`. A choice on it is what `settle` makes.
+    NAN_TEST = enum.auto()
+
+
+@jax.jit
+def settle(x: Array) -> Array:
+    """`x`, in a form that the compiler cannot regroup with the arithmetic that follows."""
+    if is_complex(x.dtype):
+        return lax.complex(settle(x.real), settle(x.imag))
+    # Twice a NaN is the same NaN. With a constant here, LLVM could move the next op into the choice.
+    return lax.select(x != x, x + x, x)
+
+
+def open_results(program: Jaxpr) -> list[bool]:
+    """For each result of a lowering, whether it needs `settle`. Views, copies and matrix products do not."""
+    return [kind is _Kind.OPEN for kind in _result_kinds(program, [_Kind.SETTLED] * len(program.invars))]
+
+
+def _result_kinds(program: Jaxpr, inputs: Sequence[_Kind]) -> list[_Kind]:
+    kinds = dict(zip(program.invars, inputs))
+
+    def kind_of(value: object) -> _Kind:
+        return kinds.get(value, _Kind.SETTLED) if isinstance(value, Var) else _Kind.SETTLED
+
+    for equation in program.eqns:
+        operands = list(map(kind_of, equation.invars))
+        if equation.primitive.name == "jit":
+            kinds.update(zip(equation.outvars, _result_kinds(equation.params["jaxpr"].jaxpr, operands)))
+        else:
+            kinds.update((result, _kind(equation, operands, result)) for result in equation.outvars)
+    return list(map(kind_of, program.outvars))
+
+
+def _kind(equation: JaxprEqn, operands: Sequence[_Kind], result: Var) -> _Kind:
+    name, dtype = equation.primitive.name, getattr(result.aval, "dtype", jnp.bool_)
+    if name == "ne" and equation.invars[0] is equation.invars[1]:
+        return _Kind.NAN_TEST
+    if not is_inexact(dtype) or _is_sum_of_products(equation):
+        return _Kind.SETTLED
+    if name == "select_n" and operands[0] is _Kind.NAN_TEST:
+        return _Kind.SETTLED
+    if name in _EXACT or (name == "convert_element_type" and not _narrows(equation)):
+        return _Kind.OPEN if _Kind.OPEN in operands else _Kind.SETTLED
+    return _Kind.OPEN
+
+
+def _narrows(conversion: JaxprEqn) -> bool:
+    before, after = _type(conversion.invars[0]).dtype, _type(conversion.outvars[0]).dtype
+    return is_inexact(before) and before != after and after.itemsize <= before.itemsize
+
+
+def _is_sum_of_products(equation: JaxprEqn) -> bool:
+    """Whether it is a product or a convolution that stays a kernel of its own. One with a single term does not."""
+    if equation.primitive.name == "dot_general":
+        (summed, _), _ = equation.params["dimension_numbers"]
+        return math.prod(_type(equation.invars[0]).shape[axis] for axis in summed) != 1
+    if equation.primitive.name == "conv_general_dilated":
+        _, *summed = equation.params["dimension_numbers"].rhs_spec
+        return math.prod(_type(equation.invars[1]).shape[axis] for axis in summed) != 1
+    return False
+
+
+def _type(value: object) -> jax.core.ShapedArray:
+    return value.aval  # type: ignore[attr-defined]
