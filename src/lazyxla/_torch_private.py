@@ -250,6 +250,9 @@ def is_transformed() -> bool:
     )
 
 
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
 def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
@@ -292,6 +295,17 @@ WRITE_RECORD = (_C.PyTorchFileWriter, "write_record")
 OPEN_ARCHIVE = (torch.serialization, "_open_zipfile_writer")
 OPEN_STREAM = (torch.serialization, "_open_file_like")
 LOOK_UP_OVERLOADS = (torch._ops, "_get_packet")
+
+
+def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor inside the wrappers of `torch.func`."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def has_own_storage(tensor: torch.Tensor) -> bool:
+    return _C._has_storage(tensor) and not has_python_dispatch(tensor)
 
 
 def has_python_dispatch(tensor: torch.Tensor) -> bool:

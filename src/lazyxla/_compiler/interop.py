@@ -24,7 +24,7 @@ from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH
 from lazyxla._lowering.registry import lowering
 from lazyxla._runtime import executor, platform, sharded
-from lazyxla._runtime.program import shared_with_jax
+from lazyxla._runtime.program import sharing_buffers
 
 
 @dataclass(eq=False, repr=False)
@@ -146,7 +146,7 @@ def to_jax(tensor: Tensor) -> Array:
     executor.compute([node])
     if (placement := sharded.declared(node.op)) and node.value.shape != node.op.spec.shape:
         node = sharded.move(node, placement.replicated(tensor.dim()))
-    shared_with_jax.add(node)
+    sharing_buffers.add(node)
     return node.value if platform.is_spmd() else node.value.addressable_data(0)
 
 
@@ -156,5 +156,5 @@ def from_jax(array: Array) -> Tensor:
         raise TypeError(f"from_jax needs a JAX array of a dtype that PyTorch has, but got {array!r:.80}")
     layout = contiguous(array.shape, TO_TORCH[array.dtype])
     node = Node(layout.data, (), platform.current().adopt(array))
-    shared_with_jax.add(node)
+    sharing_buffers.add(node)
     return storage.new_tensor(layout, node)

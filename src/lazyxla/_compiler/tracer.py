@@ -12,12 +12,11 @@ from lazyxla._device.layout import TABLE_LIMIT, Layout
 from lazyxla._graph import tape
 from lazyxla._graph.node import Node, Op, Spec, flatten, intern, map_entries
 from lazyxla._graph.subgraph import Subgraph, needed_by, subgraph
-from lazyxla._runtime import executor
-from lazyxla._runtime.run import Failure
+from lazyxla._runtime import executor, interrupts
 
 Result = TypeVar("Result")
 
-_ESCAPED = Failure(RuntimeError, "This tensor escaped from a traced function or a loop's body, so it has no value")
+_ESCAPED = "This tensor escaped from a traced function or a loop's body, so it has no value"
 
 
 class Untraceable(RuntimeError):
@@ -81,7 +80,7 @@ class Tracer:
             for node in tape.pending():
                 if not valueless.isdisjoint(node.inputs):
                     valueless.add(node)
-            executor.abandon(valueless, _ESCAPED)
+            executor.abandon(valueless, RuntimeError, _ESCAPED)
 
 
 def trace(body: Callable[[Tracer], Result]) -> Result:
@@ -91,7 +90,8 @@ def trace(body: Callable[[Tracer], Result]) -> Result:
         executor.thread.objections.append("the function is being traced")
         executor.thread.tracing += 1
         try:
-            return body(tracer)
+            with interrupts.allowing_ctrl_c():
+                return body(tracer)
         finally:
             executor.thread.tracing -= 1
             executor.thread.objections.pop()

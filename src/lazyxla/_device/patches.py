@@ -14,6 +14,7 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._device import (
     adam,
+    backward,
     generator,
     guard,
     host,
@@ -68,12 +69,13 @@ class _OnlyWhen:
 
 
 @patch(*_torch_private.RUN_BACKWARD)
-def _run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run_backward(original: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
     """Autograd's device thread would still be in the guard at exit, and abort. The guard also hides hooks' errors."""
     size_limit.note_backward()
+    seeds = backward.prepare(roots, seeds)
     try:
         with torch.autograd.set_multithreading_enabled(False):
-            return original(*args, **kwargs)
+            return original(roots, seeds, *args, **kwargs)
     except (SystemError, RuntimeError):
         error = guard.take_error()
         if error is None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._device import fallback, kernels, memory, rng, scalars, storage
+from lazyxla._device import callers, fallback, kernels, lists, memory, rng, scalars, schemas, storage
 from lazyxla._device.layout import Layout, Symbolic, layout_of, remember
 from lazyxla._device.plans import Plan, is_input, make_plan
 from lazyxla._device.storage import PLAIN_TYPES, new_tensor, read
@@ -129,6 +129,17 @@ class Recorder:
         self.returns = [item.alias_info and aliases[min(item.alias_info.before_set)] for item in schema.returns]
         self.counter = f"xla::{schema.name.removeprefix('aten::')}"
         self.plans: dict[tuple[Any, ...], Plan | None] = {}
+        #: What a kernel calls.
+        self.call = self.record
+        if lists.is_written_in_place(op):
+            self.call = functools.partial(lists.write_in_order, op, self._record_under_lock)
+        elif schemas.written_by(op):
+            self.call = self._record_under_lock
+
+    def _record_under_lock(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """No other thread, and no signal handler, may come between a write and its read of the earlier value."""
+        with interrupts.lock:
+            return self.record(args, kwargs)
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.float_defaults:
@@ -177,8 +188,9 @@ class Recorder:
                 memory.check_overlap(named[name], args)
         nodes = iter(record_all(plan.op, inputs) if plan.op else ())
         new = iter([_wrap(entry, nodes) for entry in plan.new])
+        writes_state = bool(plan.writes) and callers.is_in_module_or_optimizer()
         for name, entry in plan.writes:
-            _store(named.get(name), entry, nodes)
+            _store(named.get(name), entry, nodes, writes_state)
         results = [named[name] if name else next(new) for name in self.returns]
         return results[0] if len(results) == 1 else tuple(results) or None
 
@@ -198,7 +210,7 @@ def recording_kernel(name: str, lowered_name: str) -> Callable[..., Any]:
         if observers:
             return _observed(recorder, args, kwargs)
         try:
-            return recorder.record(args, kwargs)
+            return recorder.call(args, kwargs)
         except Symbolic:
             pass
         return kernels.on_symbolic(recorder.op, args, kwargs)
@@ -211,7 +223,7 @@ def observe(observer: Observer, enabled: bool) -> None:
 
 
 def _observed(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call: Callable[[], Any] = functools.partial(recorder.record, args, kwargs)
+    call: Callable[[], Any] = functools.partial(recorder.call, args, kwargs)
     for observer in observers:
         call = functools.partial(observer, recorder.op, args, kwargs, call)
     with contextlib.suppress(Symbolic):
@@ -225,14 +237,14 @@ def _wrap(entry: Any, nodes: Iterator[Node]) -> Any:
     return None if entry is None else [_wrap(item, nodes) for item in entry]
 
 
-def _store(target: Any, entry: Any, nodes: Iterator[Node]) -> None:
+def _store(target: Any, entry: Any, nodes: Iterator[Node], writes_state: bool) -> None:
     if type(entry) is Layout:
         if target.shape != entry.shape:
             memory.restride(target, entry)
         if (node := next(nodes, None)) is not None:
-            storage.write(target, node, entry)
+            storage.write_result(target, node, entry, writes_state)
     elif entry is not None:
         # The tensors of a list are never resized.
         for item, layout in zip(target, entry):
             if layout is not None and (node := next(nodes, None)) is not None:
-                storage.write(item, node, layout)
+                storage.write_result(item, node, layout, writes_state)

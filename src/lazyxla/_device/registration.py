@@ -1,5 +1,6 @@
 """Makes `xla` a PyTorch device. Importing this module does it, and starts no runtime."""
 
+import atexit
 import importlib
 import pkgutil
 
@@ -7,6 +8,7 @@ from lazyxla import _lowering, _torch_private
 from lazyxla._device import (
     autocast,
     autograd_threads,
+    ending,
     guard,
     kernels,
     libraries,
@@ -14,6 +16,7 @@ from lazyxla._device import (
     patches,
     rewrites,
     schemas,
+    signals,
     steps,
     xla_keys,
 )
@@ -53,6 +56,8 @@ def _register() -> None:
     xla_keys.forward_all()
     libraries.apply()
     steps.end_steps_at_optimizers()
+    signals.wrap_handlers()
+    atexit.register(ending.report_last_errors)
 
 
 _register()

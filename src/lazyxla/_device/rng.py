@@ -15,7 +15,7 @@ _INVERSE_STEP = pow(SEED_STEP, -1, _MODULUS)
 
 class Stream:
     def __init__(self, state: int) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may draw too.
         self.seed(state)
 
     def seed(self, state: int) -> None:

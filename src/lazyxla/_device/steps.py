@@ -1,7 +1,6 @@
 """Where one step ends and the next begins."""
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,11 +10,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lazyxla import _settings
+from lazyxla._device import backward, callers, optimizer_state
 from lazyxla._diagnostics import events, registry
 from lazyxla._diagnostics.registry import counters
 from lazyxla._graph import tape
 from lazyxla._graph.cut import Cut
-from lazyxla._runtime import cache, executor, platform, size_limit, transfer
+from lazyxla._runtime import cache, executor, failures, platform, size_limit, transfer
 from lazyxla._runtime.run import Run
 
 
@@ -36,7 +36,7 @@ _unfinished: list[Future[Any]] = []
 
 
 def sync(wait: bool = False) -> None:
-    """Runs everything that is pending as one program. With `wait`, also waits for it and raises its error."""
+    """Runs everything that is pending as one program. With `wait`, also waits for it and raises any new error."""
     counters["MarkStep"] += 1
     _end_step(wait)
     if path := _settings.metrics_file.get():
@@ -54,12 +54,10 @@ def launch() -> Run | None:
 
 
 def _end_step(wait: bool = False) -> None:
-    run = launch()
+    launch()
     events.note(events.STEP)
     if wait or _settings.sync_wait.get():
-        executor.wait()
-        if run and run.failure:
-            raise run.failure.exception()
+        executor.report_all()
     _raise_background_errors(block=False)
     while _thread.closures:
         closure, in_background = _thread.closures.pop(0)
@@ -74,6 +72,12 @@ def wait() -> None:
     executor.wait()
     if not threading.current_thread().name.startswith("lazyxla-closures"):
         _raise_background_errors(block=True)
+
+
+def finish() -> None:
+    """For the end of a process: waits, and raises any error that has not been raised yet."""
+    wait()
+    executor.report_all()
 
 
 def _raise_background_errors(block: bool) -> None:
@@ -146,24 +150,25 @@ class Region(contextlib.ContextDecorator):
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling():
         return
+    optimizer_state.after_step(optimizer)
     _upload_initial_state()
     for hook in after_optimizer_step:
         hook(optimizer)
     if _thread.regions or (tape.is_empty() and not _thread.closures):
         return
-    # The stack shows an outer optimizer's step. A count kept by hooks would be wrong after an exception.
-    wrapper = sys._getframe(1)
-    frame = wrapper.f_back
-    while frame is not None:
-        if frame.f_code is wrapper.f_code:
-            return
-        frame = frame.f_back
-    _end_step()
+    if callers.optimizer_depth() == 1:
+        _end_step()
 
 
 def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling():
-        _thread.first_step_from = None if optimizer.state else tape.position()
+    if torch.compiler.is_compiling():
+        return
+    groups = [group["params"] for group in optimizer.param_groups if group["params"]]
+    if any(parameters[0].device.type == "xla" for parameters in groups):
+        optimizer_state.before_step(optimizer)
+        for parameters in groups if failures.alive else ():
+            backward.drop_lost_gradients(parameters)
+    _thread.first_step_from = None if optimizer.state else tape.position()
 
 
 def _upload_initial_state() -> None:
@@ -175,7 +180,7 @@ def _upload_initial_state() -> None:
             for node in tape.since(start):
                 if node.op.name in ("aten::zeros", "aten::zeros_like") and node.value is None:
                     zeros = transfer.upload(torch.zeros((), device="cpu"), node.op.data)
-                    node.op, node.value = zeros.op, zeros.value
+                    node.resolve(zeros.op, zeros.value)
 
 
 def end_steps_at_optimizers() -> None:

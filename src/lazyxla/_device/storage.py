@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from lazyxla import _torch_private
-from lazyxla._device import scalars
+from lazyxla._device import callers, scalars
 from lazyxla._device.layout import LAYOUTS, TABLE_LIMIT, Layout, Symbolic, contiguous, layout_of
-from lazyxla._graph.node import Node, Op, Spec, intern, map_entries
+from lazyxla._graph.node import CONVERT, Node, Op, Spec, intern, map_entries
 from lazyxla._graph.tape import record
 from lazyxla._graph.window import find_window
+from lazyxla._runtime import interrupts
+from lazyxla._runtime.run import can_be_lost
 from lazyxla._torch_private import claim_bytes, create_empty_tensor
 
 DEVICE = create_empty_tensor((0,), torch.uint8).device
@@ -58,11 +60,16 @@ def is_padded(tensor: torch.Tensor) -> bool:
 
 
 def set_contents(tensor: torch.Tensor, node: Node | None, layout: Any) -> None:
-    storage: Any = tensor.untyped_storage()
-    old = storage._xla[0]
-    if old is not None and node is not None:
-        node.replaces = (old.value is None and old.replaces) or id(old)
-    storage._xla = (node, layout)
+    """Completes a write, under the lock. A pending `node` must be no other tensor's value."""
+    old, base = contents(tensor)
+    if old is not None and node is not None and node is not old and node.value is None and base == layout:
+        node.replaces, node.writes_state = old, callers.is_in_module_or_optimizer()
+    replace_contents(tensor, node, layout)
+
+
+def replace_contents(tensor: torch.Tensor, node: Node | None, layout: Any) -> None:
+    """Gives the storage another form of the value that it has."""
+    tensor.untyped_storage()._xla = (node, layout)  # type: ignore[attr-defined]
 
 
 def locate(tensor: torch.Tensor) -> tuple[Node | None, Layout, Layout, int]:
@@ -110,29 +117,50 @@ def view(node: Node | None, base: Layout, layout: Layout, offset: int) -> Node:
     return record(op, (node, Node(_OFFSET, (), offset)) if moves else (node,))
 
 
-def write(tensor: torch.Tensor, value: Node, known: Layout | None = None) -> None:
+def write(tensor: torch.Tensor, value: Node, is_new: bool = False) -> None:
     """Gives the tensor, and so every tensor that shares those bytes, this value, broadcast and cast.
 
-    A recorded op passes the layout that the tensor is `known` to have, which saves looking at it again.
+    `is_new` says that the node was recorded for this write, and so is no other tensor's value.
     """
-    if known is not None and value.op.data is known.data and not known.is_complex:
-        storage: Any = tensor.untyped_storage()
-        old, base = getattr(storage, "_xla", (None, None))
-        if base is known and old is not None and not tensor.is_neg():
-            value.replaces = (old.value is None and old.replaces) or id(old)
-            storage._xla = (value, base)
+    with interrupts.lock:
+        node, base, layout, offset = locate(tensor)
+        if layout.numel == 0:
             return
-    node, base, layout, offset = locate(tensor)
-    if layout.numel == 0:
-        return
-    if value.op.data is not layout.data:
-        value = convert(value, layout)
-    if tensor.is_neg() or tensor.is_conj():
-        value = resolve_flags(value, tensor)
-    if layout.is_dense and layout.nbytes == base.nbytes:
-        set_contents(tensor, value, layout)
+        new = value if value.op.data is layout.data else convert(value, layout)
+        if tensor.is_neg() or tensor.is_conj():
+            new = resolve_flags(new, tensor)
+        if not layout.is_dense or layout.nbytes != base.nbytes:
+            set_contents(tensor, update(node, base, layout, offset, new), base)
+            return
+        if node is not None and base is not layout and _may_fail(new):
+            # A write that is skipped keeps the earlier value, so the two need one layout.
+            if base.dtype == layout.dtype:
+                new, layout = view(new, layout, base, 0), base
+            else:
+                replace_contents(tensor, view(node, base, layout, 0), layout)
+        set_contents(tensor, new if is_new or new is not value else own_copy(new, tensor), layout)
+
+
+def write_result(tensor: torch.Tensor, value: Node, known: Layout, writes_state: bool) -> None:
+    """`write` for a recorded op, under the lock. The tensor is `known` to have this layout, which saves a look."""
+    storage: Any = tensor.untyped_storage()
+    old, base = getattr(storage, "_xla", (None, None))
+    if base is known and old is not None and value.op.data is known.data and not (known.is_complex or tensor.is_neg()):
+        value.replaces, value.writes_state = old, writes_state
+        storage._xla = (value, base)
     else:
-        set_contents(tensor, update(node, base, layout, offset, value), base)
+        write(tensor, value, is_new=True)
+
+
+def own_copy(value: Node, target: torch.Tensor) -> Node:
+    """A node for `target` to take in place of another tensor's, so that it can keep its value if that one fails."""
+    if contents(target)[0] in (None, value) or not _may_fail(value):
+        return value
+    return record(engine_op(CONVERT, (value.op.data,), value.op.data), (value,))
+
+
+def _may_fail(node: Node) -> bool:
+    return node.value is None or can_be_lost(node)
 
 
 def update(node: Node | None, base: Layout, layout: Layout, offset: int, value: Node) -> Node:
@@ -153,6 +181,11 @@ def reinterpret(node: Node, base: Layout, dtype: torch.dtype, nbytes: int) -> tu
 
 def resize(storage: Any, nbytes: int) -> None:
     """Changes the size of a storage in place, keeping the bytes that remain."""
+    with interrupts.lock:
+        _resize(storage, nbytes)
+
+
+def _resize(storage: Any, nbytes: int) -> None:
     node, base = storage._xla
     if type(base) is not Layout:
         raise Symbolic
@@ -176,7 +209,7 @@ def zeros(layout: Layout) -> Node:
 
 
 def convert(node: Node, layout: Layout) -> Node:
-    return record(engine_op("xla::convert", (node.op.data,), layout.data), (node,))
+    return record(engine_op(CONVERT, (node.op.data,), layout.data), (node,))
 
 
 def resolve_flags(node: Node, tensor: torch.Tensor) -> Node:

@@ -1,7 +1,6 @@
 """Records collectives in one chain, so that every rank runs them in the order in which it called them."""
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +17,8 @@ from lazyxla._graph.node import Node, Op, Spec, intern, map_entries
 from lazyxla._runtime import executor, platform, transfer
 
 _TOKEN = contiguous((), torch.int64)
+_RANK = Spec((), torch.int64)
 
-_lock = threading.RLock()
 #: The count of collectives so far. Holding it makes every recorded collective run, read or not.
 _token: Node | None = None
 
@@ -42,24 +41,23 @@ def record(
     value, waits = storage.read(x)[1], [padded.read(tensor).node for tensor in after]
     types = tuple(node.op.data for node in waits)
     op = _op(value.op.data, types, kind, options, group, description, tuple(shape))
-    with _lock:
+    with executor.lock:
         if _token is None:
             _token = transfer.upload(torch.zeros((), dtype=torch.int64, device="cpu"), _TOKEN.data)
-        result, _token = tape.record_all(op, (_token, value, *waits))
-    return storage.from_node(result)
+        result, _token, culprit = tape.record_all(op, (_token, value, *waits))
+    received = storage.engine_op("xla::received", (result.op.data, culprit.op.data, value.op.data), result.op.data)
+    return storage.from_node(tape.record(received, (result, culprit, value)))
 
 
 @functools.lru_cache(TABLE_LIMIT)
 def _op(data: Op, waits: tuple[Op, ...], *rest: Any) -> Op:
     *constants, shape = rest
     inputs = map_entries(lambda op: op.spec, (_TOKEN.data, data, waits))
-    return intern("xla::collective", (*inputs, *constants), (Spec(shape, data.spec.dtype), _TOKEN.spec))
+    return intern("xla::collective", (*inputs, *constants), (Spec(shape, data.spec.dtype), _TOKEN.spec, _RANK))
 
 
 def flush() -> int:
     """Runs the pending collectives and waits for them, since a peer may be waiting too. Returns the count so far."""
-    with _lock:
-        if _token is None:
-            return 0
-        executor.compute([_token])
-        return int(host.download(storage.from_node(_token)))
+    if (token := _token) is None:
+        return 0
+    return int(host.download(storage.from_node(token)))

@@ -210,7 +210,7 @@ def _run_rank(
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise
-        steps.wait()
+        steps.finish()
         host.leave()
     except BaseException:
         sys.stdout.flush()

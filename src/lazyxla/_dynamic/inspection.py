@@ -33,5 +33,5 @@ def program_of(tensors: Sequence[torch.Tensor] | None) -> Program:
         values = [padded.read(tensor) for tensor in tensors]
         # An op for each, so that a tensor which is already computed is a result too.
         roots = [storage.convert(value.node, value.layout) for value in values]
-        cut = Cut(needed_by(roots, tape.pending()))
+        cut = Cut(needed_by(roots, tape.pending(), to_run=True))
         return Program(cut, {}, list(map(cut.nodes.index, roots)))

@@ -17,7 +17,7 @@ from lazyxla._dynamic.sym_node import dims, from_torch, to_torch
 from lazyxla._dynamic.windows import Geometry, geometry, geometry_of
 from lazyxla._graph.node import Node
 from lazyxla._graph.window import storage_order
-from lazyxla._runtime import platform
+from lazyxla._runtime import interrupts, platform
 from lazyxla._torch_private import has_python_dispatch
 
 _as_strided = _torch_private.kernel_at(torch.ops.aten.as_strided.default, "Meta")
@@ -101,11 +101,16 @@ def read(tensor: Tensor) -> Padded:
     return Padded(node, view.padded, view.shape)
 
 
-def write(tensor: Tensor, value: Padded) -> None:
-    """`value` has the tensor's sizes, or sizes of 1 to broadcast."""
-    if not is_dynamic(tensor):
-        storage.write(tensor, value.node)
-        return
+def write(tensor: Tensor, value: Padded, is_new: bool = False) -> None:
+    """`value` has the tensor's sizes, or sizes of 1 to broadcast. `is_new` is as for `storage.write`."""
+    with interrupts.lock:
+        if is_dynamic(tensor):
+            _write_dynamic(tensor, value, is_new)
+        else:
+            storage.write(tensor, value.node, is_new)
+
+
+def _write_dynamic(tensor: Tensor, value: Padded, is_new: bool) -> None:
     view, offset = place(tensor)
     if view.padded.numel == 0:
         return
@@ -115,6 +120,7 @@ def write(tensor: Tensor, value: Padded) -> None:
     node, base = _storage_as(tensor)
     is_whole = offset == 0 and strides.numel(view.shape) == strides.numel(base.shape)
     if is_whole and strides.is_dense(view.shape, view.stride):
+        new = new if is_new or new is not value.node else storage.own_copy(new, tensor)
         storage.set_contents(tensor, new, view if any(windows.dynamic_sizes(view.shape)) else view.padded)
     else:
         new = windows.update(node, base, view, offset, new)

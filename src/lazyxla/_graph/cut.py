@@ -11,6 +11,9 @@ class Step(NamedTuple):
     op: Op
     #: The slots of its inputs.
     inputs: tuple[int, ...]
+    #: As for a node.
+    replaces: int | None = None
+    writes_state: bool = False
 
 
 class Cut:
@@ -25,12 +28,18 @@ class Cut:
         """Takes `nodes`, inputs first, and empties the list so that it does not hold them."""
         # Written with comprehensions and C callables, because this runs over every node of every step.
         sources = [source for node in nodes for source in node.inputs]
+        writes = [node for node in nodes if node.replaces is not None]
+        sources += [node.replaces for node in writes]  # type: ignore[misc]
         leaves = [node for node in dict.fromkeys(sources) if node.value is not None]
         #: The computed values in the order of their first use, and then the pending nodes.
         self.nodes: list[Node] = leaves + nodes
-        edges = tuple(map(dict(zip(self.nodes, itertools.count())).__getitem__, sources))
+        #: Spans the serial numbers of the pending nodes.
+        self.serials = range(nodes[0].serial, nodes[-1].serial + 1) if nodes else range(0)
+        slot_of = dict(zip(self.nodes, itertools.count())).__getitem__
+        edges = tuple(map(slot_of, sources))
+        written = tuple(map(slot_of, writes)), tuple([node.writes_state for node in writes])
         ops, first = tuple([node.op for node in self.nodes]), len(leaves)
-        del sources, leaves, nodes[:]
+        del sources, writes, slot_of, leaves, nodes[:]
         #: The slots of the device arrays and of the Python numbers that the graph uses.
         self.arrays = [slot for slot in range(first) if ops[slot].name != NUMBER]
         self.numbers = [slot for slot in range(first) if ops[slot].name == NUMBER]
@@ -43,12 +52,17 @@ class Cut:
             counts[slot] -= 1
         self.held = held = [count > unheld for count in counts]
         self.outputs = [slot for slot in range(first, len(ops)) if held[slot] and ops[slot].spec is not None]
-        self.key = (ops, edges, tuple(self.outputs))
+        self.key = (ops, edges, written, tuple(self.outputs))
 
     def steps(self) -> list[Step]:
         """The graph's structure, one step for each slot, with no reference to a node."""
         slots = {node: slot for slot, node in enumerate(self.nodes)}
-        return [Step(node.op, tuple(slots[source] for source in node.inputs)) for node in self.nodes]
+        return [
+            Step(node.op, tuple(map(slots.__getitem__, node.inputs)), slots[node.replaces], node.writes_state)
+            if node.replaces is not None
+            else Step(node.op, tuple(map(slots.__getitem__, node.inputs)))
+            for node in self.nodes
+        ]
 
     def pinned_bytes(self) -> int:
         """The size of the device arrays that only the graph keeps alive."""

@@ -55,7 +55,7 @@ def nearest(new: Graph, earlier: Iterable[Graph]) -> Graph | None:
 def between(old: Graph, new: Graph) -> Difference:
     """The first difference, in the order in which the ops were recorded."""
     for before, slot in zip(old.calls, new.calls):
-        (old_op, old_inputs), (op, inputs) = old.steps[before], new.steps[slot]
+        (old_op, old_inputs, *_), (op, inputs, *_) = old.steps[before], new.steps[slot]
         if old_op.name != op.name:
             return _branch(f"{_name(op)} comes where {_name(old_op)} did", slot)
         if len(old_inputs) == len(inputs):

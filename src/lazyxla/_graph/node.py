@@ -1,5 +1,6 @@
 """One node type, with the op as data."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -63,8 +64,19 @@ class Op:
         #: The op of such a node once it is computed, which also stands for its type in tables.
         self.data: Any = self if (name == DATA and not args) or not is_value else data_op(results[0])
 
+    @property
+    def is_assertion(self) -> bool:
+        """Whether it has no result, and exists only to check its inputs."""
+        return self.spec is None and not self.picks
+
 
 DATA, PICK, NUMBER = "xla::data", "xla::pick", "xla::number"
+CONVERT, COLLECTIVE, GRADIENT_OF = "xla::convert", "xla::collective", "xla::gradient_of"
+
+#: The value of a node that has run but has no array: it failed, or no one holds it.
+GONE = object()
+#: Counts the nodes that have been made.
+next_serial = itertools.count(1).__next__
 
 _ops: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
 
@@ -101,7 +113,7 @@ def map_entries(function: Callable[[Any], Any], entries: Sequence[Any]) -> tuple
 class Node:
     """A value: pending while `value` is None, and then a device array or a Python number with no inputs."""
 
-    __slots__ = ("__weakref__", "inputs", "op", "origin", "replaces", "value")
+    __slots__ = ("__weakref__", "inputs", "op", "origin", "replaces", "serial", "value", "writes_state")
 
     def __init__(self, op: Op, inputs: Sequence["Node"], value: Any = None) -> None:
         self.op = op
@@ -109,5 +121,18 @@ class Node:
         self.value = value
         #: The run that computed this node, and the node's place among that run's outputs.
         self.origin: Any = None
-        #: The `id` of the node that its storage held before this step wrote it: the best buffer to reuse.
-        self.replaces = 0
+        #: For a pending write, what its storage held before: the value to keep if it fails, and a buffer to reuse.
+        self.replaces: Node | None = None
+        #: The write was made by a module's forward or an optimizer's step.
+        self.writes_state = False
+        self.serial = next_serial()
+
+    @property
+    def sources(self) -> Sequence["Node"]:
+        """The nodes that a program with this one must have too."""
+        return self.inputs if self.replaces is None else (*self.inputs, self.replaces)
+
+    def resolve(self, op: Op, value: Any, origin: Any = None) -> None:
+        """Makes a pending node a leaf. The value comes last, because other threads test it without the lock."""
+        self.op, self.inputs, self.replaces, self.origin = op, (), None, origin
+        self.value = value

@@ -31,12 +31,12 @@ class Subgraph:
 _subgraphs: weakref.WeakValueDictionary[Any, Subgraph] = weakref.WeakValueDictionary()
 
 
-def needed_by(roots: Collection[Node], nodes: Sequence[Node]) -> list[Node]:
-    """Those of `nodes`, which come inputs first, that `roots` are or need."""
+def needed_by(roots: Collection[Node], nodes: Sequence[Node], to_run: bool = False) -> list[Node]:
+    """Those of `nodes`, which come inputs first, that `roots` are or need. To run, a write needs what it replaces."""
     needed = set(roots)
     for node in reversed(nodes):
         if node in needed:
-            needed.update(node.inputs)
+            needed.update(node.sources if to_run else node.inputs)
     return [node for node in nodes if node in needed]
 
 

@@ -59,6 +59,16 @@ def pending() -> list[Node]:
     return nodes
 
 
+def forget_finished_effects() -> None:
+    seen = len(effects)
+    effects[:seen] = [node for node in effects[:seen] if node.value is None]
+
+
+def clear() -> None:
+    _entries.clear()
+    effects.clear()
+
+
 def position() -> int:
     return len(_entries)
 
@@ -75,9 +85,14 @@ def is_empty() -> bool:
 def ancestors(targets: Sequence[Node]) -> list[Node]:
     """The pending nodes that `targets` and the effects need, inputs first."""
     nodes = pending()
-    needed = set(needed_by([*targets, *effects], nodes))
+    needed = set(needed_by([*targets, *effects], nodes, to_run=True))
     # An op's other results come with it, or it would have to run again for them.
-    return [node for node in nodes if node in needed or (_is_pick(node) and node.inputs[0] in needed)]
+    while picks := [node for node in nodes if node not in needed and _is_pick(node) and node.inputs[0] in needed]:
+        needed.update(picks)
+        if not (earlier := [pick.replaces for pick in picks if pick.replaces and pick.replaces.value is None]):
+            break
+        needed.update(needed_by(earlier, nodes, to_run=True))
+    return [node for node in nodes if node in needed]
 
 
 def _is_pick(node: Node) -> bool:

@@ -1,5 +1,7 @@
 """What a lowering knows beside its arguments."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -43,6 +45,8 @@ class Context:
     options: Options = DEFAULT_OPTIONS
     #: PyTorch's default dtype when the op was recorded.
     default_float: DTypeLike = jnp.float32
+    #: Whether a check that this op depends on has failed, for the lowerings that ask to know. None if none can.
+    stop: Array | None = None
 
     @property
     def out(self) -> jax.ShapeDtypeStruct:
@@ -52,6 +56,10 @@ class Context:
     def with_outs(self, *outs: Any) -> "Context":
         """The context for calling another lowering as a part of this one."""
         return replace(self, outs=outs)
+
+    def has_failed(self) -> Array:
+        """Whether `stop` holds, or one of this op's checks so far has failed."""
+        return any_failed([report for _, report in self.checks], self.stop)
 
     def check(self, bad: ArrayLike, values: ArrayLike, error: type[Exception], message: str) -> None:
         """Raises `error` at a later host read if `bad` holds anywhere, with one of those `values` as `{value}`.
@@ -76,3 +84,10 @@ class Context:
         """A check that no setting turns off. `describe` gets the elements of `values`."""
         report = jnp.concatenate([jnp.ravel(x).astype(jnp.float64) for x in (failed, *values)])
         self.checks.append((Check(error, describe, len(report) - 1), report))
+
+
+def any_failed(reports: Sequence[Array], stop: Array | None = None) -> Array:
+    """Whether `stop` holds, or any of these reports of checks says that it failed."""
+    return functools.reduce(
+        operator.or_, (report[0] != 0 for report in reports), jnp.asarray(False) if stop is None else stop
+    )

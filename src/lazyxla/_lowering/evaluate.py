@@ -1,54 +1,127 @@
-"""Runs the lowerings of a graph's steps on JAX values."""
+"""Runs the lowerings of a graph's steps on JAX values, skipping the writes that a failed check spoils."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lazyxla._graph.cut import Step, is_leaf
+from lazyxla._graph.fallout import Cause, Fallout
 from lazyxla._graph.node import PICK
 from lazyxla._graph.numbers import SEED_STEP
 from lazyxla._graph.subgraph import Subgraph
 from lazyxla._lowering import rounding
-from lazyxla._lowering.context import Check, Context, Options
+from lazyxla._lowering.context import Check, Context, Options, any_failed
 from lazyxla._lowering.dtypes import cast
+from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._lowering.trace import lowered
 
-Findings = list[tuple[Check, Array]]
+
+class Evaluation:
+    """One pass over a graph, inside a trace of JAX's."""
+
+    def __init__(self, steps: Sequence[Step], platform: str, options: Options, stop: Array | None = None) -> None:
+        """`stop` says, for the body of a loop or a region, whether a check outside it has failed."""
+        self._steps, self._stop = steps, stop
+        calls = ((slot, step.op) for slot, step in enumerate(steps) if step.op.name != PICK and not is_leaf(step.op))
+        self._lowered = {slot: lowered(op, platform, options) for slot, op in calls}
+        checked = [slot for slot, function in self._lowered.items() if function.checks]
+        #: Has a cause for each op with checks.
+        self.fallout = Fallout(steps, [Cause(slot, (slot,), steps[slot].op.is_assertion) for slot in checked])
+        #: For each of those causes, its checks and their reports.
+        self.findings: list[list[tuple[Check, Array]]] = []
+        self._values: dict[int, Any] = {}
+        #: The slots whose values must pass through `rounding.settle` before an op reads them.
+        self._open: set[int] = set()
+        self._settled: dict[int, Array] = {}
+        self._flags: dict[int, Array] = {}
+
+    def run(self, leaves: dict[int, Any], outputs: Sequence[int]) -> list[Array]:
+        values = self._values = dict(leaves)
+        stand_ins = self._stand_ins(outputs)
+        for slot, step in enumerate(self._steps):
+            if step.op.name == PICK:
+                whole, index = step.inputs[0], step.op.args[0]
+                self._keep(slot, values[whole][index], self._lowered[whole].is_open[index])
+            elif slot in self._lowered:
+                self._call(slot, is_guarded=slot in stand_ins)
+            if slot in stand_ins and not self._skips_itself(slot):
+                values[slot] = lax.select(
+                    self._flag(self.fallout.spoilers[slot]), values[stand_ins[slot]], values[slot]
+                )
+        return [values[slot] for slot in outputs]
+
+    def _call(self, slot: int, is_guarded: bool) -> None:
+        step, function, upstream = self._steps[slot], self._lowered[slot], self.fallout.upstream[slot]
+        stop = None
+        if is_guarded and self._skips_itself(slot):
+            stop = self._flag(upstream)
+        elif LOWERINGS[step.op.name].stoppable and (upstream or self._stop is not None):
+            stop = self._flag(upstream) if self._stop is None else self._flag(upstream) | self._stop
+        results, reports = function.call_unsettled(list(map(self._operand, step.inputs)), stop)
+        if function.checks:
+            self.findings.append(list(zip(function.checks, reports, strict=True)))
+        if step.op.spec is None:
+            self._values[slot] = results
+        else:
+            self._keep(slot, results[0], function.is_open[0])
+
+    def _keep(self, slot: int, value: Array, is_open: bool) -> None:
+        self._values[slot] = value
+        if is_open:
+            self._open.add(slot)
+
+    def _operand(self, slot: int) -> Array:
+        """Settling here, and not where a value is made, spares the results that only leave the program."""
+        if slot in self._open and slot not in self._settled:
+            self._settled[slot] = rounding.settle(self._values[slot])
+        return self._settled.get(slot, self._values[slot])
+
+    def _flag(self, causes: int) -> Array:
+        """Whether any check of these causes has failed."""
+        if causes not in self._flags:
+            chosen = (found for index, found in enumerate(self.findings) if causes >> index & 1)
+            self._flags[causes] = any_failed([report for found in chosen for _, report in found])
+        return self._flags[causes]
+
+    def _stand_ins(self, outputs: Sequence[int]) -> dict[int, int]:
+        """For each write that must give way to an earlier version of its tensor when it is spoiled, that version.
+
+        The earlier buffer is donated, so only the program itself can keep its value.
+        """
+        spoilers, stand_ins = self.fallout.spoilers, {}
+
+        def falls_with(earlier: int, write: int) -> bool:
+            return not spoilers[write] & ~spoilers[earlier]
+
+        for slot in outputs:
+            while spoilers[slot] and slot not in stand_ins and (earlier := self._steps[slot].replaces) is not None:
+                if falls_with(self.fallout.version_left(slot, -1), slot):
+                    break  # No version would be left.
+                # A run of writes that fail together needs one choice, at its end.
+                while not (self._skips_itself(slot) or self._skips_itself(earlier)) and falls_with(earlier, slot):
+                    if (before := self._steps[earlier].replaces) is None:
+                        break
+                    earlier = before
+                stand_ins[slot], slot = earlier, earlier
+        return stand_ins
+
+    def _skips_itself(self, slot: int) -> bool:
+        """Whether it writes a part of its tensor. A choice after such an op would copy all the rest."""
+        step = self._steps[slot]
+        return slot in self._lowered and LOWERINGS[step.op.name].writes_part and step.inputs[0] == step.replaces
 
 
-def evaluate(steps: Sequence[Step], values: dict[int, Any], platform: str, options: Options) -> Findings:
-    """Fills in `values`, which has those of the leaves."""
-    findings: Findings = []
-    # For each slot, which of its results are still to be settled. A result that no op reads never is.
-    unsettled: dict[int, Sequence[bool]] = {}
-    settled: dict[int, Array] = {}
-
-    def operand(slot: int) -> Array:
-        if slot not in settled:
-            settled[slot] = rounding.settle(values[slot]) if any(unsettled.get(slot, ())) else values[slot]
-        return settled[slot]
-
-    for slot, (op, inputs) in enumerate(steps):
-        if op.name == PICK:
-            values[slot] = values[inputs[0]][op.args[0]]
-            unsettled[slot] = [unsettled[inputs[0]][op.args[0]]]
-        elif not is_leaf(op):
-            function = lowered(op, platform, options)
-            results, found = function.function(*map(operand, inputs))
-            unsettled[slot] = function.is_open or ()
-            values[slot] = results if op.spec is None else results[0]
-            findings += zip(function.checks, found)
-    return findings
-
-
-def call(graph: Subgraph, inputs: Sequence[Array], state: Array, ctx: Context) -> tuple[list[Array], Findings]:
-    """The subgraph's outputs. `state` is the random state at its start."""
-    values = {slot: cast(x, x.dtype) for slot, x in enumerate(inputs)}
-    values |= {slot: after_draws(state, draw) for slot, draw in graph.seeds}
-    findings = evaluate(graph.steps, values, ctx.platform, ctx.options)
-    return [values[slot] for slot in graph.outputs], findings
+def call(
+    graph: Subgraph, inputs: Sequence[Array], state: Array, ctx: Context
+) -> tuple[list[Array], list[tuple[Check, Array]]]:
+    """The subgraph's outputs, and its checks with their reports. `state` is the random state at its start."""
+    leaves = {slot: cast(x, x.dtype) for slot, x in enumerate(inputs)}
+    leaves |= {slot: after_draws(state, draw) for slot, draw in graph.seeds}
+    evaluation = Evaluation(graph.steps, ctx.platform, ctx.options, ctx.stop)
+    outputs = evaluation.run(leaves, graph.outputs)
+    return outputs, [finding for found in evaluation.findings for finding in found]
 
 
 def after_draws(state: Array, draws: Any) -> Array:

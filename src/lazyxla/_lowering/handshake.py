@@ -18,6 +18,8 @@ AXIS = "ranks"
 WORDS = 64
 _DIGEST_BYTES = 8
 _TEXT_BYTES = 4 * WORDS - _DIGEST_BYTES
+#: One bit of the digest says instead that a failed check has left the rank with junk to send.
+_JUNK_FLAG = (np.arange(WORDS) == 0).astype("<u4")
 
 END = "the end of its program"
 
@@ -26,7 +28,17 @@ def encode(description: str) -> np.ndarray[Any, Any]:
     text = description.encode()
     digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
     shown = text if len(text) <= _TEXT_BYTES else text[: _TEXT_BYTES - 3] + b"..."
-    return np.frombuffer(digest + shown.ljust(_TEXT_BYTES, b"\0"), "<u4")
+    words = np.frombuffer(digest + shown.ljust(_TEXT_BYTES, b"\0"), "<u4")
+    return words & ~_JUNK_FLAG
+
+
+def with_junk_flag(words: Array, has_junk: Array) -> Array:
+    return jnp.where(has_junk, words | _JUNK_FLAG, words)
+
+
+def without_junk_flags(rows: Array) -> tuple[Array, Array]:
+    """Each rank's words, and whether its flag was set."""
+    return rows & ~_JUNK_FLAG, (rows & _JUNK_FLAG).any(1)
 
 
 def decode(words: Any) -> str:

@@ -21,6 +21,8 @@ class Lowering:
     mutates: tuple[str, ...] = ()
     random: bool = False
     traced_shapes: bool = False
+    stoppable: bool = False
+    writes_part: bool = False
 
 
 LOWERINGS: dict[str, Lowering] = {}
@@ -39,6 +41,8 @@ def lowering(
     mutates: tuple[str, ...] = (),
     random: bool = False,
     traced_shapes: bool = False,
+    stoppable: bool = False,
+    writes_part: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers a function as the lowering of these overloads, such as "add.Tensor" or "mm".
 
@@ -66,13 +70,18 @@ def lowering(
         random: the op draws from the device's generator, through `Context.seed`.
         traced_shapes: PyTorch has neither a CPU nor a meta kernel for the op, so its results are
             contiguous tensors of whatever shapes the lowering gives, and `Context.outs` is empty.
+        stoppable: the op must know, through `Context.stop`, that a failed check has made its inputs junk.
+        writes_part: the op replaces a part of its first argument, and can do so in place. If `Context.stop` is
+            set, it must give that argument back unchanged whenever `Context.has_failed()`.
     """
 
     def register(function: Function) -> Function:
         for name in map(qualify, names):
             if name in LOWERINGS:
                 raise ValueError(f"{name} already has a lowering")
-            LOWERINGS[name] = Lowering(function, static, checked, specialized, like, mutates, random, traced_shapes)
+            LOWERINGS[name] = Lowering(
+                function, static, checked, specialized, like, mutates, random, traced_shapes, stoppable, writes_part
+            )
         return function
 
     return register

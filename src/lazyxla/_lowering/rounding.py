@@ -19,8 +19,8 @@ from lazyxla._lowering.dtypes import is_complex, is_inexact
 
 #: Primitives that only move, choose or negate their operands' values. XLA's rewrites can look through them.
 _EXACT_NAMES = """abs bitcast_convert_type broadcast_in_dim complex concatenate conj copy dynamic_slice
-dynamic_update_slice gather imag iota max min neg optimization_barrier pad real reduce_max reduce_min reshape rev scatter
-select_n sharding_constraint slice sort split squeeze stop_gradient transpose"""
+dynamic_update_slice gather imag iota max min neg optimization_barrier pad real reduce_max reduce_min reshape rev
+scatter select_n sharding_constraint slice sort split squeeze stop_gradient transpose"""
 _EXACT = frozenset(_EXACT_NAMES.split())
 
 

@@ -30,6 +30,14 @@ def on_axis(axis: int, index: Array) -> Subscript:
     return (*[WHOLE] * axis, index)
 
 
+def unless_failed(ctx: Context, x: Array, at: Subscript) -> Subscript:
+    """For an op that writes a part of `x`: `at`, moved past the end of `x` if the write must be skipped."""
+    if ctx.stop is None:
+        return at
+    axis, index = next((axis, index) for axis, index in enumerate(at) if not isinstance(index, slice))
+    return (*at[:axis], jnp.where(ctx.has_failed(), x.shape[axis], index), *at[axis + 1 :])
+
+
 def read(x: Array, at: Subscript) -> Array:
     return x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

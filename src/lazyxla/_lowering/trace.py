@@ -53,20 +53,21 @@ class Lowered:
         self.checks: list[Check] = []
         #: The results that the lowering gives, laid out as in `Op.outs`.
         self.outs = outs
-        #: For each result, whether `rounding.settle` must stand between it and the next op. None until traced.
-        self.is_open: list[bool] | None = None
+        #: For each result, whether `rounding.settle` must stand between it and the next op.
+        self.is_open: list[bool] = []
+        self._is_traced = False
 
-        def op(*inputs: Array) -> tuple[list[Array], list[Array]]:
-            return self._apply(inputs)
+        def op(inputs: list[Array], stop: Array | None) -> tuple[list[Array], list[Array]]:
+            return self._apply(inputs, stop)
 
         op.__name__ = name.partition("::")[2].replace(".", "_")
-        #: Gives the results, and the report of each check.
-        self.function = jax.jit(op)
+        #: Takes the inputs and `Context.stop`. Gives the results, and the report of each check.
+        self.call_unsettled = jax.jit(op)
 
     def call(self, *inputs: Array) -> tuple[list[Array], list[Array]]:
-        """`function`, with results that are ready for another op to read."""
-        is_open = self.examined().is_open or ()
-        results, reports = self.function(*inputs)
+        """The results, ready for another op to read, and the report of each check."""
+        is_open = self.examined().is_open
+        results, reports = self.call_unsettled(list(inputs), None)
         return [rounding.settle(x) if needs_it else x for x, needs_it in zip(results, is_open)], reports
 
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
@@ -81,16 +82,16 @@ class Lowered:
 
     def examined(self) -> "Lowered":
         """Itself, traced if it has not been."""
-        if self.is_open is None:
+        if not self._is_traced:
             self._trace()
         return self
 
     def _trace(self) -> Jaxpr:
-        program = self.function.trace(*self.inputs()).jaxpr.jaxpr
-        self.is_open = rounding.open_results(program)
+        program = self.call_unsettled.trace(self.inputs(), None).jaxpr.jaxpr
+        self.is_open, self._is_traced = rounding.open_results(program), True
         return program
 
-    def _apply(self, inputs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    def _apply(self, inputs: Sequence[Array], stop: Array | None) -> tuple[list[Array], list[Array]]:
         lowering = LOWERINGS[self.name]
         platforms.check_types(self.platform, [*inputs, *map(abstract, flatten(self.wanted))])
         remaining = iter(inputs)
@@ -106,7 +107,7 @@ class Lowered:
 
         args = _as_lists(map_entries(fill, self.args))
         outs, default_float = tuple(_as_lists(map_entries(abstract, self.wanted))), TO_NUMPY[self._default_float]
-        context = Context(self.name, self.platform, outs, options=self.options, default_float=default_float)
+        context = Context(self.name, self.platform, outs, options=self.options, default_float=default_float, stop=stop)
         if lowering.random:
             context.seed = cast(args.pop(), jnp.uint64)
         results = lowering.function(context, *args)

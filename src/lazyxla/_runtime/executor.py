@@ -1,22 +1,36 @@
-"""Runs pending nodes, with a bounded number of programs in flight."""
+"""Runs pending nodes, with a bounded number of programs in flight, and raises what goes wrong in them."""
 
-import threading
+import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count, repeat
+from typing import NoReturn
+
+import torch
 
 from lazyxla import _settings
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import metrics
 from lazyxla._graph import tape
 from lazyxla._graph.cut import Cut
-from lazyxla._graph.node import Node
-from lazyxla._runtime import allocator, cache, collector, dumps, growth, interrupts, platform
-from lazyxla._runtime.run import Failure, Run, failure_of, spread
-
-#: Held while the graph is cut and launched. Recording does not need it.
-lock = threading.RLock()
+from lazyxla._graph.node import GONE, Node
+from lazyxla._runtime import (
+    allocator,
+    cache,
+    capacity,
+    collector,
+    dumps,
+    failures,
+    growth,
+    interrupts,
+    platform,
+    recovery,
+)
+from lazyxla._runtime.failures import Failure, Fate
+from lazyxla._runtime.interrupts import lock
+from lazyxla._runtime.run import Run, errors_of, is_lost, origin_with
+from lazyxla._runtime.threads import thread
 
 #: Called before each cut, to let go of nodes that should not count as held.
 before_cut: list[Callable[[], None]] = []
@@ -25,39 +39,54 @@ before_cut: list[Callable[[], None]] = []
 _TOO_LARGE_TO_QUEUE = 64 << 20
 
 _in_flight: deque[Run] = deque()
-#: The value of a node that has run but has no array: it failed, or no one holds it.
-_GONE = object()
 
-
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        #: Why no program may be launched now.
-        self.objections: list[str] = []
-        #: How many functions are being traced, on inputs that have no values.
-        self.tracing = 0
-
-
-thread = _ThreadState()
+Selection = Callable[[], list[Node]]
 
 
 def run_all() -> Run | None:
-    """Launches everything that is pending as one program."""
-    return _run(tape.pending)
+    """Launches everything that is pending as one program. Then raises any known failure that it depends on."""
+    met = [failure for failure in failures.unreported if failure.is_assertion]
+    run = _run(tape.pending, met)
+    if met := [failure for failure in met if failure in failures.unreported]:
+        report(met)
+    return run
 
 
 def compute(targets: Sequence[Node]) -> None:
     """Runs what `targets` need, waits for them, and raises the error of any that failed."""
     if any(node.value is None for node in targets):
-        _run(lambda: tape.ancestors(targets))
+        _run(lambda: tape.ancestors(targets), [])
     for node in targets:
         if node.origin is not None:
             wait(node.origin[0])
-            if failure := failure_of(node):
-                raise failure.exception()
+    if failures.alive:
+        errors = [failure for node in targets for failure in errors_of(node)]
+        if errors := errors or [failure for failure in list(failures.unreported) if failure.is_assertion]:
+            report(errors)
+
+
+def report(errors: Sequence[Failure], blamed: Mapping[Node, Failure] | None = None) -> NoReturn:
+    """Raises the first. The program then knows of them all, and the pending work that they spoil is dropped."""
+    with lock:
+        if new := [failure for failure in errors if failure in failures.unreported]:
+            wait()
+            recovery.discard_spoiled(new, blamed)
+            for callback in failures.before_raising:
+                callback()
+            for failure in new:
+                failures.unreported.pop(failure, None)
+    raise errors[0].exception()
+
+
+def report_all() -> None:
+    """Waits for every run, and raises if any failure has not been raised yet."""
+    wait()
+    if failures.unreported:
+        report(list(failures.unreported))
 
 
 def has_array(node: Node) -> bool:
-    return node.value is not None and node.value is not _GONE
+    return node.value is not None and node.value is not GONE
 
 
 def wait(run: Run | None = None) -> None:
@@ -68,14 +97,16 @@ def wait(run: Run | None = None) -> None:
 
 def _finish_oldest() -> None:
     platform.current()
-    with lock:
-        while _in_flight:
-            with events.span(events.EXECUTE):
-                _in_flight[0].finish()
-            run = _in_flight.popleft()
-            # After a failure the later runs are finished too, or a loop would always stay ahead of its error.
-            if not (run.failure or run.inherited):
-                break
+    # After a failure the later runs are finished too, or a loop would always stay ahead of its error.
+    for run in list(_in_flight):
+        with events.span(events.EXECUTE), interrupts.allowing_ctrl_c():
+            run.block()
+        with lock:
+            if _in_flight and _in_flight[0] is run:
+                run.finish()
+                _in_flight.popleft()
+        if not (run.has_failed or run.fates):
+            break
 
 
 def refuse_while_tracing(action: str) -> None:
@@ -83,116 +114,131 @@ def refuse_while_tracing(action: str) -> None:
         raise RuntimeError(f"{action}, but the function is being traced")
 
 
-def abandon(nodes: Iterable[Node], failure: Failure) -> None:
-    """Makes pending nodes that can never run raise `failure` when they are used."""
-    run = Run()
-    run.fail(failure)
+def abandon(nodes: Iterable[Node], kind: type[Exception], message: str) -> None:
+    """Makes pending nodes that can never run raise this error when they are used."""
+    origin = origin_with(Fate((Failure(kind, message),), has_value=False))
     for node in nodes:
-        _mark_failed(node, (run, 0))
+        node.resolve(node.op.data, GONE, origin)
 
 
-def _run(select: Callable[[], list[Node]], may_split: bool = True) -> Run | None:
+def _run(select: Selection, met: list[Failure]) -> Run | None:
+    """Adds to `met` the failures, known before this call, that the selected nodes depend on."""
     with lock:
-        for release in before_cut:
-            release()
-        cut = Cut(select())
-        if Run.any_failed and (failure := _abandon_dependents_of_failures(cut)):
-            del cut
-            _run(select)
-            raise failure.exception()
-        if not cut.nodes:
-            return None
-        if thread.objections:
-            raise RuntimeError(f"A read, a fallback or a sync would split the step, but {thread.objections[-1]}")
-        if may_split and not cache.has(cut) and (ends := growth.ends_of(cut)):
-            del cut
-            return _run_between(ends, select)
-        with events.span(events.EXECUTE, "a program was launched"):
-            run, size = _launch(cut), len(cut.nodes)
+        run = _cut_and_launch(select, met)
+    limit = _settings.max_steps_in_flight.get()
+    while len(_in_flight) > limit:
+        _finish_oldest()
+    return run
+
+
+def _cut_and_launch(select: Selection, met: list[Failure], may_split: bool = True) -> Run | None:
+    for release in before_cut:
+        release()
+    cut = Cut(select())
+    if not cut.nodes:
+        return None
+    if thread.objections:
+        raise RuntimeError(f"A read, a fallback or a sync would split the step, but {thread.objections[-1]}")
+    if failures.alive:
+        used = {source for node in cut.nodes for source in node.inputs}
+        met += [failure for node in cut.nodes if node in used or node.value is None for failure in errors_of(node)]
+        del used
+    _wait_for_fallible_inputs(cut)
+    if failures.alive and any(is_lost(cut.nodes[slot]) for slot in cut.arrays):
         del cut
-        collector.after_launch(size)
-        if run.failure:
-            raise run.failure.exception()
-        limit = _settings.max_steps_in_flight.get()
-        while len(_in_flight) > limit:
-            _finish_oldest()
-        return run
+        met += recovery.discard_spoiled()
+        return _cut_and_launch(select, met, may_split)
+    if may_split and not cache.has(cut) and (ends := growth.ends_of(cut)):
+        del cut
+        return _run_between(ends, select, met)
+    with events.span(events.EXECUTE, "a program was launched"):
+        outcome, size = _launch(cut), len(cut.nodes)
+    del cut
+    if not isinstance(outcome, Run):
+        report(list(outcome.values()), outcome)
+    collector.after_launch(size)
+    if outcome.has_failed:
+        report_all()
+    return outcome
 
 
-def _run_between(ends: growth.Ends, select: Callable[[], list[Node]]) -> Run | None:
+def _wait_for_fallible_inputs(cut: Cut) -> None:
+    """A program must not overwrite anything with what it computes from a value that turns out to be lost."""
+    if _in_flight:
+        for slot in cut.arrays:
+            if (origin := cut.nodes[slot].origin) and origin[1] in origin[0].fallible:
+                wait(origin[0])
+
+
+def _run_between(ends: growth.Ends, select: Selection, met: list[Failure]) -> Run | None:
     """Runs the middle of a graph as a program, and its ends on the host."""
     _work_out(ends.head)
     tail = set(ends.tail)
-    run = _run(lambda: [node for node in select() if node not in tail], may_split=False)
+    run = _cut_and_launch(lambda: [node for node in select() if node not in tail], met, may_split=False)
     tail.clear()
     _work_out(ends.tail)
-    return _run(select, may_split=False) or run
+    return _cut_and_launch(select, met, may_split=False) or run
 
 
 def _work_out(nodes: list[Node]) -> None:
     """Empties the list, so that it does not hold the nodes."""
     for run in {source.origin[0] for node in nodes for source in node.inputs if source.origin}:
         wait(run)
-    if not any(failure_of(source) for node in nodes for source in node.inputs):
-        with interrupts.deferred():
-            growth.work_out(nodes)
+    if not failures.unreported and not any(errors_of(source) for node in nodes for source in node.inputs):
+        growth.work_out(nodes)
     nodes.clear()
 
 
-def _launch(cut: Cut) -> Run:
+def _launch(cut: Cut) -> Run | dict[Node, Failure]:
+    """The run, or else the node to blame for a program that does not fit. Its inputs are then untouched."""
     platform.current()
-    program = cache.program_for(cut)
+    try:
+        program = cache.program_for(cut)
+    except torch.OutOfMemoryError as error:
+        return _refusal(cut, str(error), None)
     dumps.append_to_file(cut, program)
     if program.new_bytes > _TOO_LARGE_TO_QUEUE:
         wait()
+        if shortage := capacity.shortage(program.new_bytes):
+            return _refusal(cut, shortage, program.new_bytes)
     allocator.release_if_grown()
     arguments = program.arguments(cut)
-    origins = [cut.nodes[slot].origin for slot in program.arrays]
     run, started = Run(), time.perf_counter_ns()
     # From here on donated inputs are gone, and the nodes must get their results.
-    with interrupts.deferred():
-        try:
-            *results, findings = program(arguments)
-        except Exception as error:
-            run.fail(Failure.of(error))
-            results = [_GONE] * len(program.outputs)  # type: ignore[list-item]
-        else:
-            run.start(program, findings, origins, started)
-            _in_flight.append(run)
-        nodes = cut.nodes
-        for slot, op, result, origin in zip(program.outputs, program.result_ops, results, zip(repeat(run), count())):
-            node = nodes[slot]
-            # The value comes last, because other threads take it as the sign that the node is computed.
-            node.op, node.inputs, node.origin, node.value = op, (), origin, result
-        for node in nodes:
-            if node.value is None:
-                node.value, node.inputs = _GONE, ()
-        _drop_finished_effects()
+    try:
+        *results, findings = program(arguments)
+    except Exception as error:
+        if failures.is_out_of_memory(error) and not any(argument.is_deleted() for argument in arguments):
+            return _refusal(cut, str(error), program.new_bytes)
+        run.fail(failures.found(Failure.of(error)), len(program.outputs))
+        results = [GONE] * len(program.outputs)  # type: ignore[list-item]
+    else:
+        run.start(program, cut, findings, started)
+        _in_flight.append(run)
+    nodes = cut.nodes
+    for slot, op, result, origin in zip(program.outputs, program.result_ops, results, zip(repeat(run), count())):
+        nodes[slot].resolve(op, result, origin)
+    for node in nodes:
+        if node.value is None:
+            node.value, node.inputs, node.replaces = GONE, (), None
+    tape.forget_finished_effects()
     metrics["TensorsGraphSize"].add(len(cut.nodes))
     metrics["InputOutputAliasCount"].add(program.donated)
     return run
 
 
-def _mark_failed(node: Node, origin: tuple[Run, int]) -> None:
-    node.op, node.inputs, node.origin, node.value = node.op.data, (), origin, _GONE
+def _refusal(cut: Cut, reason: str, needed_bytes: int | None) -> dict[Node, Failure]:
+    # It counts as a failure at the program's start, so that no optimizer is left with half a step.
+    failure = Failure(torch.OutOfMemoryError, f"The xla device ran out of memory: {reason}", cut.serials.start - 1)
+    return {recovery.largest_node(cut, needed_bytes): failures.found(failure)}
 
 
-def _drop_finished_effects() -> None:
-    seen = len(tape.effects)
-    tape.effects[:seen] = [node for node in tape.effects[:seen] if node.value is None]
+def _forget_the_parent() -> None:
+    """A forked child may not use the device, but its CPU optimizers, and its exit, look for work."""
+    if platform.is_started():
+        _in_flight.clear()
+        failures.unreported.clear()
+        tape.clear()
 
 
-def _abandon_dependents_of_failures(cut: Cut) -> Failure | None:
-    """Marks as failed, without running them, the nodes that use a failed value. Returns the first such failure."""
-    inputs = {slot: failure for slot in cut.arrays if (failure := failure_of(cut.nodes[slot]))}
-    if not inputs:
-        return None
-    first = next(iter(inputs.values()))
-    run = Run()
-    run.inherited = spread(inputs, cut.steps())
-    with interrupts.deferred():
-        for slot in run.inherited:
-            if cut.nodes[slot].value is None:
-                _mark_failed(cut.nodes[slot], (run, slot))
-        _drop_finished_effects()
-    return first
+os.register_at_fork(after_in_child=_forget_the_parent)

@@ -62,7 +62,7 @@ def ends_of(cut: Cut) -> Ends | None:
             tail.append(node)
         elif node not in head:
             middle.append(node.op)
-            needed.update(node.inputs)
+            needed.update(node.sources)
     names = frozenset(node.op.name for node in (*head, *tail) if not node.op.name.startswith("xla::"))
     form = tuple(middle), names
     if "aten::cat" in names and form in _forms:
@@ -86,7 +86,7 @@ def work_out(nodes: Sequence[Node]) -> None:
         return
     counters["HostIntegerOp"] += len(nodes)
     for node, value in values.items():
-        node.op, node.inputs, node.value = node.op.data, (), platform.current().put(value.numpy())
+        node.resolve(node.op.data, platform.current().put(value.numpy()))
 
 
 def _on_host(node: Node) -> Any:

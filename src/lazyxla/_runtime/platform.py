@@ -59,7 +59,7 @@ class Platform:
             "bytes_in_use": sum(array.nbytes for array in jax.live_arrays(name())),
             "peak_bytes_in_use": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             * (1 if sys.platform == "darwin" else 1024),
-            "bytes_limit": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            "bytes_limit": host_memory(),
         }
 
     def on_each_rank(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,6 +104,10 @@ def refuse_a_late_change() -> None:
             f"PJRT_DEVICE is now {_requested().upper()}, but it was {expected().upper()} when the xla device was first "
             "used, and ops have been prepared for that platform. Set PJRT_DEVICE before the first use."
         )
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def once_set(is_set: Callable[[], Any], action: Callable[[], Any]) -> None:

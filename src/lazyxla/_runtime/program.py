@@ -1,8 +1,8 @@
 """A cut of the graph, compiled."""
 
+import itertools
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,16 +13,17 @@ from jax import Array
 
 from lazyxla._diagnostics.registry import counters, metrics
 from lazyxla._graph.cut import Cut, Step
-from lazyxla._graph.node import Node, Spec
+from lazyxla._graph.fallout import Fallout
+from lazyxla._graph.node import COLLECTIVE, PICK, Node
 from lazyxla._lowering.context import Check
 from lazyxla._lowering.dtypes import TO_NUMPY, cast
-from lazyxla._lowering.evaluate import evaluate
+from lazyxla._lowering.evaluate import Evaluation
 from lazyxla._lowering.trace import abstract, jax_scope
-from lazyxla._runtime import disk_cache, platform, sharded
+from lazyxla._runtime import disk_cache, donation, platform, sharded
 from lazyxla._runtime.sharded import Partitioning
 
-#: Nodes whose buffers the user's JAX arrays use too, and so are never donated.
-shared_with_jax: weakref.WeakSet[Node] = weakref.WeakSet()
+#: Nodes whose buffers another node or the user's JAX array uses too, and so are never donated.
+sharing_buffers: weakref.WeakSet[Node] = weakref.WeakSet()
 
 
 class Program:
@@ -43,11 +44,17 @@ class Program:
         self._complexes = [slot for slot in arguments if self._dtype(slot).kind == "c"]
 
         # JAX gives each output the first free donor of its type, so both lists begin with the pairs.
-        pairs = _donations(cut) if outputs is None else {}
+        pairs = donation.pairs(cut, self.steps) if outputs is None else {}
         self.donated = len(pairs)
         self.arrays = _starting_with(pairs.values(), cut.arrays)
         self.outputs = _starting_with(pairs.keys(), cut.outputs if outputs is None else outputs)
-        self.checks: list[Check] = []
+        #: Which results depend on which checks, and the checks of each of its causes. Lowering fills them in.
+        self.fallout = Fallout(self.steps, ())
+        self.checks: list[list[Check]] = []
+        #: Where each check's verdict is among the findings.
+        self.verdicts: list[int] = []
+        #: The places of the outputs that a failed check could leave with no value.
+        self.fallible: frozenset[int] = frozenset()
         #: The memory that a run allocates.
         self.new_bytes = 0
         self._executable: Any = None
@@ -101,10 +108,10 @@ class Program:
             floats += (nodes[slot].value.real, nodes[slot].value.imag)
         integers = [nodes[slot].value for slot in self._integers]
         arrays = [nodes[slot].value for slot in self.arrays]
-        shared = bool(shared_with_jax)
+        shared = bool(sharing_buffers)
         for position in range(self.donated):
-            if cut.held[self.arrays[position]] or (shared and nodes[self.arrays[position]] in shared_with_jax):
-                # It was dead when this program was compiled. A copy costs less than another compile.
+            if cut.held[self.arrays[position]] or (shared and nodes[self.arrays[position]] in sharing_buffers):
+                # A copy costs less than another compile.
                 arrays[position] = platform.current().copy(arrays[position])
         packed: list[Any] = [np.array(floats, np.float64), np.array(integers, np.int64)]
         return self._parts.arrange(packed, arrays) if self._parts else [*map(platform.current().put, packed), *arrays]
@@ -127,13 +134,21 @@ class Program:
             at = len(self._floats) + 2 * index
             values[slot] = jax.lax.complex(_element(floats, at), _element(floats, at + 1))
 
-        findings = evaluate(self.steps, values, platform.name(), self._options)
-        self.checks = [check for check, _ in findings]
-        reports = [report for _, report in findings]
-        outputs = [values[slot] for slot in self.outputs]
+        evaluation = Evaluation(self.steps, platform.name(), self._options)
+        outputs = evaluation.run(values, self.outputs)
+        reports = [report for found in evaluation.findings for _, report in found]
+        self.fallout, self.checks = evaluation.fallout, [[check for check, _ in found] for found in evaluation.findings]
+        self.verdicts = list(itertools.accumulate(map(len, reports), initial=0))[:-1]
+        self.fallible = frozenset(at for at, slot in enumerate(self.outputs) if self._is_fallible(slot))
         if self._parts:
             outputs = [place.pad(x) if place else x for x, place in zip(outputs, self._parts.outputs)]
         return [*outputs, jnp.concatenate(reports or [jnp.zeros(1)])]
+
+    def _is_fallible(self, slot: int) -> bool:
+        """The collectives' token does not count. Every step takes it, and it is lost only if the job is."""
+        step = self.steps[slot]
+        is_token = step.op.name == PICK and self.steps[step.inputs[0]].op.name == COLLECTIVE
+        return self.fallout.can_lose(slot) and not is_token
 
 
 def _element(packed: Array, index: int) -> Array:
@@ -142,27 +157,3 @@ def _element(packed: Array, index: int) -> Array:
 
 def _starting_with(first: Collection[int], slots: Sequence[int]) -> list[int]:
     return list(dict.fromkeys([*first, *slots]))
-
-
-def _donations(cut: Cut) -> dict[int, int]:
-    """Pairs outputs with dead inputs of their type: the value that each overwrote, or else any."""
-    dead = {id(cut.nodes[slot]): slot for slot in cut.arrays if not cut.held[slot]}
-    pairs = {}
-    for output in cut.outputs:
-        node = cut.nodes[output]
-        if node.replaces in dead and _can_take_over(node, cut.nodes[dead[node.replaces]]):
-            pairs[output] = dead.pop(node.replaces)
-    if platform.is_spmd():
-        return pairs  # XLA chooses the other outputs' shardings, so no input is known to fit.
-    spare: defaultdict[Spec, list[int]] = defaultdict(list)
-    for slot in reversed(dead.values()):
-        spare[cut.nodes[slot].op.spec].append(slot)
-    for output in cut.outputs:
-        if output not in pairs and (donors := spare[cut.nodes[output].op.spec]):
-            pairs[output] = donors.pop()
-    return pairs
-
-
-def _can_take_over(output: Node, donor: Node) -> bool:
-    placement = sharded.declared(output.op)
-    return output.op.spec == donor.op.spec and (not placement or sharded.data_op(donor.op.data, placement) is donor.op)

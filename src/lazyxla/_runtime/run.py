@@ -1,107 +1,161 @@
 """One execution of a program, and what became of it."""
 
+import contextlib
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-import torch
 
-from lazyxla._diagnostics.registry import metrics
-from lazyxla._graph.cut import Step
+from lazyxla._diagnostics.registry import Metric, metrics
+from lazyxla._graph.cut import Cut
 from lazyxla._graph.node import Node
 from lazyxla._lowering.context import Check
+from lazyxla._runtime import failures
+from lazyxla._runtime.failures import Failure, Fate
 from lazyxla._runtime.program import Program
 
+#: A run, and the place of one of its outputs.
+Origin = tuple["Run", int]
 
-class Failure(NamedTuple):
-    """An error to raise again and again, without a traceback that would keep tensors alive."""
+_DEVICE_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
-    kind: type[Exception]
-    message: str
 
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
-            return cls(torch.OutOfMemoryError, f"The xla device ran out of memory: {error}")
-        return cls(RuntimeError, f"A program failed on the xla device: {error or type(error).__name__}")
-
-    def exception(self) -> Exception:
-        error = self.kind(self.message)
-        error.add_note("This happened in the xla step that wrote the tensor, which raises it until it is overwritten.")
-        return error
+class _Unfinished(NamedTuple):
+    program: Program
+    findings: jax.Array
+    #: Where the values that it uses came from, by slot.
+    origins: dict[int, Origin | None]
+    #: The serial numbers of its ops with checks, and a range with those of all its ops.
+    checked: list[int]
+    serials: range
+    metric: Metric
+    sample: list[float]
+    started: int
 
 
 class Run:
-    #: Whether any run has failed. Until one does, nothing needs to look for failed inputs.
-    any_failed = False
-
     def __init__(self) -> None:
-        #: The failure of the whole run, and those that single outputs have from failed inputs.
-        self.failure: Failure | None = None
-        self.inherited: dict[int, Failure] = {}
-        self._unfinished: tuple[Any, ...] | None = None
+        #: What became of the outputs that depend on a failure, by their place.
+        self.fates: dict[int, Fate] = {}
+        #: The places of the outputs that a failed check could leave with no value.
+        self.fallible: frozenset[int] = frozenset()
+        self.has_failed = False
+        self._unfinished: _Unfinished | None = None
 
-    def fail(self, failure: Failure) -> None:
-        self.failure = failure
-        Run.any_failed = True
+    def start(self, program: Program, cut: Cut, findings: jax.Array, started: int) -> None:
+        nodes, metric = cut.nodes, metrics["ExecuteTime"]
+        # After a failure, a pending node can stand for a value that is out of date.
+        origins = {slot: nodes[slot].origin for slot in (range(len(nodes)) if failures.alive else program.arrays)}
+        checked = [nodes[cause.position].serial for cause in program.fallout.causes]
+        self.fallible = program.fallible
+        self._unfinished = _Unfinished(program, findings, origins, checked, cut.serials, metric, metric.add(0), started)
 
-    def start(self, program: Program, findings: jax.Array, origins: Sequence[Any], started: int) -> None:
-        metric = metrics["ExecuteTime"]
-        self._unfinished = (program, findings, origins, metric, metric.add(0), started)
+    def fail(self, failure: Failure, outputs: int) -> None:
+        self.fates, self.has_failed = dict.fromkeys(range(outputs), Fate((failure,), has_value=False)), True
 
     @property
     def is_finished(self) -> bool:
         return self._unfinished is None
 
+    def block(self) -> None:
+        """Waits for the program, and changes nothing. `finish` deals with any error."""
+        if unfinished := self._unfinished:
+            with contextlib.suppress(*_DEVICE_ERRORS):
+                unfinished.findings.block_until_ready()
+
     def finish(self) -> None:
-        """Waits for the program and examines its checks. Earlier runs must have finished."""
-        if self._unfinished is None:
+        """Examines the program's checks. Earlier runs must have finished."""
+        if (unfinished := self._unfinished) is None:
             return
-        program, findings, origins, metric, sample, started = self._unfinished
         try:
-            found = np.asarray(findings.block_until_ready()).tolist()
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            self.fail(Failure.of(error))
+            found = np.asarray(unfinished.findings.block_until_ready()).tolist()
+        except _DEVICE_ERRORS as error:
+            inherited = [each for fate in _fates_by_slot(unfinished).values() for each in fate.failures]
+            self.fail(inherited[0] if inherited else failures.found(Failure.of(error)), len(unfinished.program.outputs))
         else:
-            if Run.any_failed:
-                inputs = {slot: failure for slot, origin in zip(program.arrays, origins) if (failure := _of(origin))}
-                tainted = spread(inputs, program.steps)
-                self.inherited = {at: tainted[slot] for at, slot in enumerate(program.outputs) if slot in tainted}
-            if failure := _first_failure(program.checks, found):
-                self.fail(failure)
-        metric.revise(sample, time.perf_counter_ns() - started)
+            if failures.alive:
+                self._inherit(unfinished)
+            if any(found[start] for start in unfinished.program.verdicts):
+                self._examine(unfinished, found)
+        unfinished.metric.revise(unfinished.sample, time.perf_counter_ns() - unfinished.started)
         self._unfinished = None
 
+    def _inherit(self, unfinished: _Unfinished) -> None:
+        fates = _fates_by_slot(unfinished)
+        for slot, step in enumerate(unfinished.program.steps if fates else ()):
+            if sources := [fates[source] for source in (slot, *step.inputs) if source in fates]:
+                fates[slot] = _combined(sources)
+        self.fates = {at: fates[slot] for at, slot in enumerate(unfinished.program.outputs) if slot in fates}
 
-def _first_failure(checks: Sequence[Check], found: list[float]) -> Failure | None:
-    """`found` has, for each check, whether it failed and then its values."""
-    start = 0
-    for check in checks:
-        if found[start]:
-            return Failure(check.error, check.describe(found[start + 1 : start + 1 + check.width]))
-        start += 1 + check.width
-    return None
+    def _examine(self, unfinished: _Unfinished, found: list[float]) -> None:
+        program, fallout = unfinished.program, unfinished.program.fallout
+        self.has_failed = True
+        # By the bit of each op that failed, the failures behind it. An op that got junk is not at fault itself.
+        blame: dict[int, tuple[Failure, ...]] = {}
+
+        def behind(causes: int) -> tuple[Failure, ...]:
+            return tuple(dict.fromkeys(each for bit, blamed in blame.items() if causes & bit for each in blamed))
+
+        for index, error in _errors(program.checks, found):
+            cause, serial, bit = fallout.causes[index], unfinished.checked[index], 1 << index
+            earlier = behind(fallout.spoilers[cause.position])
+            blame[bit] = earlier or (failures.found(Failure(*error, serial, cause.is_assertion)),)
+            if fallout.step_enders & bit:
+                failures.skipped.append(range(serial, unfinished.serials.stop))
+        failed = sum(blame)
+        for at, slot in enumerate(program.outputs):
+            if fallout.spoilers[slot] & failed:
+                has_value = not fallout.spoilers[fallout.version_left(slot, failed)] & failed
+                own = Fate(behind(fallout.spoilers[slot]), has_value)
+                self.fates[at] = _combined([self.fates[at], own]) if at in self.fates else own
 
 
-def failure_of(node: Node) -> Failure | None:
-    """What is known to be wrong with a computed node."""
-    return _of(node.origin)
+def _errors(checks: Sequence[Sequence[Check]], found: list[float]) -> list[tuple[int, tuple[type[Exception], str]]]:
+    """The first failed check of each op that has one. `found` has, for each check, its verdict and then its values."""
+    errors, start = {}, 0
+    for index, own in enumerate(checks):
+        for check in own:
+            if found[start] and index not in errors:
+                errors[index] = check.error, check.describe(found[start + 1 : start + 1 + check.width])
+            start += 1 + check.width
+    return list(errors.items())
 
 
-def _of(origin: tuple[Run, int] | None) -> Failure | None:
-    if origin is None:
-        return None
-    run, output = origin
-    return run.inherited.get(output) or run.failure
+def _fates_by_slot(unfinished: _Unfinished) -> dict[int, Fate]:
+    fates = {slot: origin[0].fates.get(origin[1]) for slot, origin in unfinished.origins.items() if origin}
+    return {slot: fate for slot, fate in fates.items() if fate and fate.errors()}
 
 
-def spread(failures: dict[int, Failure], steps: Sequence[Step]) -> dict[int, Failure]:
-    """Adds to the failed slots every slot that depends on one."""
-    if failures:
-        for slot, step in enumerate(steps):
-            for source in step.inputs:
-                if source in failures:
-                    failures.setdefault(slot, failures[source])
-    return failures
+def _combined(fates: Sequence[Fate]) -> Fate:
+    behind = dict.fromkeys(failure for fate in fates for failure in fate.failures)
+    return Fate(tuple(behind), all(fate.has_value for fate in fates))
+
+
+def origin_with(fate: Fate) -> Origin:
+    """For a node whose fate the host has decided."""
+    run = Run()
+    run.fates[0] = fate
+    return run, 0
+
+
+def fate_of(node: Node) -> Fate | None:
+    """What is known to be wrong with a node."""
+    return node.origin and node.origin[0].fates.get(node.origin[1])
+
+
+def errors_of(node: Node) -> list[Failure]:
+    fate = fate_of(node)
+    return fate.errors() if fate else []
+
+
+def is_lost(node: Node) -> bool:
+    """Whether a failure is known to have left the node with no value."""
+    fate = fate_of(node)
+    return fate is not None and not fate.has_value
+
+
+def can_be_lost(node: Node) -> bool:
+    """Whether a computed node has been lost or ever could have been. It does not depend on how far the device is."""
+    return node.origin is not None and (node.origin[1] in node.origin[0].fallible or is_lost(node))

@@ -30,7 +30,7 @@ def _placed(node: Node, placement: Placement) -> Node:
     if sharded.declared(node.op) == placement:
         return node
     placed = tape.record(storage.engine_op(SHARD, (node.op.data, placement), node.op.data), (node,))
-    placed.replaces = node.replaces
+    placed.replaces = node.replaces and node
     return placed
 
 
@@ -46,7 +46,7 @@ def hint(tensor: Tensor, placement: Placement) -> None:
     with executor.lock:
         value = padded.read(tensor)
         if value.layout.numel and (node := _placed(value.node, placement)) is not value.node:
-            padded.write(tensor, value._replace(node=node))
+            padded.write(tensor, value._replace(node=node), is_new=True)
 
 
 def mark(tensor: Tensor, placement: Placement) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -132,7 +133,7 @@ def _after(token: Array, x: Array) -> Array:
     return token + jnp.where(x[(0,) * x.ndim] == 0, token >> 62, 0) if x.size else token
 
 
-@lowering("xla::collective")
+@lowering("xla::collective", stoppable=True)
 def collective(
     ctx: Context,
     token: Array,
@@ -142,10 +143,17 @@ def collective(
     options: Any,
     group: Group,
     description: str,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
+    """Gives the result, the next token, and the lowest rank that a failed check has left with junk to send, or -1."""
+    has_junk = ctx.has_failed()
+    if isinstance(x, jax.ShapeDtypeStruct):  # The host knew of the failure, and gave no data.
+        x, after, has_junk = jnp.zeros(x.shape, x.dtype), [], jnp.asarray(True)
     token = functools.reduce(_after, after, _after(token, x))
     ours = jnp.asarray(handshake.encode(description))
-    said = handshake.gather_by_sum(jnp.where(token >= 0, ours, 0), group.rank, group.callers, group.world_size)
+    told = jnp.where(token >= 0, handshake.with_junk_flag(ours, has_junk), 0)
+    said, have_junk = handshake.without_junk_flags(
+        handshake.gather_by_sum(told, group.rank, group.callers, group.world_size)
+    )
     differs = (said != ours).any(1)
     other = differs.argmax()
 
@@ -165,4 +173,29 @@ def collective(
     # The choice keeps XLA from folding a collective of constants. Inside a branch its buffer would never be reused.
     x = jnp.where(token >= 0, x, ~x if x.dtype == jnp.bool_ else -x - 1)
     result = lax.cond(differs.any(), skip, run, x) if x.size else skip(x)
-    return result, _after(_after(token, said), result) + 1
+    sources = have_junk & np.isin(group.callers, _sources(group, kind, options))
+    culprit = jnp.where(sources.any(), jnp.asarray(group.callers)[sources.argmax()], -1)
+    return result, _after(_after(token, said), result) + 1, culprit
+
+
+def _sources(group: Group, kind: str, options: Any) -> list[int]:
+    """The ranks whose data reaches this one."""
+    if kind == "broadcast":
+        return [group.members[options[0]]]
+    if kind == "permute":
+        return [source for source, target in options[0] if target == group.rank]
+    return list(group.members)
+
+
+@lowering("xla::received")
+def received(ctx: Context, result: Array, culprit: Array, sent: Array) -> Array:
+    """A collective's result, which fails with the data of any rank. It takes what this rank `sent` for that alone.
+
+    The check is not the collective's own, because the token must survive it.
+    """
+
+    def describe(values: Sequence[float]) -> str:
+        return f"Rank {int(values[0])} sent a value that depends on a failed check. That rank's error names it."
+
+    ctx.fail_if(culprit >= 0, [culprit], RuntimeError, describe)
+    return result

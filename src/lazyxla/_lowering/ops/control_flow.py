@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, eval_shape, lax
 
-from lazyxla._lowering.context import Check, Context
+from lazyxla._lowering.context import Check, Context, any_failed
 from lazyxla._lowering.evaluate import after_draws, call
 from lazyxla._lowering.registry import lowering
 
@@ -47,7 +47,7 @@ def parameter(ctx: Context) -> Array:
     raise RuntimeError("a traced function's input has no value outside that function")
 
 
-@lowering("xla::call")
+@lowering("xla::call", stoppable=True)
 def call_once(ctx: Context, closure: Any, inputs: Arrays, state: Array) -> tuple[Array, ...]:
     body = _Body(ctx, closure)
     outputs, reports = body(inputs, state)
@@ -55,7 +55,7 @@ def call_once(ctx: Context, closure: Any, inputs: Arrays, state: Array) -> tuple
     return tuple(outputs)
 
 
-@lowering("xla::cond")
+@lowering("xla::cond", stoppable=True)
 def cond(ctx: Context, closures: Any, predicate: Array, inputs: Arrays, state: Array) -> tuple[Array, ...]:
     bodies = [_Body(ctx, closure) for closure in closures]
 
@@ -72,7 +72,7 @@ def cond(ctx: Context, closures: Any, predicate: Array, inputs: Arrays, state: A
     return tuple(outputs)
 
 
-@lowering("xla::while_loop")
+@lowering("xla::while_loop", stoppable=True)
 def while_loop(ctx: Context, closures: Any, draws: int, init: Arrays, shared: Arrays, state: Array) -> Any:
     test, body = (_Body(ctx, closure) for closure in closures)
 
@@ -83,10 +83,15 @@ def while_loop(ctx: Context, closures: Any, draws: int, init: Arrays, shared: Ar
         (goes_on,), found = test([*carry, *shared], state)
         return goes_on, carry, state, _first_failures(tested, found), _first_failures(ran, reports)
 
+    def should_go_on(loop: Any) -> Array:
+        # After a failed check the test is made on junk, and might hold for ever.
+        goes_on, _, _, tested, ran = loop
+        return (goes_on.reshape(()) != 0) & ~any_failed([*tested, *ran], ctx.stop)
+
     state = after_draws(state, 0)
     (goes_on,), found = test([*init, *shared], state)
     start = goes_on, init, state, found, body.all_clear([*init, *shared], state)
-    _, carry, _, tested, ran = lax.while_loop(lambda loop: loop[0].reshape(()) != 0, step, start)
+    _, carry, _, tested, ran = lax.while_loop(should_go_on, step, start)
     test.report(tested)
     body.report(ran)
     return tuple(carry)
@@ -96,7 +101,7 @@ def _states(state: Array, draws: int, xs: Arrays) -> Array:
     return after_draws(state, jnp.arange(len(xs[0])) * draws)
 
 
-@lowering("xla::scan")
+@lowering("xla::scan", stoppable=True)
 def scan(ctx: Context, closure: Any, draws: int, init: Arrays, xs: Arrays, shared: Arrays, state: Array) -> Any:
     """Gives the last carry, the stacked results, and the carry that each pass began with, for the gradient."""
     body = _Body(ctx, closure)
@@ -110,7 +115,7 @@ def scan(ctx: Context, closure: Any, draws: int, init: Arrays, xs: Arrays, share
     return *last, *ys, *carries
 
 
-@lowering("xla::scan_backward")
+@lowering("xla::scan_backward", stoppable=True)
 def scan_backward(
     ctx: Context,
     closure: Any,

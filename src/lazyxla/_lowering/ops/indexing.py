@@ -10,7 +10,17 @@ from lazyxla._lowering.axes import along, position_dtype
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.registry import Unsupported, lowering
-from lazyxla._lowering.subscripts import WHOLE, Subscript, combine, in_bounds, on_axis, read, read_along, write
+from lazyxla._lowering.subscripts import (
+    WHOLE,
+    Subscript,
+    combine,
+    in_bounds,
+    on_axis,
+    read,
+    read_along,
+    unless_failed,
+    write,
+)
 
 Indices = Sequence[Array | None]
 
@@ -43,15 +53,16 @@ def _put_where(x: Array, axis: int, mask: Array, values: Array, accumulate: bool
     return jnp.where(mask, x + values if accumulate else values, x)
 
 
-@lowering("index_put", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put")
+@lowering("index_put", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put", writes_part=True)
 def index_put(ctx: Context, x: Array, indices: Indices, values: Any, accumulate: bool, unsafe: bool = False) -> Array:
     values = cast(values, x.dtype)
     (axis, first), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if is_mask(first) and not others:
-        return _put_where(x, axis, first, values, accumulate)
+        mask = first if ctx.stop is None else cast(first, jnp.bool_) & ~ctx.stop
+        return _put_where(x, axis, mask, values, accumulate)
     if not all(index.size != 0 for index in indices if index is not None):
         return x
-    at = _subscript(ctx, x, indices)
+    at = unless_failed(ctx, x, _subscript(ctx, x, indices))
     return combine(x, at, values, "sum") if accumulate else write(ctx, x, at, values)
 
 
@@ -76,7 +87,7 @@ def take(ctx: Context, x: Array, index: Array) -> Array:
     return index_tensor(ctx, x.ravel(), [index])
 
 
-@lowering("put")
+@lowering("put", writes_part=True)
 def put(ctx: Context, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
     return index_put(ctx, x.ravel(), [index.ravel()], source.ravel(), accumulate).reshape(x.shape)
 

@@ -9,13 +9,14 @@ from lazyxla._lowering.axes import along, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_inexact, widen
 from lazyxla._lowering.registry import lowering
-from lazyxla._lowering.subscripts import Subscript, combine, identity, in_bounds, on_axis, write
+from lazyxla._lowering.subscripts import Subscript, combine, identity, in_bounds, on_axis, unless_failed, write
 
 _ALIASES = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
 
 
 def _update(ctx: Context, x: Array, at: Subscript, values: Array, reduction: str | None, include_self: bool) -> Array:
     """Writes `values`, or reduces them into `x`. Places that `at` does not name keep their value."""
+    at = unless_failed(ctx, x, at)
     if reduction is None:
         return write(ctx, x, at, values).reshape(ctx.out.shape)
     fold = "sum" if reduction == "mean" else _ALIASES.get(reduction, reduction)
@@ -26,7 +27,9 @@ def _update(ctx: Context, x: Array, at: Subscript, values: Array, reduction: str
     return result.reshape(ctx.out.shape)
 
 
-@lowering("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+@lowering(
+    "scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two", writes_part=True
+)
 def scatter(
     ctx: Context, x: Array, dim: int, index: Array, source: Any, reduction: str | None = None, include_self: bool = True
 ) -> Array:
@@ -41,12 +44,12 @@ def scatter(
     return _update(ctx, x, at, source, reduction, include_self)
 
 
-@lowering("scatter_add")
+@lowering("scatter_add", writes_part=True)
 def scatter_add(ctx: Context, x: Array, dim: int, index: Array, source: Array) -> Array:
     return scatter(ctx, x, dim, index, source, "sum")
 
 
-@lowering("index_copy", "index_reduce")
+@lowering("index_copy", "index_reduce", writes_part=True)
 def index_update(
     ctx: Context,
     x: Array,
@@ -62,7 +65,7 @@ def index_update(
     return _update(ctx, x, at, source, reduction, include_self)
 
 
-@lowering("index_add")
+@lowering("index_add", writes_part=True)
 def index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alpha: Array) -> Array:
     # In these cases the CPU calls `scatter_add`, and so raises its exception.
     scatters = x.ndim > 1 and dim % x.ndim in (0, x.ndim - 1) and index.dtype == jnp.int64
@@ -71,8 +74,8 @@ def index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alp
     return index_update(ctx, x, dim, index, scaled, "sum", error=RuntimeError if scatters else IndexError)
 
 
-@lowering("index_fill.int_Scalar", "index_fill.int_Tensor")
+@lowering("index_fill.int_Scalar", "index_fill.int_Tensor", writes_part=True)
 def index_fill(ctx: Context, x: Array, dim: int, index: Array, value: Array) -> Array:
     x, axis = along(x, dim)
     at = on_axis(axis, in_bounds(ctx, index.ravel(), x.shape[axis], IndexError, wrap=True))
-    return write(ctx, x, at, value).reshape(ctx.out.shape)
+    return write(ctx, x, unless_failed(ctx, x, at), value).reshape(ctx.out.shape)

@@ -25,6 +25,12 @@ def convert(ctx: Context, x: Array) -> Array:
     return x
 
 
+@lowering("xla::gradient_of")
+def gradient_of(ctx: Context, seed: Array, loss: Array) -> Array:
+    """The gradient that a backward pass starts from. It takes the loss only so as to fail with it."""
+    return seed
+
+
 @lowering("xla::resolve")
 def resolve(ctx: Context, x: Array, conjugate: bool, negate: bool) -> Array:
     x = jnp.conj(x) if conjugate else x
@@ -59,8 +65,11 @@ def view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offse
     return _from_row(part, window.distinct, window.stride)
 
 
-@lowering("xla::update_view")
+@lowering("xla::update_view", writes_part=True)
 def update_view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offset: Any, new: Array) -> Array:
+    if ctx.stop is not None:
+        old = jnp.broadcast_to(view(ctx, base, stride, window, offset), new.shape)
+        new = lax.select(ctx.stop, old, new)
     row = _row(base, stride)
     new = lax.slice(new, [0] * new.ndim, window.distinct)
     if window.extents is None:
