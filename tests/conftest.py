@@ -17,3 +17,6 @@ def fresh_step():
     lazyxla.sync()
     lazyxla.wait()
     torch.manual_seed(0)
+    yield
+    # An error that the test leaves unraised is its own, and not the next test's.
+    lazyxla.sync(wait=True)

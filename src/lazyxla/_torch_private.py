@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -283,6 +284,12 @@ def replay_views_in_backward() -> None:
 
 #: The private callables that lazyxla patches, as the places that hold each.
 RUN_BACKWARD = [(torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward")]
+#: Each optimizer's module has imported the function by name.
+DEFAULT_OPTIMIZER_FORM = [
+    (module, "_default_to_fused_or_foreach")
+    for name, module in list(sys.modules.items())
+    if name.startswith("torch.optim.") and hasattr(module, "_default_to_fused_or_foreach")
+]
 REDUCE_TENSOR = [(torch.Tensor, "_reduce_ex_internal")]
 WRITE_STORAGE = [(torch.UntypedStorage, "_write_file")]
 VERIFY_BATCH_SIZE = (torch.nn.functional, "_verify_batch_size")

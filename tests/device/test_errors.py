@@ -63,7 +63,7 @@ def test_a_device_that_does_not_exist_is_refused():
             mistake()
 
 
-def test_a_bad_index_fails_the_tensors_of_its_step_until_they_are_overwritten():
+def test_a_bad_index_fails_new_results_until_they_are_overwritten():
     table, earlier = torch.arange(4.0).to("xla"), torch.ones(2, device="xla") * 5
     lazyxla.sync()
     picked = table[torch.tensor([1, 9]).to("xla")]
@@ -93,14 +93,12 @@ def test_a_loop_that_never_reads_still_learns_of_a_bad_index():
             optimizer.step()
 
 
-def test_running_out_of_memory_fails_only_what_the_step_wrote():
+def test_a_program_that_cannot_fit_loses_nothing():
     kept, written = torch.ones(3).to("xla"), torch.ones(3).to("xla")
     written += torch.rand(1 << 44, device="xla").sort().values[:3]
     with pytest.raises(torch.OutOfMemoryError):
         lazyxla.sync(wait=True)
-    with pytest.raises(torch.OutOfMemoryError):
-        written.cpu()
-    assert (kept + written.fill_(2)).tolist() == [3, 3, 3]
+    assert (kept + written).tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize(

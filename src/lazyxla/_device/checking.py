@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lazyxla import _settings, _torch_private
-from lazyxla._device import host, recorder, schemas, storage
+from lazyxla._device import host, observing, schemas, storage
+from lazyxla._device.rewrites.recurrent import Loop
 from lazyxla._diagnostics import places
 from lazyxla._errors import MismatchError
 from lazyxla._graph.node import flatten
@@ -28,11 +29,31 @@ _UNIQUE_RESULTS = {
 }
 
 
+def _linear_backward(x: Tensor, grad: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor | None, ...]:
+    rows = grad.flatten(0, -2)
+    results = grad @ weight, rows.T @ x.flatten(0, -2), rows.sum(0)
+    return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted))
+
+
+def _recurrence(
+    cell: str, gates: Tensor, initial: list[Tensor], weights: list[Tensor], active: Tensor | None, reverse: bool
+) -> tuple[list[Tensor]]:
+    return (Loop(cell, active, reverse).unrolled([gates, *initial, *weights]),)
+
+
+#: The device's fused ops have no kernel on the CPU, which does the same work in these steps.
+_REFERENCES: dict[str, Callable[..., Any]] = {
+    "aten::linear_backward": _linear_backward,
+    "lazyxla::recurrence": _recurrence,
+}
+
+
 @contextlib.contextmanager
 def check_ops(tolerance: float | None = None) -> Iterator[None]:
     """Raises `MismatchError`, with the line, at the first op in the block whose result is not the CPU's.
 
-    Every op becomes a program of its own, so this is slow. Random ops and traced functions are not compared.
+    Every op becomes a program of its own, so this is slow. Random ops, traced functions and the gradients of
+    recurrent layers are not compared.
 
     Args:
         tolerance: the error allowed, relative to the result's largest finite element. By default it is the square
@@ -44,11 +65,11 @@ def check_ops(tolerance: float | None = None) -> Iterator[None]:
     def observer(*call: Any) -> Any:
         return _compare(tolerance, *call)
 
-    recorder.observe(observer, True)
+    observing.observe(observer, True)
     try:
         yield
     finally:
-        recorder.observe(observer, False)
+        observing.observe(observer, False)
 
 
 def _compare(tolerance: float | None, op: OpOverload, args: Any, kwargs: Any, record: Callable[[], Any]) -> Any:
@@ -63,7 +84,7 @@ def _compare(tolerance: float | None, op: OpOverload, args: Any, kwargs: Any, re
     cpu_args, cpu_kwargs = schemas.split(op, copies)
     with _torch_private.plain_dispatch():
         try:
-            expected = op(*cpu_args, **cpu_kwargs)
+            expected = _REFERENCES.get(op.name(), op)(*cpu_args, **cpu_kwargs)
         except (RuntimeError, IndexError):
             return result  # The CPU has no such kernel, or the values are bad, which the device reports itself.
         written = schemas.written_by(op)
@@ -107,4 +128,4 @@ def _message(op: OpOverload, bound: dict[str, Any], at: int, error: str) -> str:
     )
 
 
-platform.once_set(_settings.check_ops.get, lambda: recorder.observe(lambda *call: _compare(None, *call), True))
+platform.once_set(_settings.check_ops.get, lambda: observing.observe(lambda *call: _compare(None, *call), True))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lazyxla import _settings
-from lazyxla._device import recorder, steps
+from lazyxla._device import observing, steps
 from lazyxla._diagnostics.registry import counters, metrics
 from lazyxla._runtime import executor, platform
 from lazyxla._torch_private import OpOverload
@@ -20,17 +20,17 @@ class eager_mode:
 
     def __init__(self, enabled: bool = True) -> None:
         self._before = is_on()
-        recorder.observe(_run_at_once, enabled)
+        observing.observe(_run_at_once, enabled)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: Any) -> None:
-        recorder.observe(_run_at_once, self._before)
+        observing.observe(_run_at_once, self._before)
 
 
 def is_on() -> bool:
-    return _run_at_once in recorder.observers
+    return _run_at_once in observing.observers
 
 
 def _run_at_once(op: OpOverload, args: Any, kwargs: Any, record: Callable[[], Any]) -> Any:

@@ -21,6 +21,8 @@ from lazyxla._torch_private import OpOverload, tree_leaves, tree_map_only
 #: A call whose inputs, and whose results, have at most this many elements is run on the CPU.
 MAX_ELEMENTS_TO_RUN = 1 << 23
 
+_FUSED_OPTIMIZERS = ("aten::_fused_adam", "aten::_fused_sgd", "aten::_fused_adagrad")
+
 _ABOUT_DTYPES = re.compile(
     r"dtype|scalar type|not implemented for|type \(|can't be cast|tensors? of type|without overflow", re.I
 )
@@ -28,6 +30,8 @@ _ABOUT_DTYPES = re.compile(
 
 def infer(op: OpOverload, bound: dict[str, Any]) -> tuple[Any, ...]:
     """The layouts of what the op returns, an entry for each return. `bound` has a layout for each tensor."""
+    if op.name().startswith(_FUSED_OPTIMIZERS):
+        bound = _for_fused_optimizer(op, bound)
     with _torch_private.plain_dispatch():
         results = _results(op, bound)
     for tensor in tree_leaves(results):
@@ -35,6 +39,21 @@ def infer(op: OpOverload, bound: dict[str, Any]) -> tuple[Any, ...]:
             host.refuse_unless_strided(tensor)
     count = len(_torch_private.schema(op).returns)
     return tree_map_only(torch.Tensor, layout_of, (results,) if count == 1 else tuple(results or ()))
+
+
+def _for_fused_optimizer(op: OpOverload, bound: dict[str, Any]) -> dict[str, Any]:
+    """The CPU's kernels take every tensor to be as long as its parameter, and would write past the end of another."""
+    lists = {name: value for name, value in bound.items() if type(value) is list and name != "state_steps"}
+    for name, layouts in lists.items():
+        for index, (layout, parameter) in enumerate(zip(layouts, bound["self"])):
+            if layout.shape != parameter.shape:
+                raise RuntimeError(
+                    f"{op.name()}: {name}[{index}] has shape {list(layout.shape)}, but its parameter has shape "
+                    f"{list(parameter.shape)}. Was the optimizer's state loaded from another model?"
+                )
+            if layout.overlaps_itself and name != "grads":
+                raise overlap_error()
+    return bound | tree_map_only(Layout, lambda layout: contiguous(layout.shape, layout.dtype), lists)
 
 
 def _results(op: OpOverload, bound: dict[str, Any]) -> Any:

@@ -91,6 +91,8 @@ def _overlap(a: range, b: range) -> bool:
     return max(a.start, b.start) < min(a.stop, b.stop)
 
 
-def share_memory(tensors: Sequence[Tensor]) -> bool:
-    """Whether any two of these plain tensors are on one storage."""
-    return len(set(map(_storage_of, tensors))) < len(tensors)
+def any_overlap(tensors: list[Tensor]) -> bool:
+    """Whether two of these tensors may cover the same bytes."""
+    if len(set(map(_storage_of, tensors))) == len(tensors):
+        return False
+    return len(list(_independent_runs({"tensors": tensors}, ["tensors"], [], len(tensors)))) > 1

@@ -11,8 +11,11 @@ from lazyxla import _torch_private
 from lazyxla._device import host, indices, inference, storage
 from lazyxla._device.kernels import AUTOGRAD_KEY, DEVICE_KEY, decomposition, register, register_replaceable
 from lazyxla._device.layout import TABLE_LIMIT, Layout, Symbolic, contiguous, layout_of, like
+from lazyxla._device.observing import observed
 from lazyxla._diagnostics.registry import counters
-from lazyxla._runtime import platform, transfer
+from lazyxla._runtime import interrupts, platform, transfer
+
+_TO_COPY, _COPY = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
 
 #: The CPU's kernels for these touch only sizes, strides and offsets.
 METADATA_OPS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
@@ -83,7 +86,9 @@ def to_copy(
         return host.upload(source, like(layout_of(source), dtype or source.dtype, memory_format))
     old, node = storage.read(source)
     new = like(old, dtype or old.dtype, memory_format)
-    return storage.new_tensor(new, node if new.dtype == old.dtype else storage.convert(node, new))
+    if new.dtype == old.dtype:
+        return storage.new_tensor(new, node)
+    return observed(_TO_COPY, (source,), {"dtype": dtype}, lambda: storage.new_tensor(new, storage.convert(node, new)))
 
 
 @decomposition("copy_")
@@ -101,9 +106,15 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         raise inference.overlap_error()
     if storage.is_xla(source):
         check_overlap(target, (source,))
-        storage.write(target, storage.read(source)[1])
+        observed(_COPY, (target, source), {}, lambda: _copy_on_device(target, source))
     elif layout.numel:
         storage.write(target, transfer.upload(source, contiguous(source.shape, layout.dtype).data))
+    return target
+
+
+def _copy_on_device(target: Tensor, source: Tensor) -> Tensor:
+    with interrupts.lock:
+        storage.write(target, storage.read(source)[1])
     return target
 
 

@@ -19,6 +19,7 @@ from lazyxla._device import (
     guard,
     host,
     kernels,
+    lists,
     module,
     patching,
     saving,
@@ -84,6 +85,15 @@ def _run_backward(original: Callable[..., Any], roots: Any, seeds: Any, *args: A
 
 
 patch((sys.modules["torch.optim.adam"], "adam"))(adam.step)
+
+
+@patch(*_torch_private.DEFAULT_OPTIMIZER_FORM)
+def _default_form(original: Callable[..., Any], params: list[Tensor], *args: Any, **kwargs: Any) -> tuple[bool, bool]:
+    """The CPU updates one parameter after another. The foreach form ends elsewhere if two of them share memory."""
+    fused, foreach = original(params, *args, **kwargs)
+    if foreach and params and params[0].device.type == "xla" and not torch.compiler.is_compiling():
+        foreach = not lists.any_overlap(params)
+    return fused, foreach
 
 
 def _from_the_module(name: str, *owners: Any) -> None:

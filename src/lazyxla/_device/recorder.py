@@ -1,6 +1,5 @@
 """The kernel of every op that has a lowering. This is the hot path: a table lookup and a node for each call."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._device import callers, fallback, kernels, lists, memory, rng, scalars, schemas, storage
 from lazyxla._device.layout import Layout, Symbolic, layout_of, remember
+from lazyxla._device.observing import observed, observers
 from lazyxla._device.plans import Plan, is_input, make_plan
 from lazyxla._device.storage import PLAIN_TYPES, new_tensor, read
 from lazyxla._diagnostics.registry import counters
@@ -22,10 +22,6 @@ from lazyxla._torch_private import Argument, OpOverload
 
 #: Adds one argument to the signature of a call, and to the inputs of its node.
 Scanner = Callable[[Any, list[Any], list[Node]], None]
-#: Gets an op, its arguments, and a function that records the call, whose result it must return.
-Observer = Callable[[OpOverload, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
-
-observers: list[Observer] = []
 
 
 def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
@@ -207,28 +203,15 @@ def recording_kernel(name: str, lowered_name: str) -> Callable[..., Any]:
         nonlocal recorder
         if recorder is None:
             recorder = Recorder(_torch_private.find_op(name), lowered_name)
-        if observers:
-            return _observed(recorder, args, kwargs)
         try:
+            if observers:
+                return observed(recorder.op, args, kwargs, functools.partial(recorder.call, args, kwargs))
             return recorder.call(args, kwargs)
         except Symbolic:
             pass
         return kernels.on_symbolic(recorder.op, args, kwargs)
 
     return kernel
-
-
-def observe(observer: Observer, enabled: bool) -> None:
-    observers[:] = [other for other in observers if other is not observer] + [observer] * bool(enabled)
-
-
-def _observed(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call: Callable[[], Any] = functools.partial(recorder.call, args, kwargs)
-    for observer in observers:
-        call = functools.partial(observer, recorder.op, args, kwargs, call)
-    with contextlib.suppress(Symbolic):
-        return call()
-    return kernels.on_symbolic(recorder.op, args, kwargs)
 
 
 def _wrap(entry: Any, nodes: Iterator[Node]) -> Any:

@@ -18,7 +18,6 @@ from torch.multiprocessing import reductions
 from lazyxla._device import host, storage, storage_methods
 from lazyxla._device.layout import contiguous
 from lazyxla._runtime import executor, transfer
-from lazyxla._runtime.run import Failure
 
 #: A function and its arguments, as `__reduce__` returns them.
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -64,7 +63,7 @@ def _reduce_storage(memory: UntypedStorage) -> Recipe:
         if not multiprocessing.current_process().name.rpartition("-")[0].endswith("PoolWorker"):
             raise
         # A pool would report the error with the tensor's repr, which raises too, and ends the worker.
-        return _failed_storage, (memory.nbytes(), Failure(type(error), str(error)))
+        return _failed_storage, (memory.nbytes(), type(error), str(error))
     # In the message itself, not in shared memory, which can be opened only while the sender lives.
     return _rebuild_storage, (transfer.as_numpy(data),)
 
@@ -73,12 +72,12 @@ def _rebuild_storage(data: transfer.HostArray) -> UntypedStorage:
     try:
         return host.upload(torch.from_numpy(data)).untyped_storage()
     except RuntimeError as error:  # As in a forked process, which cannot use the device.
-        return _failed_storage(data.nbytes, Failure(type(error), str(error)))
+        return _failed_storage(data.nbytes, type(error), str(error))
 
 
-def _failed_storage(nbytes: int, failure: Failure) -> UntypedStorage:
+def _failed_storage(nbytes: int, kind: type[Exception], message: str) -> UntypedStorage:
     """A storage whose tensors raise when they are read."""
     layout = contiguous((nbytes,), torch.uint8)
     node = storage.zeros(layout)
-    executor.abandon([node], failure)
+    executor.abandon([node], kind, message)
     return storage.new_tensor(layout, node).untyped_storage()

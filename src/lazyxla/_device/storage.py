@@ -59,10 +59,13 @@ def is_padded(tensor: torch.Tensor) -> bool:
     return _torch_private.is_symbolic(tensor) or type(contents(tensor)[1]) is not Layout
 
 
-def set_contents(tensor: torch.Tensor, node: Node | None, layout: Any) -> None:
-    """Completes a write, under the lock. A pending `node` must be no other tensor's value."""
+def set_contents(tensor: torch.Tensor, node: Node, layout: Any, is_new: bool = True) -> None:
+    """Completes a write, under the lock. If `node` may fail, the storage's earlier value stays within its reach."""
     old, base = contents(tensor)
-    if old is not None and node is not None and node is not old and node.value is None and base == layout:
+    if old is not None and node is not old and _may_fail(node) and base == layout:
+        # The write needs a node that is no other tensor's value, and that comes after the one it replaces.
+        if not (is_new and node.value is None and node.serial > old.serial):
+            node = record(engine_op(CONVERT, (node.op.data,), node.op.data), (node,))
         node.replaces, node.writes_state = old, callers.is_in_module_or_optimizer()
     replace_contents(tensor, node, layout)
 
@@ -138,25 +141,19 @@ def write(tensor: torch.Tensor, value: Node, is_new: bool = False) -> None:
                 new, layout = view(new, layout, base, 0), base
             else:
                 replace_contents(tensor, view(node, base, layout, 0), layout)
-        set_contents(tensor, new if is_new or new is not value else own_copy(new, tensor), layout)
+        set_contents(tensor, new, layout, is_new or new is not value)
 
 
 def write_result(tensor: torch.Tensor, value: Node, known: Layout, writes_state: bool) -> None:
     """`write` for a recorded op, under the lock. The tensor is `known` to have this layout, which saves a look."""
     storage: Any = tensor.untyped_storage()
     old, base = getattr(storage, "_xla", (None, None))
-    if base is known and old is not None and value.op.data is known.data and not (known.is_complex or tensor.is_neg()):
+    is_plain = base is known and value.op.data is known.data and not (known.is_complex or tensor.is_neg())
+    if is_plain and old is not None and value.value is None and value.serial > old.serial:
         value.replaces, value.writes_state = old, writes_state
         storage._xla = (value, base)
     else:
         write(tensor, value, is_new=True)
-
-
-def own_copy(value: Node, target: torch.Tensor) -> Node:
-    """A node for `target` to take in place of another tensor's, so that it can keep its value if that one fails."""
-    if contents(target)[0] in (None, value) or not _may_fail(value):
-        return value
-    return record(engine_op(CONVERT, (value.op.data,), value.op.data), (value,))
 
 
 def _may_fail(node: Node) -> bool:

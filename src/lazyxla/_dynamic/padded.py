@@ -120,8 +120,8 @@ def _write_dynamic(tensor: Tensor, value: Padded, is_new: bool) -> None:
     node, base = _storage_as(tensor)
     is_whole = offset == 0 and strides.numel(view.shape) == strides.numel(base.shape)
     if is_whole and strides.is_dense(view.shape, view.stride):
-        new = new if is_new or new is not value.node else storage.own_copy(new, tensor)
-        storage.set_contents(tensor, new, view if any(windows.dynamic_sizes(view.shape)) else view.padded)
+        whole = view if any(windows.dynamic_sizes(view.shape)) else view.padded
+        storage.set_contents(tensor, new, whole, is_new or new is not value.node)
     else:
         new = windows.update(node, base, view, offset, new)
         storage.set_contents(tensor, new, base if any(windows.dynamic_sizes(base.shape)) else base.padded)

@@ -123,6 +123,7 @@ def abandon(nodes: Iterable[Node], kind: type[Exception], message: str) -> None:
 
 def _run(select: Selection, met: list[Failure]) -> Run | None:
     """Adds to `met` the failures, known before this call, that the selected nodes depend on."""
+    platform.refuse_if_forked()
     with lock:
         run = _cut_and_launch(select, met)
     limit = _settings.max_steps_in_flight.get()

@@ -75,6 +75,8 @@ after_joining: list[Callable[[], None]] = []
 
 _on_start: list[Callable[[], None]] = []
 _lock = threading.RLock()
+# A fork waits for a start that another thread is making, so that the child knows to refuse the device.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _chosen: str | None = None
 _started: Platform | None = None
 _spmd: Platform | None = None
@@ -127,6 +129,14 @@ def is_forked() -> bool:
     return _started is not None and _started.pid != os.getpid()
 
 
+def refuse_if_forked() -> None:
+    if is_forked():
+        raise RuntimeError(
+            "The xla device cannot be used in a process that was forked after its parent used it. "
+            "Use the 'spawn' start method, or keep the child's tensors on the CPU."
+        )
+
+
 def is_spmd() -> bool:
     return _wants_spmd or _spmd is not None or (_started is None and _settings.spmd.get())
 
@@ -168,11 +178,7 @@ def of_this_rank() -> Platform:
                     callback()
                 for callback in after_joining if topology.current().world_size > 1 else ():
                     callback()
-    elif _started.pid != os.getpid():
-        raise RuntimeError(
-            "The xla device cannot be used in a process that was forked after its parent used it. "
-            "Use the 'spawn' start method, or keep the child's tensors on the CPU."
-        )
+    refuse_if_forked()
     return _started
 
 

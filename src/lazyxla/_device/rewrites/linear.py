@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._device.kernels import AUTOGRAD_KEY, register_replaceable
-from lazyxla._device.recorder import observers, recording_kernel
+from lazyxla._device.recorder import recording_kernel
 from lazyxla._device.storage import PLAIN_TYPES
 
 _decomposed = _torch_private.composite_kernel(torch.ops.aten.linear.default)
@@ -27,7 +27,7 @@ def _is_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _above_autograd(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # Subclasses, modes, functorch, forward-mode AD and the CPU know the decomposition's ops, but not `linear_backward`.
     is_plain = type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
-    if not (is_plain and _is_ordinary(x, weight, bias)) or _torch_private.is_transformed() or observers:
+    if not (is_plain and _is_ordinary(x, weight, bias)) or _torch_private.is_transformed():
         return _decomposed(x, weight, bias)
     return _with_gradient(x, weight, bias)
 

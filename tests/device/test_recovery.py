@@ -1,0 +1,259 @@
+"""A failure that the device finds late spoils what depends on it, and nothing else."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import counting, matches_cpu, run_program
+from torch import nn
+
+import lazyxla
+from lazyxla._dynamic.inspection import program_of
+
+
+def ones(*shape):
+    return torch.ones(shape).to("xla")
+
+
+def bad(*shape):
+    return ones(4)[torch.full(shape, 9).to("xla")] if shape else bad(1).sum()
+
+
+def index(*values):
+    return torch.tensor(values).to("xla")
+
+
+WRITES = {
+    "in place": lambda x: x.add_(bad()),
+    "several": lambda x: x.add_(bad()).mul_(2).sub_(1),
+    "copy": lambda x: x.copy_(bad(2, 3)),
+    "copy of a finished result": lambda x: (y := bad(2, 3), lazyxla.sync(), x.copy_(y)),
+    "out": lambda x: torch.add(bad(2, 3), 1, out=x),
+    "a row": lambda x: x[1].add_(bad()),
+    "every other element": lambda x: x.view(-1)[::2].copy_(bad(3)),
+    "reshaped": lambda x: x.view(-1).add_(bad()).view(3, 2).mul_(2),
+    "transposed": lambda x: x.t().add_(bad()),
+    "as another dtype": lambda x: x.view(torch.int32).add_(bad().int()),
+    "list": lambda x: torch._foreach_add_([x], [bad(2, 3)]),
+    "bad values at good places": lambda x: x.index_put_((index(0),), bad(3)),
+    "good values at bad places": lambda x: x.index_put_((index(1, 9),), ones(3), accumulate=True),
+    "by a mask": lambda x: x.index_put_((x > 0,), bad()),
+    "index_copy": lambda x: x.index_copy_(0, index(1, 9), ones(2, 3)),
+    "index_fill": lambda x: x.index_fill_(1, index(1, 9), 7),
+    "scatter's mean": lambda x: x.scatter_reduce_(0, index([1, 0, 1]), bad(1, 3), "mean", include_self=False),
+    "after an assertion": lambda x: (torch._assert_async(ones(1) == 0), x.add_(1)),
+}
+
+
+@pytest.mark.parametrize("earlier", ["computed", "pending"])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_failed_write_raises_once_and_leaves_the_earlier_value(name, earlier):
+    x, other = torch.arange(6.0).reshape(2, 3).to("xla").add_(1), ones(2)
+    if earlier == "computed":
+        lazyxla.sync()
+    other.add_(1)
+    WRITES[name](x)
+    with pytest.raises((IndexError, RuntimeError), match=r"9|nonzero"):
+        x.tolist()
+    assert (x.tolist(), (x + 1).tolist()) == ([[1, 2, 3], [4, 5, 6]], [[2, 3, 4], [5, 6, 7]])
+    assert other.tolist() == [2, 2]
+
+
+def test_what_does_not_depend_on_a_failure_is_read_without_an_error():
+    before, after = ones(2).add_(1), ones(2)
+    failed = bad()
+    after.add_(2)
+    fresh = before * 5
+    lazyxla.sync()
+    assert (before.tolist(), after.tolist(), fresh.tolist()) == ([2, 2], [3, 3], [10, 10])
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            failed.item()
+
+
+def test_a_value_computed_from_a_skipped_write_raises_until_the_error_is_known():
+    total = ones()
+    total += bad()
+    lazyxla.sync()
+    double = total * 2
+    lazyxla.sync()
+    with pytest.raises(IndexError):
+        double.item()
+    assert (total.item(), double.item()) == (1, 2)
+
+
+def test_a_lost_result_that_is_used_again_raises_again():
+    failed, total = bad(), ones()
+    with pytest.raises(IndexError):
+        failed.item()
+    total += failed
+    with pytest.raises(IndexError):
+        total.item()
+    assert total.item() == 1
+
+
+def test_only_the_first_of_a_chain_of_failures_is_raised():
+    with pytest.raises(IndexError, match="index 9"):
+        ones(4)[(bad(1) * 100).long()].tolist()
+    lazyxla.sync(wait=True)
+
+
+def test_a_guarded_write_to_a_part_stays_in_place():
+    table = torch.zeros(1 << 20).to("xla")
+    table[index(5)] = ones(4)[index(1)]
+    table[7:9] = ones(4)[index(1, 2)]
+    text = program_of(None).lower().as_text()
+    assert "scatter" in text and not [line for line in text.splitlines() if "select" in line and "1048576" in line]
+
+
+class Network(nn.Module):
+    """Its batch norm and its counter come after one check and before another."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.norm, self.head = nn.Embedding(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)
+        self.unchecked = nn.Parameter(torch.ones(()))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        self.calls += 1
+        return self.head(self.norm(x))
+
+
+OPTIMIZERS = {
+    "AdamW": lambda parameters: torch.optim.AdamW(parameters, 0.1),
+    "AdamW, foreach": lambda parameters: torch.optim.AdamW(parameters, 0.1, foreach=True),
+    "AdamW, one by one": lambda parameters: torch.optim.AdamW(parameters, 0.1, foreach=False),
+    "AdamW, fused": lambda parameters: torch.optim.AdamW(parameters, 0.1, fused=True),
+    "SGD": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1),
+    "NAdam": lambda parameters: torch.optim.NAdam(parameters, 0.1),
+}
+GOOD, BAD_TOKEN, BAD_LABEL = (0, 0), (7, 0), (0, 7)
+
+
+def train(device, make_optimizer, batches, read):
+    torch.manual_seed(0)
+    model = Network().to(device)
+    optimizer, skipped = make_optimizer(model.parameters()), []
+    for number, (token, label) in enumerate(batches):
+        tokens, labels = torch.tensor([token, 1, 2, 3 + number % 2]), torch.tensor([label, 1, 2, 1])
+        try:
+            if read != "before zero_grad":
+                optimizer.zero_grad()
+            loss = F.cross_entropy(model(tokens.to(device)), labels.to(device)) + model.unchecked**2
+            read == "before backward" and loss.item()
+            loss.backward()
+            read == "before zero_grad" and loss.item()
+            read == "after a sync" and lazyxla.sync()
+            optimizer.step()
+            read == "before zero_grad" and optimizer.zero_grad()
+            loss.item()
+        except IndexError:
+            skipped.append(number)
+    return lazyxla.to_cpu([skipped, model.state_dict(), optimizer.state_dict()["state"]])
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [(name, "after the step") for name in OPTIMIZERS]
+    + [(name, read) for name in ("AdamW", "SGD") for read in ("before backward", "before zero_grad", "after a sync")],
+)
+def test_a_loop_that_skips_bad_batches_ends_as_on_the_cpu(name, read):
+    batches = [BAD_LABEL, GOOD, BAD_TOKEN, BAD_LABEL, GOOD, BAD_TOKEN]
+    ours, theirs = (train(device, OPTIMIZERS[name], batches, read) for device in ("xla", "cpu"))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_a_loop_that_never_reads_does_not_count_the_bad_step():
+    weight = nn.Parameter(ones(3, 2))
+    optimizer, errors = torch.optim.Adam([weight]), 0
+    for row in (0, 7, 0, 0, 0, 0, 0):
+        try:
+            optimizer.zero_grad()
+            F.embedding(index(row), weight).square().sum().backward()
+            optimizer.step()
+        except IndexError:
+            errors += 1
+    assert (errors, optimizer.state[weight]["step"].item()) == (1, 6)
+    assert weight.cpu()[0, 0] < 1 == weight.cpu()[1, 0]
+
+
+def test_a_total_that_waits_for_the_next_step_does_not_spoil_that_step():
+    def run(device):
+        weight, total = nn.Parameter(torch.ones(3, 2).to(device)), torch.zeros(()).to(device)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for row in (0, 7, 1):
+            with contextlib.suppress(IndexError):
+                optimizer.zero_grad()
+                loss = F.embedding(torch.tensor([row]).to(device), weight).square().sum()
+                loss.backward()
+                optimizer.step()
+                total += loss.detach()
+                loss.item()
+        return weight, total
+
+    matches_cpu(run)
+
+
+@pytest.mark.parametrize("how", ["backward", "grad", "func"])
+def test_a_gradient_fails_with_a_loss_that_is_not_held(how):
+    def loss(weight):
+        return F.binary_cross_entropy(weight, torch.ones_like(weight))
+
+    weight = (ones(3) + 0.5).requires_grad_()
+    if how == "backward":
+        loss(weight).backward()
+    gradient = {
+        "backward": lambda: weight.grad,
+        "grad": lambda: torch.autograd.grad(loss(weight), weight, create_graph=True)[0],
+        "func": lambda: torch.func.grad(loss)(weight),
+    }[how]()
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        gradient.cpu()
+
+
+def test_a_step_that_cannot_fit_leaves_the_model_and_its_optimizer():
+    def run(device):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4).to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=True)
+        for rows in (2, 1 << 42, 2):
+            with contextlib.suppress(torch.OutOfMemoryError if device.type == "xla" else RuntimeError):
+                optimizer.zero_grad()
+                model(torch.arange(4.0 * rows, device=device).view(rows, 4)).square().mean().backward()
+                optimizer.step()
+        assert [state["step"] for state in optimizer.state.values()] == [2, 2]
+        return model.state_dict()
+
+    matches_cpu(run)
+
+
+def test_a_failed_check_ends_a_while_loop():
+    table = ones(4)
+    inside = lazyxla.while_loop(lambda i: table[i[None]].sum() > 0, lambda i: (i + 1,), (index(0)[0],))[0]
+    before = lazyxla.while_loop(lambda x: x > 0, lambda x: (x * 1,), (bad(),))[0]
+    for result in (inside, before):
+        with pytest.raises(IndexError):
+            result.item()
+
+
+def test_a_skipped_batch_costs_later_steps_no_compile():
+    train("xla", OPTIMIZERS["AdamW"], [GOOD, GOOD], "after the step")
+    with counting() as cost:
+        train("xla", OPTIMIZERS["AdamW"], [GOOD, BAD_LABEL, GOOD, BAD_TOKEN, GOOD], "after the step")
+    assert cost.compiles == 0
+
+
+LAST_WORDS = {
+    "IndexError": "x = torch.ones(4).to('xla')[torch.tensor([9]).to('xla')]",
+    "ZeroDivisionError": "lazyxla.after_step(lambda: 1 / 0, run_async=True)",
+}
+
+
+@pytest.mark.parametrize("error", LAST_WORDS)
+def test_an_error_that_nothing_raised_is_shown_at_exit(error, tmp_path):
+    log = tmp_path / "log"
+    done = run_program(f"log = open({str(log)!r}, 'w')\nlog.write('kept')\n{LAST_WORDS[error]}\nlazyxla.sync()")
+    assert (done.returncode, error in done.stderr, log.read_text()) == (1, True, "kept")
