@@ -1,14 +1,17 @@
 """Each kind of cause is planted, and the report must give its line and its reason."""
 
+import dataclasses
 import inspect
 import io
 import warnings
 
+import jax
 import pytest
 import torch
 from harness import run_program
 
 import lazyxla
+from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._runtime import cache
 
 
@@ -154,3 +157,32 @@ def test_checking_stops_at_the_first_op_that_differs():
     message = f"planted::wrong differs from the CPU's, at {__file__}:{marked_line(program)}"
     with pytest.raises(lazyxla.MismatchError, match=message), lazyxla.check_ops():
         program()
+
+
+def _linear_pass(x):
+    torch.nn.functional.linear(x, x.detach().requires_grad_()).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("lowering", "named", "size", "program"),
+    [
+        ("aten::linear", "aten::linear", 41, _linear_pass),
+        ("aten::linear_backward", "aten::linear_backward", 42, _linear_pass),
+        ("xla::convert", "aten::_to_copy", 43, lambda x: x.double()),
+        ("xla::convert", "aten::copy_", 44, lambda x: torch.empty_like(x, dtype=torch.float64).copy_(x)),
+        ("lazyxla::recurrence", "lazyxla::recurrence", 45, lambda x: torch.nn.GRU(45, 45).to("xla")(x)),
+    ],
+)
+def test_check_ops_sees_fused_ops_and_casts(lowering, named, size, program, monkeypatch):
+    """Each has a size that no other test uses, since the wrong lowering stays with the op."""
+    right = LOWERINGS[lowering]
+    x = torch.randn(size, size).to("xla")
+    with lazyxla.check_ops():
+        program(x[:5].clone())
+
+    def wrong(*args):
+        return jax.tree.map(lambda result: result + 1, right.function(*args))
+
+    monkeypatch.setitem(LOWERINGS, lowering, dataclasses.replace(right, function=wrong))
+    with pytest.raises(lazyxla.MismatchError, match=f"of {named}[ ,]"), lazyxla.check_ops():
+        program(x)

@@ -1,11 +1,13 @@
 """Programs that check themselves on every rank: `python programs.py NAME...`, by `spawn` or under `torchrun`."""
 
+import contextlib
 import copy
 import functools
 import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -279,6 +281,41 @@ def compiled_collectives(rank, world):
         executions = lazyxla.metrics.executions()
         close(compiled(everyone[rank].to("xla")), (everyone.sin().sum(0) * everyone).amax(0).cos())
         assert lazyxla.metrics.executions() == executions + 1
+
+
+def bad_values(rank, world):
+    """Rank 0 has a bad index, and no rank takes what was computed from it."""
+
+    def picked():
+        return torch.ones(4).to("xla")[torch.tensor([1 if rank else 9]).to("xla")]
+
+    def raises():
+        return pytest.raises(RuntimeError, match="Rank 0 sent") if rank else pytest.raises(IndexError, match="9")
+
+    for is_known_before in (False, True):
+        x, total = picked(), torch.ones(1).to("xla")
+        if is_known_before:
+            lazyxla.sync()
+            lazyxla.wait()
+        total += xm.all_reduce("sum", x)
+        with raises():
+            total.item()
+        close([total, xm.all_reduce("sum", total)], [torch.ones(1), torch.full((1,), float(world))])
+
+    def trained(labels):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 3).to("xla")
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        for label in labels:
+            with raises() if label == 9 else contextlib.nullcontext():
+                optimizer.zero_grad()
+                target = torch.tensor([1 if rank else label]).to("xla")
+                nn.functional.cross_entropy(model(torch.ones(1, 2).to("xla")), target).backward()
+                xm.optimizer_step(optimizer)
+                lazyxla.sync(wait=True)
+        return model.state_dict()
+
+    close(trained([0, 9, 2]), lazyxla.to_cpu(trained([0, 2])))
 
 
 def main(rank, names):

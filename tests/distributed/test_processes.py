@@ -37,7 +37,7 @@ def finish(process, timeout=600):
         (2, "spawn", "collectives uneven_graphs c10d compiled_collectives"),
         (1, "fork", "sync_batch_norm"),
         (2, "fork", "sync_batch_norm"),
-        (2, "fork", "data_parallel zero sharded"),
+        (2, "fork", "data_parallel zero sharded bad_values"),
         (4, "fork", "collectives uneven_graphs c10d"),
     ],
 )

@@ -45,6 +45,14 @@ def test_an_overflow_between_two_ops_is_seen():
     matches_cpu(chains, torch.tensor([3.0, 120.0, -120.0, 1e25, 1e-25, 0.0]))
 
 
+def test_a_broadcast_tensor_divided_by_itself_is_one():
+    matches_cpu(lambda x: (y := x.expand(64, 8)) / y, torch.rand(64, 1), rtol=0, atol=0)
+
+
+def test_an_exponent_is_rounded_to_a_half_type():
+    matches_cpu(lambda x: x**1.7, torch.rand(64).bfloat16() * 1e18)
+
+
 def test_a_narrow_result_is_rounded_before_it_is_widened():
     matches_cpu(lambda x: ((x * 0.3).float(), x.float().half().double()), torch.randn(64).bfloat16(), rtol=0, atol=0)
 

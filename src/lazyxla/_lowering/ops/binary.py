@@ -162,7 +162,8 @@ POWER_SHORTCUTS: dict[float, Callable[[Array], Array]] = {
 @lowering("pow.Tensor_Scalar", specialized=("exponent",))
 def power_of_number(ctx: Context, base: Array, exponent: Array) -> Array:
     base = operand(base, ctx.out.dtype)
-    result = power(base, operand(exponent, ctx.out.dtype))
+    # Unlike other numbers, an exponent is rounded to a half type.
+    result = power(base, rounded(exponent, ctx.out.dtype))
     if not is_inexact(base.dtype):
         message = "pow: Integers to negative integer powers are not allowed, got {value}"
         ctx.check(exponent < 0, exponent, RuntimeError, message)

@@ -29,7 +29,8 @@ def quotient(x: Array, y: Array) -> Array:
     XLA multiplies by the reciprocal of a broadcast divisor, so that 41 / 41 falls short of 1. It leaves alone a
     divisor that depends on `x`.
     """
-    return x / jnp.where(jnp.isnan(x), x, y)
+    # With a plain `x`, the choice would vanish from `x / x`.
+    return x / jnp.where(jnp.isnan(x), x + x, y)
 
 
 def arctan2(y: Array, x: Array) -> Array:
