@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 
 
 def run(devices, processes, folder, names):
-    paths = os.pathsep.join(map(str, [HERE.parent, HERE.parent.parent]))
+    paths = os.pathsep.join(filter(None, [str(HERE.parent), str(HERE.parent.parent), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"CPU_NUM_DEVICES": str(devices), "PYTHONPATH": paths}
     command = [sys.executable, HERE / "programs.py", str(processes), folder, *names.split()]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
