@@ -19,6 +19,7 @@ import torch_xla
 import torch_xla.core.functions as xf
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
+from lazyxla._distributed import cpu_transport
 from torch_xla.distributed import fsdp
 from torch_xla.distributed.fsdp.wrap import size_based_auto_wrap_policy
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
@@ -325,6 +326,9 @@ def main(rank, names):
         globals()[name](rank, xr.world_size())
         xm.master_print(name, "holds on", xr.world_size(), flush=True)
 
+
+if os.environ.get("OWN_TRANSPORT"):
+    cpu_transport.is_needed = lambda: True
 
 if __name__ == "__main__":
     torch_xla.launch(main, (sys.argv[1:],), start_method=os.environ.get("START", "spawn"))

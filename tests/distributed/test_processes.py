@@ -42,7 +42,9 @@ def finish(process, timeout=600):
     ],
 )
 def test_programs_hold(ranks, method, names, tmp_path):
-    job = start(HERE / "programs.py", *names.split(), ranks=ranks, START=method, FOLDER=str(tmp_path))
+    # One case takes the transport for the newest jaxlib, whichever is installed.
+    options = {"START": method, "FOLDER": str(tmp_path), "OWN_TRANSPORT": "1" if method == "spawn" else ""}
+    job = start(HERE / "programs.py", *names.split(), ranks=ranks, **options)
     output, errors = finish(job)
     assert job.returncode == 0, errors
     assert re.findall(r"(\w+) holds on (\d)", output) == [(name, str(ranks)) for name in names.split()]

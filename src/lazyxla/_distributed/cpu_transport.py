@@ -1,7 +1,7 @@
 """Collectives between CPU processes, for the releases of XLA whose own cannot join different programs.
 
-From jaxlib 0.12.1, XLA:CPU tags each message with a hash of the running program and of how often that has run. Ranks
-whose programs differ then wait for ever for each other's tags, and nothing turns that off. There, the collectives over
+From jaxlib 0.12.1, XLA:CPU tags each message with a fingerprint of the running program, and ranks whose programs differ
+wait for ever for each other's tags. 0.12.2 lets constants differ, but not ops. On those releases the collectives over
 the ranks' axis are lowered to a callback that swaps rows over sockets. They keep their place inside the program.
 """
 
