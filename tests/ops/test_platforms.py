@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import signatures
 import torch
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from lazyxla import _torch_private
 from lazyxla._graph.node import Spec
@@ -75,7 +75,7 @@ def test_the_lowerings_for_several_devices_lower(recorded, platform):
     for op in recorded[0]:
         if op.name in ON_A_MESH:
             lowered, whole = Lowered(op.name, op.args, op.outs, platform), PartitionSpec()
-            function, mesh = lowered.call, AbstractMesh((2,), (ON_A_MESH[op.name],))
+            function, mesh = lowered.call, AbstractMesh((2,), (ON_A_MESH[op.name],), (AxisType.Auto,))
             if op.name == "xla::collective":
                 function = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
             export(function, [x.update(sharding=NamedSharding(mesh, whole)) for x in lowered.inputs()], platform)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Placement:
         return buffer if buffer.shape == shape else self.constrain(lax.slice(buffer, [0] * len(shape), shape))
 
     def constrain(self, x: Array) -> Array:
-        mesh = AbstractMesh(self.factors, self.names)
+        mesh = AbstractMesh(self.factors, self.names, (AxisType.Auto,) * len(self.factors))
         return lax.with_sharding_constraint(x, NamedSharding(mesh, self.partition_spec))
 
     def grid(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
