@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import counting, matches_cpu
+from harness import counting, matches_cpu, needs_torchscript
 from torch import nn
 
 import lazyxla
@@ -80,9 +80,14 @@ def test_a_loader_bounds_a_short_last_batch():
     assert (means, cost.compiles) == ([1.5, 5.5, 8.5], 1)
 
 
-def test_the_patches_for_dynamic_sizes_take_a_symbolic_flag_and_leave_torchscript_working():
+def test_the_patches_for_dynamic_sizes_take_a_symbolic_flag():
     x = lazyxla.bounded(torch.randn(1, 2, 3, 4), 2, 5)
     got = F.scaled_dot_product_attention(x, x, x, is_causal=x.shape[2] > 1)
     torch.testing.assert_close(got.cpu(), F.scaled_dot_product_attention(*[x.cpu()] * 3, is_causal=True))
+
+
+@needs_torchscript
+def test_the_patches_for_dynamic_sizes_leave_torchscript_working():
+    x = lazyxla.bounded(torch.randn(1, 2, 3, 4), 2, 5)
     model = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0), nn.BatchNorm1d(3))
     torch.testing.assert_close(torch.jit.script(model)(x.cpu()[0]), model(x.cpu()[0]))
