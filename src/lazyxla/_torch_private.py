@@ -40,6 +40,7 @@ create_empty_tensor: Callable[[Sequence[int], torch.dtype], torch.Tensor] = _C._
 backend_name: Callable[[], str] = _C._get_privateuse1_backend_name
 #: A kernel must not reach a subclass's `__torch_function__` again: a lazy module's parameters raise in theirs.
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
+overrides_are_enabled: Callable[[], bool] = _C._is_torch_function_enabled
 
 
 def register_backend(name: str, module: Any, hooks: Any, guard: Any) -> None:

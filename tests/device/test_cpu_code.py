@@ -1,7 +1,7 @@
 """Code that runs on the CPU must not notice lazyxla's patches."""
 
 import torch
-from harness import needs_torchscript, run_program
+from harness import counting, needs_torchscript, run_program
 from torch import nn
 
 import lazyxla
@@ -29,6 +29,17 @@ def test_a_comparison_of_dynamic_sizes_is_a_bool_to_attention():
     on_device = lazyxla.bounded(x, 2, 4)
     got = nn.functional.scaled_dot_product_attention(*[on_device] * 3, is_causal=on_device.shape[2] > 1)
     torch.testing.assert_close(got.cpu(), nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True))
+
+
+def test_a_comparison_of_dynamic_sizes_is_still_a_symbolic_operand():
+    x = lazyxla.bounded(torch.ones(3), 0, 4)
+    is_long = x.nonzero().shape[0] > 1
+    with counting() as cost:
+        results = x * is_long, x * torch.sym_not(is_long), x * torch.sym_ite(is_long, 2, 3)
+    assert cost.executions == 0
+    assert [result.tolist() for result in results] == [[1] * 3, [0] * 3, [2] * 3]
+    weight = torch.ones(1, device="xla", requires_grad=True)
+    assert torch.autograd.grad(weight * is_long, weight)[0].item() == 1
 
 
 def mixed(x):

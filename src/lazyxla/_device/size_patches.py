@@ -14,6 +14,7 @@ from torch import SymBool, Tensor
 from lazyxla import _torch_private
 from lazyxla._device import storage
 from lazyxla._device.patching import patch
+from lazyxla._torch_private import tree_map_only
 
 
 @dataclass(frozen=True)
@@ -73,26 +74,33 @@ def _is_our_condition(value: object) -> bool:
     return dynamic is not None and isinstance(value, SymBool) and isinstance(value.node, dynamic.node_type)
 
 
-def _attribute_of_condition(condition: SymBool, name: str) -> Callable[..., Any]:
+class _Condition(SymBool):
     """Transformers passes a comparison of sizes as `is_causal`, where PyTorch's bindings take only a bool.
 
     They hand such a call to the argument's `__torch_function__`, so comparisons of our own sizes have one.
     """
-    if name == "__torch_function__" and _is_our_condition(condition):
-        return _call_with_conditions
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if tuple(types) == (cls,):
+            # Where the function takes a number, as in `x * (n > 1)`, the condition need not be read.
+            plain_args, plain_kwargs = tree_map_only(cls, lambda each: SymBool(each.node), (args, kwargs))
+            with contextlib.suppress(TypeError), _torch_private.without_subclass_overrides():
+                return function(*plain_args, **plain_kwargs)
+        args, kwargs = tree_map_only(_is_our_condition, bool, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def _attribute_of_condition(condition: SymBool, name: str) -> Callable[..., Any]:
+    """PyTorch makes every SymBool itself, and looks for the hook first on the object and then on its class."""
+    if name == "__torch_function__" and _is_our_condition(condition) and _torch_private.overrides_are_enabled():
+        condition.__class__ = _Condition
+        return _Condition.__torch_function__
     raise AttributeError(f"{type(condition).__name__!r} object has no attribute {name!r}", name=name, obj=condition)
-
-
-def _call_with_conditions(
-    function: Callable[..., Any],
-    types: Sequence[type],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-) -> Any:
-    kwargs = kwargs or {}
-    if tuple(types) == (SymBool,):
-        # Where the function takes a number, as in `x * (n > 1)`, the condition need not be read.
-        with contextlib.suppress(TypeError), _torch_private.without_subclass_overrides():
-            return function(*args, **kwargs)
-    args, kwargs = _torch_private.tree_map_only(_is_our_condition, bool, (args, kwargs))
-    return function(*args, **kwargs)
