@@ -40,12 +40,13 @@ class Evaluation:
     def run(self, leaves: dict[int, Any], outputs: Sequence[int]) -> list[Array]:
         values = self._values = dict(leaves)
         stand_ins = self._stand_ins(outputs)
+        guarded = {self._call_behind(slot) for slot in stand_ins if self._skips_itself(slot)}
         for slot, step in enumerate(self._steps):
             if step.op.name == PICK:
                 whole, index = step.inputs[0], step.op.args[0]
                 self._keep(slot, values[whole][index], self._lowered[whole].is_open[index])
             elif slot in self._lowered:
-                self._call(slot, is_guarded=slot in stand_ins)
+                self._call(slot, is_guarded=slot in guarded)
             if slot in stand_ins and not self._skips_itself(slot):
                 values[slot] = lax.select(
                     self._flag(self.fallout.spoilers[slot]), values[stand_ins[slot]], values[slot]
@@ -55,7 +56,7 @@ class Evaluation:
     def _call(self, slot: int, is_guarded: bool) -> None:
         step, function, upstream = self._steps[slot], self._lowered[slot], self.fallout.upstream[slot]
         stop = None
-        if is_guarded and self._skips_itself(slot):
+        if is_guarded:
             stop = self._flag(upstream)
         elif LOWERINGS[step.op.name].stoppable and (upstream or self._stop is not None):
             stop = self._flag(upstream) if self._stop is None else self._flag(upstream) | self._stop
@@ -108,9 +109,19 @@ class Evaluation:
         return stand_ins
 
     def _skips_itself(self, slot: int) -> bool:
-        """Whether it writes a part of its tensor. A choice after such an op would copy all the rest."""
+        """Whether the op that makes this write can be told to give back the earlier value when it is spoiled."""
+        call, earlier = self._call_behind(slot), self._steps[slot].replaces
+        if call not in self._lowered or not LOWERINGS[self._steps[call].op.name].skips_itself:
+            return False
+        inputs = self._steps[call].inputs
+        if call == slot:
+            return inputs[0] == earlier
+        return earlier in inputs and self.fallout.spoilers[slot] == self.fallout.upstream[call]
+
+    def _call_behind(self, slot: int) -> int:
+        """The slot of the op that computes this value, which may be one of several results."""
         step = self._steps[slot]
-        return slot in self._lowered and LOWERINGS[step.op.name].writes_part and step.inputs[0] == step.replaces
+        return step.inputs[0] if step.op.name == PICK else slot
 
 
 def call(

@@ -22,7 +22,7 @@ class Lowering:
     random: bool = False
     traced_shapes: bool = False
     stoppable: bool = False
-    writes_part: bool = False
+    skips_itself: bool = False
 
 
 LOWERINGS: dict[str, Lowering] = {}
@@ -42,7 +42,7 @@ def lowering(
     random: bool = False,
     traced_shapes: bool = False,
     stoppable: bool = False,
-    writes_part: bool = False,
+    skips_itself: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers a function as the lowering of these overloads, such as "add.Tensor" or "mm".
 
@@ -71,8 +71,9 @@ def lowering(
         traced_shapes: PyTorch has neither a CPU nor a meta kernel for the op, so its results are
             contiguous tensors of whatever shapes the lowering gives, and `Context.outs` is empty.
         stoppable: the op must know, through `Context.stop`, that a failed check has made its inputs junk.
-        writes_part: the op replaces a part of its first argument, and can do so in place. If `Context.stop` is
-            set, it must give that argument back unchanged whenever `Context.has_failed()`.
+        skips_itself: if `Context.stop` is set, the op gives back its first argument, or the lists that it writes,
+            unchanged whenever `Context.has_failed()`. It is for an op that XLA runs in place, such as a scatter.
+            Choosing between the old and the new value after such an op would cost a copy of the old.
     """
 
     def register(function: Function) -> Function:
@@ -80,7 +81,7 @@ def lowering(
             if name in LOWERINGS:
                 raise ValueError(f"{name} already has a lowering")
             LOWERINGS[name] = Lowering(
-                function, static, checked, specialized, like, mutates, random, traced_shapes, stoppable, writes_part
+                function, static, checked, specialized, like, mutates, random, traced_shapes, stoppable, skips_itself
             )
         return function
 

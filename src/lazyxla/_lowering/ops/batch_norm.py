@@ -10,6 +10,7 @@ from jax import Array, lax
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
+from lazyxla._lowering.rounding import settle
 
 Results = tuple[Array | None, ...]
 
@@ -34,7 +35,8 @@ def _channel_sum(x: Array) -> Array:
 
 def _moments(x: Array) -> tuple[Array, Array]:
     """The mean and the biased variance, in two passes: E[x²] - E[x]² cancels when the mean is large."""
-    mean = _channel_sum(x) / _count(x)
+    # Settled here, it is the value that the gradient reads, so XLA subtracts it once for both passes.
+    mean = settle(_channel_sum(x) / _count(x))
     return mean, _channel_sum(jnp.square(x - mean)) / _count(x)
 
 
@@ -80,7 +82,7 @@ def native_batch_norm(
         invstd = jnp.where((var == 0) & (eps == 0), 0, lax.rsqrt(var + eps))
         running = _running_stats(running_mean, running_var, mean, var, _count(x), momentum)
         # PyTorch normalises by the statistics as it saves them, which may be in a half type.
-        saved = cast(mean, ctx.outs[1].dtype), cast(invstd, ctx.outs[2].dtype)
+        saved = cast(mean, ctx.outs[1].dtype), cast(settle(invstd), ctx.outs[2].dtype)
         mean, invstd = map(widen, saved)
     else:
         mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)

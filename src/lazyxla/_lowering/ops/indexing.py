@@ -53,7 +53,7 @@ def _put_where(x: Array, axis: int, mask: Array, values: Array, accumulate: bool
     return jnp.where(mask, x + values if accumulate else values, x)
 
 
-@lowering("index_put", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put", writes_part=True)
+@lowering("index_put", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put", skips_itself=True)
 def index_put(ctx: Context, x: Array, indices: Indices, values: Any, accumulate: bool, unsafe: bool = False) -> Array:
     values = cast(values, x.dtype)
     (axis, first), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
@@ -87,7 +87,7 @@ def take(ctx: Context, x: Array, index: Array) -> Array:
     return index_tensor(ctx, x.ravel(), [index])
 
 
-@lowering("put", writes_part=True)
+@lowering("put", skips_itself=True)
 def put(ctx: Context, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
     return index_put(ctx, x.ravel(), [index.ravel()], source.ravel(), accumulate).reshape(x.shape)
 

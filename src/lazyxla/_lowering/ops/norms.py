@@ -11,15 +11,17 @@ from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.fusion import alone
 from lazyxla._lowering.registry import lowering
+from lazyxla._lowering.rounding import settle
 
 Results = tuple[Array | None, ...]
 
 
 def _standardize(rows: Array, eps: Array) -> tuple[Array, Array, Array]:
     """Gives the last dimension zero mean and unit variance. Also returns the mean and the reciprocal deviation."""
-    mean = rows.sum(-1, keepdims=True) / max_dim(rows.shape[-1], 1)
+    # Settled here, the two are the values that the gradient reads, so XLA can share work between the passes.
+    mean = settle(rows.sum(-1, keepdims=True) / max_dim(rows.shape[-1], 1))
     centered = rows - mean
-    rstd = lax.rsqrt((centered * centered).mean(-1, keepdims=True) + cast(eps, rows.dtype))
+    rstd = settle(lax.rsqrt((centered * centered).mean(-1, keepdims=True) + cast(eps, rows.dtype)))
     return centered * rstd, mean, rstd
 
 

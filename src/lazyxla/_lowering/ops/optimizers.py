@@ -13,6 +13,7 @@ from lazyxla._lowering.registry import lowering
 
 Tensors = list[Array]
 Written = tuple[Tensors | None, ...]
+Commit = Callable[[Array, Array], Array]
 
 
 def number(x: Array) -> Array:
@@ -25,6 +26,7 @@ def decayed(grad: Array, param: Array, weight_decay: Array) -> Array:
 
 
 def fused_step(
+    ctx: Context,
     update: Callable[..., Sequence[Array]],
     params: Tensors,
     grads: Tensors,
@@ -34,19 +36,26 @@ def fused_step(
     grad_scale: Array | None,
     found_inf: Array | None,
 ) -> Written:
-    """The new parameters, gradients and states, given `update(step, param, grad, *state) -> (param, *state)`."""
+    """The new parameters, gradients and states, given `update(step, commit, param, grad, *state) -> (param, *state)`.
+
+    `commit(old, new)` is `new`, unless the step is skipped. The parameter must be computed from the committed state.
+    XLA would otherwise compute the state a second time, from a copy of the old one.
+    """
+    is_skipped = ctx.stop
+    if found_inf is not None:
+        is_skipped = (number(found_inf) == 1) | (False if is_skipped is None else is_skipped)
 
     # Parameters of one shape are traced once and, as nothing here tells them apart, share their compiled kernels.
     @jax.jit
     def advance(step: Array | None, *old: Array) -> Tensors:
+        def commit(before: Array, after: Array) -> Array:
+            return after if is_skipped is None else lax.select(is_skipped, before, after)
+
         param, grad, *state = map(widen, old)
         if grad_scale is not None:
-            grad = grad / cast(number(grad_scale), grad.dtype)
-        param, *state = update(step, param, -grad if maximize else grad, *state)
-        new = [param, grad, *state]
-        if found_inf is not None:
-            new = [jnp.where(number(found_inf) == 1, before, after) for before, after in zip(old, new)]
-        return new
+            grad = commit(grad, grad / cast(number(grad_scale), grad.dtype))
+        new_param, *state = update(step, commit, param, -grad if maximize else grad, *state)
+        return [commit(param, new_param), grad, *state]
 
     rows = map(advance, steps, params, grads, *states)
     new_params, new_grads, *new_states = map(list, zip(*rows))
@@ -75,29 +84,30 @@ def adam(
     lr = number(lr)
     kept, rate1, rate2 = 1 - lr * weight_decay, 1 - beta1, 1 - beta2
 
-    def update(step: Array, param: Array, grad: Array, mean: Array, square: Array, *peak: Array) -> Sequence[Array]:
+    def update(step: Array, commit: Commit, param: Array, grad: Array, *state: Array) -> Sequence[Array]:
+        mean, square, *peak = state
         narrow = partial(cast, dtype=param.dtype)
         step_size, correction = lr / (1 - beta1 ** number(step)), lax.rsqrt(1 - beta2 ** number(step))
         if decoupled:
             param = param * narrow(kept)
         else:
             grad = decayed(grad, param, weight_decay)
-        mean = mean + narrow(rate1) * (grad - mean)
-        square = narrow(beta2) * square + narrow(rate2) * grad * grad
-        peak = tuple(jnp.maximum(previous, square) for previous in peak)
+        mean = commit(mean, mean + narrow(rate1) * (grad - mean))
+        square = commit(square, narrow(beta2) * square + narrow(rate2) * grad * grad)
+        peak = [commit(previous, jnp.maximum(previous, square)) for previous in peak]
         spread = jnp.sqrt(peak[0] if amsgrad else square) * narrow(correction) + narrow(eps)
         return param - narrow(step_size) * mean / spread, mean, square, *peak
 
     states = [means, squares, peaks] if amsgrad else [means, squares]
-    written = fused_step(update, params, grads, states, steps, maximize, grad_scale, found_inf)
+    written = fused_step(ctx, update, params, grads, states, steps, maximize, grad_scale, found_inf)
     return written if amsgrad else (*written, None)
 
 
-lowering("_fused_adam_", "_fused_adam_.tensor_lr")(partial(adam, False))
-lowering("_fused_adamw_", "_fused_adamw_.tensor_lr")(partial(adam, True))
+lowering("_fused_adam_", "_fused_adam_.tensor_lr", skips_itself=True)(partial(adam, False))
+lowering("_fused_adamw_", "_fused_adamw_.tensor_lr", skips_itself=True)(partial(adam, True))
 
 
-@lowering("_fused_sgd_", "_fused_sgd_.tensor_lr")
+@lowering("_fused_sgd_", "_fused_sgd_.tensor_lr", skips_itself=True)
 def sgd(
     ctx: Context,
     params: Tensors,
@@ -113,17 +123,18 @@ def sgd(
     grad_scale: Array | None,
     found_inf: Array | None,
 ) -> Written:
-    def update(step: None, param: Array, grad: Array, velocity: Array | None = None) -> Sequence[Array]:
+    def update(step: None, commit: Commit, param: Array, grad: Array, velocity: Array | None = None) -> Sequence[Array]:
         narrow = partial(cast, dtype=param.dtype)
         grad = decayed(grad, param, weight_decay)
         if velocity is None:
             return (param - narrow(number(lr)) * grad,)
-        velocity = grad if is_first_step else narrow(momentum) * velocity + narrow(1 - dampening) * grad
+        faster = grad if is_first_step else narrow(momentum) * velocity + narrow(1 - dampening) * grad
+        velocity = commit(velocity, faster)
         direction = grad + narrow(momentum) * velocity if nesterov else velocity
         return param - narrow(number(lr)) * direction, velocity
 
     states = [velocities] if velocities else []
-    written = fused_step(update, params, grads, states, [None] * len(params), maximize, grad_scale, found_inf)
+    written = fused_step(ctx, update, params, grads, states, [None] * len(params), maximize, grad_scale, found_inf)
     return written if velocities else (*written, None)
 
 
@@ -142,19 +153,19 @@ def adagrad(
     grad_scale: Array | None,
     found_inf: Array | None,
 ) -> Written:
-    def update(step: Array, param: Array, grad: Array, total: Array) -> Sequence[Array]:
+    def update(step: Array, commit: Commit, param: Array, grad: Array, total: Array) -> Sequence[Array]:
         narrow = partial(cast, dtype=param.dtype)
         step_size = number(lr) / (1 + (number(step) - 1) * lr_decay)
         grad = decayed(grad, param, weight_decay)
-        total = total + grad * grad
+        total = commit(total, total + grad * grad)
         return param - narrow(step_size) * grad / (jnp.sqrt(total) + narrow(eps)), total
 
-    return *fused_step(update, params, grads, [sums], steps, maximize, grad_scale, found_inf), *unchanged
+    return *fused_step(ctx, update, params, grads, [sums], steps, maximize, grad_scale, found_inf), *unchanged
 
 
 # One schema marks the step counts as written, though neither kernel writes them.
-lowering("_fused_adagrad_")(partial(adagrad, (None,)))
-lowering("_fused_adagrad_.tensor_lr")(partial(adagrad, ()))
+lowering("_fused_adagrad_", skips_itself=True)(partial(adagrad, (None,)))
+lowering("_fused_adagrad_.tensor_lr", skips_itself=True)(partial(adagrad, ()))
 
 
 @lowering("_amp_foreach_non_finite_check_and_unscale_")

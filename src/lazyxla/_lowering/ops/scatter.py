@@ -28,7 +28,7 @@ def _update(ctx: Context, x: Array, at: Subscript, values: Array, reduction: str
 
 
 @lowering(
-    "scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two", writes_part=True
+    "scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two", skips_itself=True
 )
 def scatter(
     ctx: Context, x: Array, dim: int, index: Array, source: Any, reduction: str | None = None, include_self: bool = True
@@ -44,12 +44,12 @@ def scatter(
     return _update(ctx, x, at, source, reduction, include_self)
 
 
-@lowering("scatter_add", writes_part=True)
+@lowering("scatter_add", skips_itself=True)
 def scatter_add(ctx: Context, x: Array, dim: int, index: Array, source: Array) -> Array:
     return scatter(ctx, x, dim, index, source, "sum")
 
 
-@lowering("index_copy", "index_reduce", writes_part=True)
+@lowering("index_copy", "index_reduce", skips_itself=True)
 def index_update(
     ctx: Context,
     x: Array,
@@ -65,7 +65,7 @@ def index_update(
     return _update(ctx, x, at, source, reduction, include_self)
 
 
-@lowering("index_add", writes_part=True)
+@lowering("index_add", skips_itself=True)
 def index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alpha: Array) -> Array:
     # In these cases the CPU calls `scatter_add`, and so raises its exception.
     scatters = x.ndim > 1 and dim % x.ndim in (0, x.ndim - 1) and index.dtype == jnp.int64
@@ -74,7 +74,7 @@ def index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alp
     return index_update(ctx, x, dim, index, scaled, "sum", error=RuntimeError if scatters else IndexError)
 
 
-@lowering("index_fill.int_Scalar", "index_fill.int_Tensor", writes_part=True)
+@lowering("index_fill.int_Scalar", "index_fill.int_Tensor", skips_itself=True)
 def index_fill(ctx: Context, x: Array, dim: int, index: Array, value: Array) -> Array:
     x, axis = along(x, dim)
     at = on_axis(axis, in_bounds(ctx, index.ravel(), x.shape[axis], IndexError, wrap=True))

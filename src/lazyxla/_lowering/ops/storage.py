@@ -65,7 +65,7 @@ def view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offse
     return _from_row(part, window.distinct, window.stride)
 
 
-@lowering("xla::update_view", writes_part=True)
+@lowering("xla::update_view", skips_itself=True)
 def update_view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offset: Any, new: Array) -> Array:
     if ctx.stop is not None:
         old = jnp.broadcast_to(view(ctx, base, stride, window, offset), new.shape)
