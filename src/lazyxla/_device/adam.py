@@ -33,7 +33,7 @@ def step(original: Callable[..., None], *lists: Any, **options: Any) -> None:
     if len(lists) != 6 or not _can_fuse(lists[0], options):
         return original(*lists, **options)
     *tensors, steps = lists
-    counts = [count + 1 for count in torch.stack(steps).tolist()]
+    counts = [count + 1 for count in map(Tensor.item, steps)]
     on_device = {count: torch.full((), count, dtype=torch.float64, device="xla") for count in dict.fromkeys(counts)}
     fused = torch.ops.aten._fused_adamw_ if options.get("decoupled_weight_decay") else torch.ops.aten._fused_adam_
     numbers = {name: float(options[name]) for name in ("lr", "beta1", "beta2", "weight_decay", "eps")}

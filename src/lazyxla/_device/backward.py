@@ -26,13 +26,20 @@ def _tied(seed: Tensor | None, root: object) -> Tensor | None:
     """A copy of `seed` that depends on `root`. Most gradient ops never read the loss, which would then not run."""
     if seed is None or _node(seed) is None or (loss := _node(root)) is None:
         return seed
+    is_plain = type(seed) is Tensor and not (seed.requires_grad or _torch_private.is_transformed())
+    if is_plain and not seed.ndim and not storage.is_padded(seed):
+        layout, value = storage.read(seed)  # The usual seed, a plain 1, needs no call to the dispatcher.
+        return storage.new_tensor(layout, _depending_on(loss, value))
     # A clone keeps the seed's own history, for gradients of gradients.
     copy = seed.clone()
     if (node := _node(copy)) is not None:
-        op = storage.engine_op(GRADIENT_OF, (node.op.data, loss.op.data), node.op.data)
         plain = _torch_private.without_transforms(copy)
-        storage.replace_contents(plain, tape.record(op, (node, loss)), storage.contents(plain)[1])
+        storage.replace_contents(plain, _depending_on(loss, node), storage.contents(plain)[1])
     return copy
+
+
+def _depending_on(loss: Node, seed: Node) -> Node:
+    return tape.record(storage.engine_op(GRADIENT_OF, (seed.op.data, loss.op.data), seed.op.data), (seed, loss))
 
 
 def _node(tensor: object) -> Node | None:

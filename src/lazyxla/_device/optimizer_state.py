@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -35,21 +34,24 @@ class _Snapshot:
         self.table = id(optimizer.state)
         self._length = len(optimizer.state)
         #: A copy of each parameter's entries. It is kept only if the step replaces or adds any.
-        self._entries: list[State] = [state.copy() for state in optimizer.state.values()]
+        self._entries: list[State] = list(map(dict.copy, optimizer.state.values()))
         self._counts = [x for x in _values(self._entries) if type(x) is Tensor and x.is_cpu and not x.ndim]
-        self._numbers = torch.stack(self._counts).tolist() if self._counts else []
+        self._numbers = list(map(Tensor.item, self._counts))
 
     @property
     def was_skipped(self) -> bool:
         ours = self.serials
         return any(skipped.start < ours.stop and ours.start < skipped.stop for skipped in failures.skipped)
 
+    @property
+    def is_open(self) -> bool:
+        return self.serials.stop == sys.maxsize
+
     def end(self, optimizer: Optimizer) -> None:
-        if self.serials.stop == sys.maxsize:
-            self.serials = range(self.serials.start, next_serial())
-            before, after = _values(self._entries), _values(optimizer.state.values())
-            if len(before) == len(after) and all(map(operator.is_, before, after)):
-                self._entries = []
+        self.serials = range(self.serials.start, next_serial())
+        before, after = _values(self._entries), _values(optimizer.state.values())
+        if len(before) == len(after) and all(map(operator.is_, before, after)):
+            self._entries = []
 
     def forget_device_tensors(self) -> None:
         """An optimizer that makes new tensors in each step would otherwise have several steps' worth kept alive."""
@@ -75,16 +77,21 @@ class _Snapshot:
 
 
 def _values(states: Iterable[State]) -> list[Any]:
-    return list(itertools.chain.from_iterable(state.values() for state in states if isinstance(state, dict)))
+    return list(itertools.chain.from_iterable(map(dict.values, states)))
+
+
+def _has_plain_state(optimizer: Optimizer) -> bool:
+    """Whether it keeps a dict for each parameter, and nothing in a form of its own."""
+    return all(issubclass(kind, dict) for kind in set(map(type, optimizer.state.values())))
 
 
 _snapshots: weakref.WeakKeyDictionary[Optimizer, deque[_Snapshot]] = weakref.WeakKeyDictionary()
 
 
 def before_step(optimizer: Optimizer) -> None:
-    if not all(isinstance(state, dict) for state in optimizer.state.values()):
-        return  # It keeps its state in a form of its own.
     after_step(optimizer)  # The last step may have raised.
+    if not _has_plain_state(optimizer):
+        return
     _undo_skipped(optimizer)
     history = _snapshots.setdefault(optimizer, deque(maxlen=_STEPS_KEPT))
     if history:
@@ -93,8 +100,11 @@ def before_step(optimizer: Optimizer) -> None:
 
 
 def after_step(optimizer: Optimizer) -> None:
-    if history := _snapshots.get(optimizer):
-        history[-1].end(optimizer)
+    if (history := _snapshots.get(optimizer)) and history[-1].is_open:
+        if _has_plain_state(optimizer):
+            history[-1].end(optimizer)
+        else:
+            del _snapshots[optimizer]
 
 
 def _undo_skipped(optimizer: Optimizer) -> None:

@@ -38,9 +38,11 @@ def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
             key.append(None)
         elif type(value) is list:
             key.append(len(value))
+            last = None
             for item in value:
                 if type(item) in PLAIN_TYPES:
-                    layout, node = read(item)
+                    if item is not last:  # An optimizer gives one step count for all its parameters.
+                        last, (layout, node) = item, read(item)
                     key.append(layout)
                     inputs.append(node)
                 else:

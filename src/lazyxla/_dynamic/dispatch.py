@@ -21,6 +21,8 @@ from lazyxla._torch_private import OpOverload
 #: What an op raises for bad arguments. On padded shapes the message would be wrong, so the exact ones decide.
 REFUSALS = (NoRule, RuntimeError, IndexError, ValueError)
 
+_name_of = functools.cache(OpOverload.name)
+
 
 def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_view(op):
@@ -44,7 +46,7 @@ def is_view(op: OpOverload) -> bool:
 
 
 def _run_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (function := views.VIEWS.get(op.name())) is not None:
+    if (function := views.VIEWS.get(_name_of(op))) is not None:
         try:
             return function(*args, **kwargs)
         except NoRule:

@@ -64,12 +64,16 @@ class Expr:
         self.low, self.high = span
         parts = [atom for monomial, _ in args for atom in monomial] if op == "polynomial" else args
         self.inner_symbols = tuple({symbol: None for part in parts for symbol in symbols(part)})
-        inner = [part for part in parts if isinstance(part, Expr)]
         #: How many operations and symbols it would take to write out, and how deeply they are nested.
-        self.length: int = 1 + sum(part.length for part in inner)
-        self.depth: int = 1 + max((part.depth for part in inner), default=0)
+        self.length: int = 1
+        self.depth: int = 1
         #: Whether it is, or is computed from, a `total`.
-        self.has_total: bool = op == "total" or any(part.has_total for part in inner)
+        self.has_total: bool = op == "total"
+        for part in parts:
+            if isinstance(part, Expr):
+                self.length += part.length
+                self.depth = max(self.depth, part.depth + 1)
+                self.has_total |= part.has_total
 
     def __repr__(self) -> str:
         return f"<={self.high}"

@@ -40,6 +40,8 @@ class Cut:
         written = tuple(map(slot_of, writes)), tuple([node.writes_state for node in writes])
         ops, first = tuple([node.op for node in self.nodes]), len(leaves)
         del sources, writes, slot_of, leaves, nodes[:]
+        #: How many of the slots have computed values.
+        self.leaves = first
         #: The slots of the device arrays and of the Python numbers that the graph uses.
         self.arrays = [slot for slot in range(first) if ops[slot].name != NUMBER]
         self.numbers = [slot for slot in range(first) if ops[slot].name == NUMBER]

@@ -13,6 +13,8 @@ _OBJECTS_PER_NODE = 12
 
 #: Python's own threshold for young objects, and the last that was set here.
 _usual = _ours = gc.get_threshold()[0]
+#: How many young objects the first step after the last collection left alive. Each later step replaces as many.
+_left_by_a_step: int | None = None
 
 
 class _Tracked:
@@ -20,11 +22,14 @@ class _Tracked:
 
 
 def after_launch(nodes: int) -> None:
-    """Lets Python collect now, by its own policy, and leaves room for another graph of this size."""
-    global _ours
+    """Lets Python collect now if objects are piling up, and leaves room for another graph of this size."""
+    global _ours, _left_by_a_step
     if gc.get_threshold()[0] != _ours or not _ours or not _settings.collect_between_steps.get():
         return  # The program has tuned the collector itself.
-    if _ours > _usual:
+    young = gc.get_count()[0]
+    _left_by_a_step = young if _left_by_a_step is None else min(young, _left_by_a_step)
+    if _ours > _usual and young > _left_by_a_step + _usual:
+        _left_by_a_step = None
         gc.set_threshold(1)
         _Tracked(), _Tracked(), _Tracked()
     # Shrinks slowly, so that a small program between two steps does not undo it.

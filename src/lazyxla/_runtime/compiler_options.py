@@ -1,6 +1,10 @@
 """The options that XLA compiles with, by platform."""
 
+import math
+import re
 from typing import Any
+
+import jax
 
 _BY_PLATFORM: dict[str, dict[str, Any]] = {
     "all": {
@@ -18,6 +22,25 @@ _BY_PLATFORM: dict[str, dict[str, Any]] = {
         # Do not add xla_cpu_prefer_vector_width=512. It gains a little, but jaxlib 0.10 then miscompiles atan2.
     },
 }
+
+
+#: A loop over fewer elements than this ends in about the time that waking a second thread takes.
+_LEAST_FOR_TWO_THREADS = 1 << 15
+_DIMENSIONS = re.compile(r"tensor<((?:\d+x)+)")
+
+
+def for_program(platform: str, program: jax.stages.Lowered) -> dict[str, Any]:
+    """What one program adds to its platform's options.
+
+    XLA:CPU splits a loop among threads by its ratio of arithmetic to bytes, even one of 4,096 elements. A GELU's
+    gradient of that size then takes seven times as long.
+    """
+    # The arguments settle it for most programs, and the text of a large one is slow to write.
+    if platform != "cpu" or any(x.size >= _LEAST_FOR_TWO_THREADS for x in jax.tree.leaves(program.in_avals)):
+        return {}
+    sizes = (math.prod(map(int, shape.split("x")[:-1])) for shape in set(_DIMENSIONS.findall(program.as_text())))
+    is_small = max(sizes, default=0) < _LEAST_FOR_TWO_THREADS
+    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if is_small else {}
 
 
 def for_platform(name: str) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Watch:
     """Notices that what the program holds at its launches is no longer what it held at the compile."""
 
     def __init__(self, cut: Cut, donors: Sequence[int]) -> None:
-        self._inputs = len(cut.arrays) + len(cut.numbers)
+        self._inputs = cut.leaves
         self._held, self._donors = cut.held[: self._inputs], set(donors)
         self._streak = 0
 

@@ -166,8 +166,8 @@ def _cut_and_launch(select: Selection, met: list[Failure], may_split: bool = Tru
 def _wait_for_fallible_inputs(cut: Cut) -> None:
     """A program must not overwrite anything with what it computes from a value that turns out to be lost."""
     if _in_flight:
-        for slot in cut.arrays:
-            if (origin := cut.nodes[slot].origin) and origin[1] in origin[0].fallible:
+        for node in cut.nodes[: cut.leaves]:
+            if (origin := node.origin) and origin[1] in origin[0].fallible:
                 wait(origin[0])
 
 
@@ -209,7 +209,7 @@ def _launch(cut: Cut) -> Run | dict[Node, Failure]:
     try:
         *results, findings = program(arguments)
     except Exception as error:
-        if failures.is_out_of_memory(error) and not any(argument.is_deleted() for argument in arguments):
+        if failures.is_out_of_memory(error) and not program.has_consumed(arguments):
             return _refusal(cut, str(error), program.new_bytes)
         run.fail(failures.found(Failure.of(error)), len(program.outputs))
         results = [GONE] * len(program.outputs)  # type: ignore[list-item]

@@ -19,7 +19,7 @@ from lazyxla._lowering.context import Check
 from lazyxla._lowering.dtypes import TO_NUMPY, cast
 from lazyxla._lowering.evaluate import Evaluation
 from lazyxla._lowering.trace import abstract, jax_scope
-from lazyxla._runtime import disk_cache, donation, platform, sharded
+from lazyxla._runtime import compiler_options, disk_cache, donation, platform, sharded
 from lazyxla._runtime.sharded import Partitioning
 
 #: Nodes whose buffers another node or the user's JAX array uses too, and so are never donated.
@@ -91,7 +91,8 @@ class Program:
         path: Any = disk and disk.path_for(lowered, self.custom_options)
         self._executable = disk and disk.load(path, lowered)
         if self._executable is None:
-            self._executable = lowered.compile(platform.current().compiler_options | dict(self.custom_options))
+            options = platform.current().compiler_options | compiler_options.for_program(platform.name(), lowered)
+            self._executable = lowered.compile(options | dict(self.custom_options))
             metrics["CompileTime"].add(time.perf_counter_ns() - start)
             counters["UncachedCompile"] += 1
             if disk:
@@ -114,11 +115,19 @@ class Program:
                 # A copy costs less than another compile.
                 arrays[position] = platform.current().copy(arrays[position])
         packed: list[Any] = [np.array(floats, np.float64), np.array(integers, np.int64)]
-        return self._parts.arrange(packed, arrays) if self._parts else [*map(platform.current().put, packed), *arrays]
+        if self._parts:
+            return self._parts.arrange(packed, arrays)
+        target = platform.current()
+        # JAX uploads a NumPy argument in less time than `put` does, but refuses one if other processes take part.
+        return [*(packed if target.sharding.is_fully_addressable else map(target.put, packed)), *arrays]
 
     def __call__(self, arguments: Sequence[Any]) -> list[Array]:
         with jax.enable_x64(True):
             return self._executable(*arguments)
+
+    def has_consumed(self, arguments: Sequence[Any]) -> bool:
+        """Whether a call that failed has taken any of the donated buffers."""
+        return any(array.is_deleted() for array in arguments[2:])
 
     def _dtype(self, slot: int) -> np.dtype[Any]:
         return TO_NUMPY[self.steps[slot].op.spec.dtype]

@@ -26,7 +26,7 @@ class _Unfinished(NamedTuple):
     program: Program
     findings: jax.Array
     #: Where the values that it uses came from, by slot.
-    origins: dict[int, Origin | None]
+    origins: list[Origin | None]
     #: The serial numbers of its ops with checks, and a range with those of all its ops.
     checked: list[int]
     serials: range
@@ -47,7 +47,7 @@ class Run:
     def start(self, program: Program, cut: Cut, findings: jax.Array, started: int) -> None:
         nodes, metric = cut.nodes, metrics["ExecuteTime"]
         # After a failure, a pending node can stand for a value that is out of date.
-        origins = {slot: nodes[slot].origin for slot in (range(len(nodes)) if failures.alive else program.arrays)}
+        origins = [node.origin for node in (nodes if failures.alive else nodes[: cut.leaves])]
         checked = [nodes[cause.position].serial for cause in program.fallout.causes]
         self.fallible = program.fallible
         self._unfinished = _Unfinished(program, findings, origins, checked, cut.serials, metric, metric.add(0), started)
@@ -124,7 +124,7 @@ def _errors(checks: Sequence[Sequence[Check]], found: list[float]) -> list[tuple
 
 
 def _fates_by_slot(unfinished: _Unfinished) -> dict[int, Fate]:
-    fates = {slot: origin[0].fates.get(origin[1]) for slot, origin in unfinished.origins.items() if origin}
+    fates = {slot: origin[0].fates.get(origin[1]) for slot, origin in enumerate(unfinished.origins) if origin}
     return {slot: fate for slot, fate in fates.items() if fate and fate.errors()}
 
 

@@ -5,9 +5,8 @@ from typing import Any
 from lazyxla._dynamic import padded, shapes, strides
 from lazyxla._dynamic.padded import NoRule, Padded
 from lazyxla._dynamic.registry import Call, rule
-from lazyxla._dynamic.rules.reductions import widened
+from lazyxla._dynamic.rules.reductions import divided, widened
 from lazyxla._dynamic.strides import Dims
-from lazyxla._dynamic.sym_node import to_torch
 
 _NONE, _MEAN, _SUM = range(3)
 _ELEMENTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
@@ -29,7 +28,7 @@ def elementwise(call: Call) -> Any:
     if call["reduction"] == _NONE:
         return losses
     total = widened(losses.masked(0).data).sum()
-    return (total / to_torch(strides.numel(shape)) if call["reduction"] == _MEAN else total).to(losses.dtype)
+    return (divided(total, strides.numel(shape)) if call["reduction"] == _MEAN else total).to(losses.dtype)
 
 
 @rule(*(f"{name}_backward" for name in _ELEMENTWISE))
@@ -37,7 +36,7 @@ def elementwise_backward(call: Call) -> Padded:
     shape, operands = _operands(call)
     if call["reduction"] != _MEAN:
         return call.run_as(shape, **operands)
-    share = operands.pop("grad_output").data / to_torch(strides.numel(shape))
+    share = divided(operands.pop("grad_output").data, strides.numel(shape))
     return call.run_as(shape, **operands, grad_output=share, reduction=_SUM)
 
 

@@ -7,12 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyxla._device.recorder import recording_kernel
 from lazyxla._dynamic import expr, padded, shapes, sizes, strides
 from lazyxla._dynamic.expr import Dim, Expr
 from lazyxla._dynamic.padded import NoRule, Padded
 from lazyxla._dynamic.registry import Call, composed, rule
 from lazyxla._dynamic.rules.pointwise import pointwise
 from lazyxla._dynamic.sym_node import dims, to_torch
+
+_record_quotient = recording_kernel("aten::div.Tensor", "aten::div.Tensor")
+
+
+def divided(buffer: Tensor, count: Dim) -> Tensor:
+    """`buffer / count`. Going round the dispatcher spares the size its trip through `cpu_operands`."""
+    return _record_quotient(buffer, to_torch(count))
 
 
 def lowest(dtype: torch.dtype) -> Any:
@@ -108,7 +116,7 @@ def _count(x: Tensor, axes: Sequence[int]) -> Dim:
 def mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     x = x.to(dtype or x.dtype)
     axes = axes_of(dim, x.dim())
-    return (widened(x).sum(axes, keepdim) / to_torch(_count(x, axes))).to(x.dtype)
+    return divided(widened(x).sum(axes, keepdim), _count(x, axes)).to(x.dtype)
 
 
 def _moments(x: Tensor, dim: Any, correction: Any, keepdim: bool, root: bool) -> tuple[Tensor, Tensor]:
