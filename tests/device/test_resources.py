@@ -1,7 +1,9 @@
 """Buffers are reused whatever the first compile saw, and compiled programs give their memory maps back."""
 
 import copy
+import functools
 import sys
+import weakref
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 
 import lazyxla
 import torch_xla.debug.metrics as met
+from lazyxla._runtime import cache
 
 
 def donated():
@@ -66,3 +69,34 @@ def test_programs_are_dropped_before_the_memory_maps_run_out():
             print("vm.max_map_count" in str(error), pending.isfinite().item())
     """)
     assert (done.returncode, done.stdout) == (0, "True True\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    "make",
+    [torch.optim.Adam, torch.optim.AdamW, functools.partial(torch.optim.SGD, momentum=0.9, fused=True)],
+    ids=["adam", "adamw", "sgd"],
+)
+def test_a_step_that_a_check_may_skip_copies_no_state(make):
+    model = nn.Linear(512, 512).to("xla")
+    optimizer = make(model.parameters(), 1e-3)
+    for _ in range(2):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(torch.ones(2, 512).to("xla")), torch.tensor([1, 2]).to("xla")).backward()
+        optimizer.step()
+    program = next(reversed(cache._programs.values())).program
+    assert program.checks
+    assert program.new_bytes < 1.5 * model.weight.nbytes  # The gradient.
+
+
+def test_cycles_that_hold_tensors_are_collected_between_steps():
+    class Cycle:
+        def __init__(self, tensor):
+            self.tensor, self.itself = tensor, self
+
+    x, alive = torch.ones(3).to("xla"), weakref.WeakSet()
+    for _ in range(30):
+        for _ in range(300):
+            x = x + 1
+            alive.add(Cycle(x))
+        lazyxla.sync()
+    assert len(alive) < 10 * 300

@@ -186,3 +186,14 @@ def test_check_ops_sees_fused_ops_and_casts(lowering, named, size, program, monk
     monkeypatch.setitem(LOWERINGS, lowering, dataclasses.replace(right, function=wrong))
     with pytest.raises(lazyxla.MismatchError, match=f"of {named}[ ,]"), lazyxla.check_ops():
         program(x)
+
+
+def test_a_compile_for_other_donors_says_so():
+    x = torch.zeros(600, 600).to("xla")
+    with lazyxla.explain(quiet=True) as report:
+        for step in range(8):
+            kept = x if step else None
+            x = x + 1
+            lazyxla.sync()
+    reasons = [event.reason for event in report.events if event.kind == "compile"]
+    assert len(reasons) == 2 and "keeps other inputs alive" in reasons[1] and kept is not None

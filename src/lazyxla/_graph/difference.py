@@ -34,6 +34,13 @@ class Difference(NamedTuple):
     slot: int | None = None
 
 
+#: For a graph that is the same as before, when other references to its inputs have come or gone.
+OTHER_DONORS = Difference(
+    "the program now keeps other inputs alive, so other buffers can be reused",
+    "None is needed: it happens at most once for a graph.",
+)
+
+
 def _shared_start(a: Sequence[Any], b: Sequence[Any]) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
 
@@ -72,6 +79,11 @@ def between(old: Graph, new: Graph) -> Difference:
     for before, slot in zip(old.calls, new.calls):
         if old.steps[before].inputs != new.steps[slot].inputs:
             return _branch(f"{_name(new.steps[slot].op)} takes another tensor than before", slot)
+    for slot, (was, step) in enumerate(zip(old.steps, new.steps)):
+        if (was.replaces, was.writes_state) != (step.replaces, step.writes_state):
+            call = step.inputs[0] if step.op.name == PICK else slot
+            reason = f"{_name(new.steps[call].op)} overwrites another tensor than before, or is called from other code"
+            return _branch(reason, call)
     for slot in sorted(set(old.outputs) ^ set(new.outputs)):
         call = new.steps[slot].inputs[0] if new.steps[slot].op.name == PICK else slot
         fate = "is now kept" if slot in new.outputs else "is no longer kept"

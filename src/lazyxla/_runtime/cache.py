@@ -13,7 +13,7 @@ from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._errors import CompileError
 from lazyxla._graph.cut import Cut
-from lazyxla._graph.difference import Graph
+from lazyxla._graph.difference import OTHER_DONORS, Difference, Graph
 from lazyxla._graph.numbers import binding_of
 from lazyxla._lowering import trace
 from lazyxla._runtime import capacity, compiler_limits, donation, failures, platform, recompiles
@@ -74,20 +74,22 @@ def program_for(cut: Cut) -> Program:
         # Constants that change one after another must not cost a compile each.
         return _compile(cut, {} if is_replacement else unchanged, is_replacement=True, is_watched=watch is not None)
     if watch and watch.calls_for_a_compile(cut, program.steps):
-        return _compile(cut, unchanged, is_replacement, is_watched=False)
+        return _compile(cut, unchanged, is_replacement, is_watched=False, cause=OTHER_DONORS)
     _programs.move_to_end(key)
     counters["CachedCompile"] += 1
     return program
 
 
-def _compile(cut: Cut, constants: dict[int, Any], is_replacement: bool, is_watched: bool) -> Program:
+def _compile(
+    cut: Cut, constants: dict[int, Any], is_replacement: bool, is_watched: bool, cause: Difference | None = None
+) -> Program:
     platform.current()
     compiler_limits.check(node.op.spec for node in cut.nodes)
     limit = _settings.cache_size.get()
     program = Program(cut, constants)
     with events.span(events.COMPILE) as event:
         graph = Graph(program.steps, cut.outputs, {slot: cut.nodes[slot].value for slot in cut.numbers})
-        recompiles.examine(cut, graph, _latest_graphs(), event)
+        recompiles.examine(cut, graph, _latest_graphs(), event, cause)
         _make_room_for_code(len(program.steps))
         try:
             program.compile()

@@ -11,7 +11,7 @@ from lazyxla._diagnostics.places import Place
 from lazyxla._errors import RecompileWarning
 from lazyxla._graph import difference, tape
 from lazyxla._graph.cut import Cut
-from lazyxla._graph.difference import Graph
+from lazyxla._graph.difference import Difference, Graph
 from lazyxla._graph.node import Node, Op
 
 #: More versions of one graph than a start, an end and a few buckets or branches would give.
@@ -33,8 +33,12 @@ def _make_tracked_node(op: Op, inputs: Sequence[Node]) -> Node:
     return node
 
 
-def examine(cut: Cut, graph: Graph, earlier: Iterable[Graph], event: Event | None) -> None:
-    """Fills in the event, if there is one, for a graph that is about to be compiled."""
+def examine(cut: Cut, graph: Graph, earlier: Iterable[Graph], event: Event | None, cause: Difference | None) -> None:
+    """Fills in the event, if there is one, for a graph that is about to be compiled. The `cause` may be known."""
+    if cause:
+        if event:
+            event.reason, event.remedy = cause.reason, cause.remedy
+        return
     place = places.current()
     caller = (place.file, place.function) if place else ("", "")
     _compiles[caller] += 1
