@@ -339,6 +339,20 @@ def excluding_key(key: str) -> contextlib.AbstractContextManager[None]:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(key))
 
 
+def own_buffers(module: torch.nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def overflow_flags(scaler: torch.amp.GradScaler) -> list[torch.Tensor]:
+    """What the scaler has found out about the gradients since its last `update`."""
+    steps = getattr(scaler, "_per_optimizer_states", {}).values()  # A disabled scaler has none.
+    return [flag for step in steps for flag in step["found_inf_per_device"].values()]
+
+
+def forget_step(scaler: torch.amp.GradScaler) -> None:
+    scaler._per_optimizer_states.clear()
+
+
 def hide_from_dynamo(function: Any) -> Any:
     """Has Dynamo break its graph at this function, and leave alone all that the function calls."""
     if code := getattr(function, "__code__", None):

@@ -236,3 +236,21 @@ def test_a_buffer_that_layers_share_gets_each_update():
         return lazyxla.scan_layers(layers, x), layers[0].running_mean
 
     matches_cpu(run, torch.randn(3, 2))
+
+
+@pytest.mark.parametrize("functions", [(torch.relu, torch.tanh), (torch.Tensor.sin, torch.Tensor.cos)])
+def test_functions_written_in_c_are_told_apart(functions):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return self.activation(super().forward(x))
+
+    layers = [Layer(3, 3).to("xla") for _ in functions]
+    for layer, function in zip(layers, functions):
+        layer.activation = function
+    x = torch.randn(4, 3).to("xla")
+    torch.testing.assert_close(lazyxla.scan_layers(layers, x).cpu(), nn.Sequential(*layers)(x).cpu())
+
+    chosen = {}
+    pure = lazyxla.assume_pure(lambda x: chosen["function"](x))
+    for chosen["function"] in functions:
+        torch.testing.assert_close(pure(x).cpu(), chosen["function"](x.cpu()))

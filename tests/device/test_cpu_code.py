@@ -62,3 +62,24 @@ def test_dynamo_captures_what_is_patched():
     x = torch.ones(2, 2, dtype=torch.int64)
     assert torch.compile(mixed, backend="eager", fullgraph=True)(x.float()).dtype == torch.bfloat16
     assert torch.compile(listed, backend="eager", fullgraph=True)(x) == [[2, 2], [2, 2]]
+
+
+def test_dynamo_traces_a_rebound_buffer_and_an_optimizer_in_one_graph():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total * 2
+
+    counter = Counter()
+    assert torch.compile(counter, backend="eager", fullgraph=True)(torch.ones(2)).tolist() == [2, 2]
+    assert counter.total.tolist() == [1, 1]
+
+    parameter, graphs = nn.Parameter(torch.ones(2)), []
+    parameter.grad = torch.ones(2)
+    optimizer = torch.optim.SGD([parameter], 0.5, momentum=0.5, nesterov=True)
+    torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert (parameter.tolist(), len(graphs)) == ([0.25, 0.25], 1)

@@ -82,3 +82,27 @@ def test_a_fused_step_takes_an_expanded_gradient():
         return x
 
     matches_cpu(run, torch.randn(512, 512))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.NAdam, torch.optim.Adagrad])
+def test_a_parameter_that_is_listed_twice(kind):
+    def run(x):
+        parameter = nn.Parameter(x)
+        optimizer = kind([parameter, parameter], lr=0.1)
+        for _ in range(2):
+            parameter.square().sum().backward()
+            optimizer.step()
+        return parameter
+
+    matches_cpu(run, torch.randn(6))
+
+
+def test_nesterovs_momentum_leaves_the_gradients():
+    def run(x):
+        parameter = nn.Parameter(x)
+        parameter.square().sum().backward()
+        torch.optim.SGD([parameter], 0.1, momentum=0.9, nesterov=True).step()
+        return parameter, parameter.grad
+
+    matches_cpu(run, torch.randn(6))

@@ -257,3 +257,116 @@ def test_an_error_that_nothing_raised_is_shown_at_exit(error, tmp_path):
     log = tmp_path / "log"
     done = run_program(f"log = open({str(log)!r}, 'w')\nlog.write('kept')\n{LAST_WORDS[error]}\nlazyxla.sync()")
     assert (done.returncode, error in done.stderr, log.read_text()) == (1, True, "kept")
+
+
+class Training:
+    """A model, and the other things that a loop may update beside it."""
+
+    def __init__(self, device, optimizer=torch.optim.AdamW):
+        torch.manual_seed(0)
+        self.model, self.second = nn.Linear(3, 3).to(device), nn.Linear(3, 3).to(device)
+        self.optimizer, self.second_optimizer = (optimizer(m.parameters(), 0.1) for m in (self.model, self.second))
+        self.scaler = torch.amp.GradScaler(device)
+        self.average = self.model.weight.detach().clone()
+        self.x = torch.randn(2, 3).to(device)
+
+    def loss(self, labels):
+        self.optimizer.zero_grad()
+        return F.cross_entropy(self.model(self.x), labels)
+
+    def plain(self, labels):
+        (loss := self.loss(labels)).backward()
+        self.optimizer.step()
+        return loss
+
+    def scaled(self, labels):
+        self.scaler.scale(loss := self.loss(labels)).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return loss
+
+    def scaled_and_clipped(self, labels):
+        self.scaler.scale(loss := self.loss(labels)).backward()
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return loss
+
+    def averaged(self, labels):
+        loss = self.plain(labels)
+        self.average.mul_(0.9).add_(self.model.weight.detach(), alpha=0.1)
+        return loss
+
+    def averaged_and_synced(self, labels):
+        loss = self.averaged(labels)
+        lazyxla.sync()
+        return loss
+
+    def by_hand(self, labels):
+        (loss := self.loss(labels)).backward()
+        for parameter in self.model.parameters():
+            parameter.data.mul_(0.9).sub_(parameter.grad, alpha=0.1)
+        lazyxla.sync()
+        return loss
+
+    def by_assignment(self, labels):
+        (loss := self.loss(labels)).backward()
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data - 0.1 * parameter.grad
+        return loss
+
+    def clamped(self, labels):
+        loss = self.plain(labels)
+        self.model.weight.data = self.model.weight.data.clamp(-0.3, 0.3)
+        return loss
+
+    def with_a_rebound_buffer(self, labels):
+        if not hasattr(self.model, "mean"):
+            self.model.register_buffer("mean", torch.zeros(()).to(labels.device))
+        self.model.mean = 0.9 * self.model.mean + self.x.gather(1, labels[:, None]).mean()
+        return self.model.mean
+
+    def adversarial(self, labels):
+        loss = self.plain(labels)
+        self.second_optimizer.zero_grad()
+        self.model(self.second(self.x)).square().mean().backward()
+        self.second_optimizer.step()
+        return loss
+
+    def run(self, step):
+        skipped = []
+        for number, label in enumerate((0, 1, 7, 2, 0)):
+            try:
+                getattr(self, step)(torch.tensor([label, 1]).to(self.x.device)).item()
+            except (IndexError, RuntimeError):
+                skipped.append(number)
+        parts = self.model, self.second, self.scaler
+        states = [each.state_dict()["state"] for each in (self.optimizer, self.second_optimizer)]
+        return lazyxla.to_cpu([skipped, self.average, states, [part.state_dict() for part in parts]])
+
+
+STEPS = """scaled scaled_and_clipped averaged averaged_and_synced by_hand by_assignment clamped with_a_rebound_buffer
+adversarial"""
+
+
+@pytest.mark.parametrize(
+    ("step", "optimizer"), [*((step, torch.optim.AdamW) for step in STEPS.split()), ("plain", torch.optim.ASGD)]
+)
+def test_all_that_a_skipped_step_would_update_is_as_on_the_cpu(step, optimizer):
+    ours, theirs = (Training(device, optimizer).run(step) for device in ("xla", "cpu"))
+    assert ours[0] == [2]
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_a_count_in_an_optimizers_group_is_put_back():
+    class Counting(torch.optim.SGD):
+        __hash__ = None  # As for any subclass with `__eq__`.
+
+        def step(self):
+            self.param_groups[0]["step"] = self.param_groups[0].get("step", 0) + 1
+            super().step()
+
+    training = Training("xla", Counting)
+    training.run("plain")
+    assert training.optimizer.param_groups[0]["step"] == 4

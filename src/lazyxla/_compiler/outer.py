@@ -40,6 +40,8 @@ _LIBRARY_FOLDERS = (
 )
 #: The only globals of an installed library that are looked at. Its tables and registries would cost too much.
 _SETTINGS_AND_WEIGHTS = (numbers.Number, str, Tensor, nn.Module)
+#: CPython's Py_TPFLAGS_IMMUTABLETYPE, which no class statement sets.
+_IMMUTABLE_TYPE = 1 << 8
 #: What lies deeper or is larger, such as a data set, counts by its identity.
 _MAX_DEPTH, _MAX_ITEMS, _MAX_ELEMENTS = 12, 4096, 1 << 22
 
@@ -243,8 +245,7 @@ class State:
         if self._only_named and kind not in self._classes:
             self._classes.add(kind)
             self._add(item, "<class>", kind)
-        is_all_in_python = kind.__new__ is object.__new__ or kind in _NAMESPACES
-        if is_all_in_python and (attributes or callable(value)):  # Without either, it serves as a marker.
+        if _is_all_in_python(kind) and (attributes or callable(value)):  # Without either, it serves as a marker.
             return kind
         self.is_complete &= callable(value) or isinstance(value, jax.Array | enum.Enum)
         return Same(value)
@@ -297,6 +298,12 @@ def _names_called_implicitly(kind: type) -> tuple[str, ...]:
     """The methods that Python or `nn.Module` calls without naming them in the user's code."""
     special = [name for name in dir(kind) if name.startswith("__") and callable(getattr(kind, name, None))]
     return "forward", *special
+
+
+@functools.lru_cache(1024)
+def _is_all_in_python(kind: type) -> bool:
+    """Whether an instance is no more than its attributes. Types in C, such as that of `torch.relu`, hide state."""
+    return kind in _NAMESPACES or (kind.__new__ is object.__new__ and not kind.__flags__ & _IMMUTABLE_TYPE)
 
 
 @functools.lru_cache(1024)

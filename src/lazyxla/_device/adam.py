@@ -19,6 +19,7 @@ def _can_fuse(params: list[Tensor], options: dict[str, Any]) -> bool:
         and not any(options.get(name) for name in _OTHER_FEATURES)
         and not any(isinstance(options[name], Tensor) for name in ("lr", "beta1", "beta2"))
         and params[0].device.type == "xla"
+        and len(set(map(id, params))) == len(params)  # One that is listed twice takes two steps, with two counts.
         and params[0].dtype in (torch.float32, torch.float64)
         and all(type(p) in (torch.nn.Parameter, Tensor) and p.dtype is params[0].dtype and not p.is_cpu for p in params)
     )

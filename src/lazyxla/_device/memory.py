@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._device import host, indices, inference, storage
+from lazyxla._device import host, indices, inference, rebinding, storage
 from lazyxla._device.kernels import AUTOGRAD_KEY, DEVICE_KEY, decomposition, register, register_replaceable
 from lazyxla._device.layout import TABLE_LIMIT, Layout, Symbolic, contiguous, layout_of, like
 from lazyxla._device.observing import observed
@@ -206,6 +206,7 @@ def record_stream(tensor: Tensor, stream: Any) -> None:
 
 def _shares_tensor_type(a: Tensor, b: Tensor) -> bool:
     """Lets `.data =` cross between the CPU and the device, so that `Module.to` keeps each Parameter."""
+    rebinding.note(a, b)  # Of an assignment to `.data`, this question is all that a device sees.
     return all(
         tensor.device.type in ("cpu", "xla")
         and tensor.layout == torch.strided

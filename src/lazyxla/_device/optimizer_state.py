@@ -6,13 +6,13 @@ Step counts live on the CPU, and a first step creates the state. Neither waits t
 import itertools
 import operator
 import sys
-import weakref
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lazyxla._graph.node import next_serial
 from lazyxla._runtime import failures
@@ -36,6 +36,8 @@ class _Snapshot:
         #: A copy of each parameter's entries. It is kept only if the step replaces or adds any.
         self._entries: list[State] = list(map(dict.copy, optimizer.state.values()))
         self._counts = [x for x in _values(self._entries) if type(x) is Tensor and x.is_cpu and not x.ndim]
+        #: Optimizers in the manner of Apex count steps in their groups.
+        self._group_counts = [(group, group.get("step")) for group in optimizer.param_groups]
         self._numbers = list(map(Tensor.item, self._counts))
 
     @property
@@ -65,6 +67,11 @@ class _Snapshot:
             for name in state.keys() - entries.keys():
                 del state[name]
             state.update({name: x for name, x in entries.items() if x is not _FORGOTTEN})
+        for group, steps in self._group_counts:
+            if steps is None:
+                group.pop("step", None)
+            else:
+                group["step"] = steps
         for count, number in zip(self._counts, self._numbers):
             count.data.fill_(number)
 
@@ -85,7 +92,8 @@ def _has_plain_state(optimizer: Optimizer) -> bool:
     return all(issubclass(kind, dict) for kind in set(map(type, optimizer.state.values())))
 
 
-_snapshots: weakref.WeakKeyDictionary[Optimizer, deque[_Snapshot]] = weakref.WeakKeyDictionary()
+#: Each optimizer's latest snapshots. It goes by identity, since a subclass with `__eq__` has no hash.
+_snapshots = WeakIdKeyDictionary()
 
 
 def before_step(optimizer: Optimizer) -> None:

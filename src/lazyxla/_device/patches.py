@@ -20,8 +20,10 @@ from lazyxla._device import (
     host,
     kernels,
     lists,
+    loss_scaling,  # noqa: F401
     module,
     patching,
+    rebinding,
     saving,
     sharing,
     size_patches,
@@ -36,6 +38,7 @@ def apply() -> None:
     patching.apply_declared()
     size_patches.apply()
     sharing.register()
+    rebinding.watch_buffers()
     # Ahead of PyTorch's own entry, which would allocate the storage in C++, where the device has no allocator.
     torch.serialization.register_package(19, saving.tag_storage, storage_methods.restore)  # type: ignore[arg-type]
     torch.Generator = generator.Generator  # type: ignore[misc]
@@ -85,6 +88,15 @@ def _run_backward(original: Callable[..., Any], roots: Any, seeds: Any, *args: A
 
 
 patch((sys.modules["torch.optim.adam"], "adam"))(adam.step)
+
+
+@patch((sys.modules["torch.optim.sgd"], "sgd"))
+def _sgd(original: Callable[..., None], params: list[Tensor], *args: Any, **options: Any) -> None:
+    """With Nesterov's momentum the foreach form overwrites the gradients, which the CPU's default does not."""
+    is_default = options.get("foreach", False) is None and options.get("fused") is None
+    if options.get("nesterov") and is_default and params and params[0].device.type == "xla":
+        options["foreach"] = False
+    original(params, *args, **options)
 
 
 @patch(*_torch_private.DEFAULT_OPTIMIZER_FORM)

@@ -38,6 +38,7 @@ class Cut:
         slot_of = dict(zip(self.nodes, itertools.count())).__getitem__
         edges = tuple(map(slot_of, sources))
         written = tuple(map(slot_of, writes)), tuple([node.writes_state for node in writes])
+        self.has_writes = bool(writes)
         ops, first = tuple([node.op for node in self.nodes]), len(leaves)
         del sources, writes, slot_of, leaves, nodes[:]
         #: How many of the slots have computed values.

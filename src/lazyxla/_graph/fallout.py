@@ -1,12 +1,14 @@
 """Which values of a graph a failure spoils, and what stands in their place.
 
 A failure spoils the op that it happens in, and everything computed from that. A spoiled write is skipped, so its tensor
-keeps the value that it had. A spoiled new result has no value. Two rules go further, to leave what the CPU would have
+keeps the value that it had. A spoiled new result has no value. Three rules go further, to leave what the CPU would have
 left by raising at the op:
 
 - An assertion, which is an op with no result, spoils every op after it.
 - A failure that spoils a backward pass, or a write that a module or an optimizer makes, spoils all later writes of
   modules and optimizers too. Weight decay and a batch norm's count depend on no label, but belong to the bad batch.
+- A tensor with a spoiled write also loses its earlier writes since the failure. `average.mul_(0.9).add_(bad)` is not
+  left half done.
 """
 
 import bisect
@@ -37,6 +39,10 @@ class Fallout:
         self.steps, self.causes = steps, causes
         self._positions = positions or range(len(steps))
         self._cause_positions = [cause.position for cause in causes]
+        self._first_versions = list(range(len(steps)))
+        for slot, step in enumerate(steps):
+            if step.replaces is not None:
+                self._first_versions[slot] = self._first_versions[step.replaces]
         direct = [0] * len(steps)
         for index, cause in enumerate(causes):
             for slot in cause.slots:
@@ -57,17 +63,14 @@ class Fallout:
 
     def _spread(self, direct: Sequence[int]) -> tuple[list[int], list[int]]:
         spoilers, upstream = list(direct), [0] * len(direct)
-        first_versions = list(range(len(direct)))
         for slot, step in enumerate(self.steps if self.causes else ()):
             for source in step.inputs:
                 upstream[slot] |= spoilers[source]
             if self._assertions and step.op.name != PICK and not is_leaf(step.op):
                 upstream[slot] |= self._assertions & self._before(slot)
-            if step.replaces is not None:
-                first = first_versions[slot] = first_versions[step.replaces]
-                if step.writes_state:
-                    # A tensor that was made after the failure is an activation, and no part of the model's state.
-                    upstream[slot] |= self.step_enders & self._before(slot) & ~self._before(first)
+            if step.replaces is not None and step.writes_state:
+                # A tensor that was made after the failure is an activation, and no part of the model's state.
+                upstream[slot] |= self.step_enders & self._before(slot) & ~self._before(self._first_versions[slot])
             # A collective runs whatever its data is, since other ranks wait for it. Only a lost token stops it.
             spoilers[slot] |= spoilers[step.inputs[0]] if step.op.name == COLLECTIVE else upstream[slot]
         return spoilers, upstream
@@ -77,6 +80,18 @@ class Fallout:
         while self.spoilers[slot] & failed and (earlier := self.steps[slot].replaces) is not None:
             slot = earlier
         return slot
+
+    def rollbacks(self, slot: int) -> dict[int, int]:
+        """Versions of the slot's tensor from before writes that its spoilers undo, by those causes. Latest first."""
+        versions: dict[int, int] = {}
+        causes, write = self.spoilers[slot] & ~self._before(self._first_versions[slot]), self.steps[slot].replaces
+        while write is not None and (earlier := self.steps[write].replaces) is not None:
+            if not (causes := causes & self._before(write)):
+                break
+            if causes & ~self.spoilers[write]:
+                versions[causes] = earlier
+            write = earlier
+        return versions
 
     def can_lose(self, slot: int) -> bool:
         """Whether failures could leave the slot's tensor with no value at all."""

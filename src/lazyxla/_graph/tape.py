@@ -9,7 +9,7 @@ from itertools import repeat
 from typing import Any
 from weakref import ref
 
-from lazyxla._graph.node import Node, Op
+from lazyxla._graph.node import GRADIENT_OF, Node, Op
 from lazyxla._graph.subgraph import needed_by
 
 _entries: list[ref[Node]] = []
@@ -86,6 +86,10 @@ def ancestors(targets: Sequence[Node]) -> list[Node]:
     """The pending nodes that `targets` and the effects need, inputs first."""
     nodes = pending()
     needed = set(needed_by([*targets, *effects], nodes, to_run=True))
+    if last_write := max((node.serial for node in needed if node.writes_state), default=0):
+        # An optimizer that reads its own count must not have it advanced if the backward pass has failed.
+        passes = [node for node in nodes if node.op.name == GRADIENT_OF and node.serial < last_write]
+        needed.update(needed_by(passes, nodes, to_run=True))
     # An op's other results come with it, or it would have to run again for them.
     while picks := [node for node in nodes if node not in needed and _is_pick(node) and node.inputs[0] in needed]:
         needed.update(picks)

@@ -51,7 +51,16 @@ class Evaluation:
                 values[slot] = lax.select(
                     self._flag(self.fallout.spoilers[slot]), values[stand_ins[slot]], values[slot]
                 )
-        return [values[slot] for slot in outputs]
+        return list(map(self._output, outputs))
+
+    def _output(self, slot: int) -> Array:
+        value = self._values[slot]
+        # Undoing the earlier writes to parts of a tensor would cost every step a copy of it.
+        if not self._skips_itself(slot):
+            for causes, version in self.fallout.rollbacks(slot).items():
+                is_undone = self._flag(causes) & ~self._flag(self.fallout.spoilers[version])
+                value = lax.select(is_undone, self._values[version], value)
+        return value
 
     def _call(self, slot: int, is_guarded: bool) -> None:
         step, function, upstream = self._steps[slot], self._lowered[slot], self.fallout.upstream[slot]
@@ -81,10 +90,16 @@ class Evaluation:
 
     def _flag(self, causes: int) -> Array:
         """Whether any check of these causes has failed."""
-        if causes not in self._flags:
-            chosen = (found for index, found in enumerate(self.findings) if causes >> index & 1)
-            self._flags[causes] = any_failed([report for found in chosen for _, report in found])
-        return self._flags[causes]
+        # Each flag extends an earlier one, or a long chain of checked writes would grow with the square of its length.
+        known, missing = causes, []
+        while known and known not in self._flags:
+            missing.append(known.bit_length() - 1)
+            known ^= 1 << missing[-1]
+        flag = self._flags[known] if known else jnp.asarray(False)
+        for index in reversed(missing):
+            known |= 1 << index
+            flag = self._flags[known] = any_failed([report for _, report in self.findings[index]], flag)
+        return flag
 
     def _stand_ins(self, outputs: Sequence[int]) -> dict[int, int]:
         """For each write that must give way to an earlier version of its tensor when it is spoiled, that version.

@@ -55,8 +55,9 @@ def _key(cut: Cut) -> Any:
     return cut.key, trace.matmul_precision, Program.custom_options, platform.options()
 
 
-def has(cut: Cut) -> bool:
-    return _key(cut) in _programs
+def find(cut: Cut) -> Program | None:
+    entry = _programs.get(_key(cut))
+    return entry and entry.program
 
 
 def program_for(cut: Cut) -> Program:

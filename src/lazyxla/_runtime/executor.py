@@ -29,6 +29,7 @@ from lazyxla._runtime import (
 )
 from lazyxla._runtime.failures import Failure, Fate
 from lazyxla._runtime.interrupts import lock
+from lazyxla._runtime.program import Program
 from lazyxla._runtime.run import Run, errors_of, is_lost, origin_with
 from lazyxla._runtime.threads import thread
 
@@ -144,12 +145,17 @@ def _cut_and_launch(select: Selection, met: list[Failure], may_split: bool = Tru
         used = {source for node in cut.nodes for source in node.inputs}
         met += [failure for node in cut.nodes if node in used or node.value is None for failure in errors_of(node)]
         del used
-    _wait_for_fallible_inputs(cut)
+    known = cache.find(cut)
+    _wait_for_fallible_inputs(cut, known)
+    if failures.alive and cut.has_writes and (ending := _failures_earlier_in_the_step(cut, known)):
+        del cut
+        met += [*ending, *recovery.discard_spoiled(ending)]
+        return _cut_and_launch(select, met, may_split)
     if failures.alive and any(is_lost(cut.nodes[slot]) for slot in cut.arrays):
         del cut
         met += recovery.discard_spoiled()
         return _cut_and_launch(select, met, may_split)
-    if may_split and not cache.has(cut) and (ends := growth.ends_of(cut)):
+    if may_split and not known and (ends := growth.ends_of(cut)):
         del cut
         return _run_between(ends, select, met)
     with events.span(events.EXECUTE, "a program was launched"):
@@ -163,12 +169,25 @@ def _cut_and_launch(select: Selection, met: list[Failure], may_split: bool = Tru
     return outcome
 
 
-def _wait_for_fallible_inputs(cut: Cut) -> None:
-    """A program must not overwrite anything with what it computes from a value that turns out to be lost."""
-    if _in_flight:
+def _wait_for_fallible_inputs(cut: Cut, program: Program | None) -> None:
+    """A program must not overwrite anything with what it computes from a value that turns out to be lost.
+
+    Nor may it go on with a step that has failed. A run of the same program is an earlier step, and is not waited for.
+    """
+    unsafe = {
+        run: run.spoilable if cut.has_writes and run.ran_another_than(program) else run.fallible for run in _in_flight
+    }
+    if any(unsafe.values()):
         for node in cut.nodes[: cut.leaves]:
-            if (origin := node.origin) and origin[1] in origin[0].fallible:
+            if (origin := node.origin) and origin[1] in unsafe.get(origin[0], ()):
                 wait(origin[0])
+
+
+def _failures_earlier_in_the_step(cut: Cut, program: Program | None) -> list[Failure]:
+    """The unraised failures behind inputs from other programs, as when a GAN's second optimizer follows its first."""
+    used = dict.fromkeys(source for node in cut.nodes for source in node.inputs if source.value is not None)
+    inputs = (node for node in used if node.origin and node.origin[0].ran_another_than(program))
+    return list(dict.fromkeys(each for node in inputs for each in errors_of(node) if each in failures.unreported))
 
 
 def _run_between(ends: growth.Ends, select: Selection, met: list[Failure]) -> Run | None:

@@ -55,6 +55,8 @@ class Program:
         self.verdicts: list[int] = []
         #: The places of the outputs that a failed check could leave with no value.
         self.fallible: frozenset[int] = frozenset()
+        #: Those that it could leave with no value or an earlier one.
+        self.spoilable: frozenset[int] = frozenset()
         #: The memory that a run allocates.
         self.new_bytes = 0
         self._executable: Any = None
@@ -148,16 +150,17 @@ class Program:
         reports = [report for found in evaluation.findings for _, report in found]
         self.fallout, self.checks = evaluation.fallout, [[check for check, _ in found] for found in evaluation.findings]
         self.verdicts = list(itertools.accumulate(map(len, reports), initial=0))[:-1]
-        self.fallible = frozenset(at for at, slot in enumerate(self.outputs) if self._is_fallible(slot))
+        self.spoilable = frozenset(at for at, slot in enumerate(self.outputs) if self._is_spoilable(slot))
+        self.fallible = frozenset(at for at in self.spoilable if self.fallout.can_lose(self.outputs[at]))
         if self._parts:
             outputs = [place.pad(x) if place else x for x, place in zip(outputs, self._parts.outputs)]
         return [*outputs, jnp.concatenate(reports or [jnp.zeros(1)])]
 
-    def _is_fallible(self, slot: int) -> bool:
+    def _is_spoilable(self, slot: int) -> bool:
         """The collectives' token does not count. Every step takes it, and it is lost only if the job is."""
         step = self.steps[slot]
         is_token = step.op.name == PICK and self.steps[step.inputs[0]].op.name == COLLECTIVE
-        return self.fallout.can_lose(slot) and not is_token
+        return bool(self.fallout.spoilers[slot]) and not is_token
 
 
 def _element(packed: Array, index: int) -> Array:

@@ -52,10 +52,11 @@ def _apply(cut: Cut, fallout: Fallout, causes: list[Failure]) -> None:
             if node.writes_state:
                 skipped.append(node.serial)
             # Inputs come first, so a spoiled earlier version has already given way to its own.
-            if node.replaces is None or is_lost(node.replaces):
+            earlier = nodes[min(versions)] if (versions := fallout.rollbacks(slot).values()) else node.replaces
+            if earlier is None or is_lost(earlier):
                 node.resolve(node.op.data, GONE, origin_with(Fate(behind, has_value=False)))
             else:
-                _keep_earlier(node, node.replaces, Fate(behind, has_value=True))
+                _keep_earlier(node, earlier, Fate(behind, has_value=True))
         elif node.op.name == COLLECTIVE and fallout.upstream[slot]:
             _without_data(node)
         elif node.replaces is not None and is_lost(node.replaces):

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,8 +40,10 @@ class Run:
     def __init__(self) -> None:
         #: What became of the outputs that depend on a failure, by their place.
         self.fates: dict[int, Fate] = {}
-        #: The places of the outputs that a failed check could leave with no value.
+        #: As for its program.
         self.fallible: frozenset[int] = frozenset()
+        self.spoilable: frozenset[int] = frozenset()
+        self._program: weakref.ref[Program] | None = None
         self.has_failed = False
         self._unfinished: _Unfinished | None = None
 
@@ -49,8 +52,11 @@ class Run:
         # After a failure, a pending node can stand for a value that is out of date.
         origins = [node.origin for node in (nodes if failures.alive else nodes[: cut.leaves])]
         checked = [nodes[cause.position].serial for cause in program.fallout.causes]
-        self.fallible = program.fallible
+        self.fallible, self.spoilable, self._program = program.fallible, program.spoilable, weakref.ref(program)
         self._unfinished = _Unfinished(program, findings, origins, checked, cut.serials, metric, metric.add(0), started)
+
+    def ran_another_than(self, program: Program | None) -> bool:
+        return self._program is not None and (program is None or self._program() is not program)
 
     def fail(self, failure: Failure, outputs: int) -> None:
         self.fates, self.has_failed = dict.fromkeys(range(outputs), Fate((failure,), has_value=False)), True
