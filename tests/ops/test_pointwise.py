@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from harness import counting, late_compiles, matches_cpu
 
+import lazyxla
+
 EXACT = {"rtol": 0, "atol": 0}
 CORNERS = torch.tensor([0.0, -0.0, 1, -1, 0.5, -2.5, 3, -3, 49, math.inf, -math.inf, math.nan])
 
@@ -92,6 +94,8 @@ def test_overwriting_drops_the_old_value():
         assert (x // x).zero_().tolist() == [0, 0]
         assert (x // x).fill_(3).tolist() == [3, 3]
     assert not cost.fallbacks
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):  # As on the CPU, though no read depends on it.
+        lazyxla.sync(wait=True)
 
 
 def test_ranges_and_patterns():

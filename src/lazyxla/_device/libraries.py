@@ -70,6 +70,13 @@ def _honour_a_request_for_the_cpu(module: ModuleType) -> None:
     state._prepare_backend = prepare_backend
 
 
+def _let_the_dispatcher_be_wrapped(module: ModuleType) -> None:
+    """Accelerate's wrapper for XLA reads `rng_types`, which its loader for iterable data sets lacks."""
+    dispatcher = vars(module).get("DataLoaderDispatcher")
+    if dispatcher and not hasattr(dispatcher, "rng_types"):
+        dispatcher.rng_types = None
+
+
 def _leave_ignite_on_the_cpu(_: ModuleType) -> None:
     """Ignite takes any process that can import `torch_xla` for a TPU's rank, at its first question about ranks."""
     if model := getattr(sys.modules.get("ignite.distributed.comp_models.xla"), "_XlaDistModel", None):
@@ -78,6 +85,7 @@ def _leave_ignite_on_the_cpu(_: ModuleType) -> None:
 
 def apply() -> None:
     hooks = dict.fromkeys(_ASK_FOR_XLA, _hide_xla_from_cpu_programs) | {
+        "accelerate.data_loader": _let_the_dispatcher_be_wrapped,
         "accelerate.state": _honour_a_request_for_the_cpu,
         # The module that defines Ignite's model imports lazyxla, and this one follows it.
         "ignite.distributed.launcher": _leave_ignite_on_the_cpu,

@@ -27,4 +27,6 @@ def _bind(replacement: Callable[..., Any], original: Callable[..., Any]) -> Call
     def patched(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
+    # TorchScript would compile the original's source, which `wraps` leads it to, with this module's globals.
+    patched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
     return patched

@@ -16,12 +16,16 @@ from lazyxla._dynamic.padded import NoRule, Padded
 from lazyxla._dynamic.registry import Call, Rule, rule_for, rule_name
 from lazyxla._dynamic.sym_node import SYMBOLIC, dims, from_torch
 from lazyxla._graph.node import flatten
+from lazyxla._runtime import failures
 from lazyxla._torch_private import OpOverload
 
-#: What an op raises for bad arguments. On padded shapes the message would be wrong, so the exact ones decide.
-REFUSALS = (NoRule, RuntimeError, IndexError, ValueError)
-
 _name_of = functools.cache(OpOverload.name)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether an op raised it for its arguments. On padded shapes the message would be wrong, so exact ones decide."""
+    is_about_arguments = not (isinstance(error, torch.OutOfMemoryError) or failures.is_late(error))
+    return is_about_arguments and isinstance(error, NoRule | RuntimeError | IndexError | ValueError)
 
 
 def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -31,10 +35,9 @@ def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if rule is not None:
         try:
             return _apply(rule, op, schemas.bind(op, args, kwargs))
-        except torch.OutOfMemoryError:
-            raise
-        except REFUSALS:
-            pass
+        except Exception as error:
+            if not is_refusal(error):
+                raise
     return _run_exact(op, schemas.bind(op, args, kwargs))
 
 

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
@@ -103,10 +102,9 @@ def _decompose(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
             return function(*args, **kwargs)
         with skipping_shortcuts():
             return function(*args, **kwargs)
-    except torch.OutOfMemoryError:
-        raise
-    except dispatch.REFUSALS:
-        pass
+    except Exception as error:
+        if not dispatch.is_refusal(error):
+            raise
     return _on_exact_views(op, original, args, kwargs)
 
 

@@ -67,5 +67,10 @@ def found(failure: Failure) -> Failure:
     return failure
 
 
+def is_late(error: BaseException) -> bool:
+    """Whether a read raised it for an earlier op. It may never be raised again, so it must not be swallowed."""
+    return _NOTE in getattr(error, "__notes__", ())
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
