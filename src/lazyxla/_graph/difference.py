@@ -79,8 +79,8 @@ def between(old: Graph, new: Graph) -> Difference:
     for before, slot in zip(old.calls, new.calls):
         if old.steps[before].inputs != new.steps[slot].inputs:
             return _branch(f"{_name(new.steps[slot].op)} takes another tensor than before", slot)
-    for slot, (was, step) in enumerate(zip(old.steps, new.steps)):
-        if (was.replaces, was.writes_state) != (step.replaces, step.writes_state):
+    for slot, (earlier, step) in enumerate(zip(old.steps, new.steps)):
+        if (earlier.replaces, earlier.writes_state) != (step.replaces, step.writes_state):
             call = step.inputs[0] if step.op.name == PICK else slot
             reason = f"{_name(new.steps[call].op)} overwrites another tensor than before, or is called from other code"
             return _branch(reason, call)
