@@ -8,13 +8,18 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.15
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint models versions bench sweep setup
+.PHONY: demo test slow lint models versions bench sweep setup
 
 demo: setup
 	$(BIN)/python examples/digits.py
 
+# The tests start many processes, which would each compile the source where Python is told to cache nothing.
 test: setup
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadfile
+
+slow: setup
+	$(BIN)/pytest -n 2 -m slow
 
 lint: setup
 	$(BIN)/ruff check .
@@ -30,8 +35,8 @@ bench: setup
 
 # The tests on the oldest and the newest releases that the package is declared for.
 versions:
-	$(MAKE) test VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.11.0 JAX=jax==0.10.2
-	$(MAKE) test VENV=.venv-newest PYTHON=$(NEWEST_PYTHON) TORCH=torch==2.16.0 JAX=jax==0.12.2
+	$(MAKE) test slow VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.11.0 JAX=jax==0.10.2
+	$(MAKE) test slow VENV=.venv-newest PYTHON=$(NEWEST_PYTHON) TORCH=torch==2.16.0 JAX=jax==0.12.2
 
 sweep: setup
 	$(BIN)/python -m sweep --table docs/ops.md

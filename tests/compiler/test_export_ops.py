@@ -209,7 +209,7 @@ def test_every_core_op_has_a_case():
     assert core <= {name for family in FAMILIES for names in family(tensors) for name in names.split()}
 
 
-@pytest.mark.parametrize("is_dynamic", [False, True], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("is_dynamic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fixed", "dynamic"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_core_ops(family, is_dynamic, request):
     if torch.__version__ < "2.12" and request.node.name.endswith("[windows-dynamic]"):

@@ -95,8 +95,9 @@ def test_cycles_that_hold_tensors_are_collected_between_steps():
 
     x, alive = torch.ones(3).to("xla"), weakref.WeakSet()
     for _ in range(30):
-        for _ in range(300):
-            x = x + 1
-            alive.add(Cycle(x))
+        alive.update(Cycle(x) for _ in range(300))
+        y = x
+        for _ in range(100):  # A graph large enough to raise the collector's threshold.
+            y = y.neg()
         lazyxla.sync()
     assert len(alive) < 10 * 300
