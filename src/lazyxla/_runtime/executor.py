@@ -147,14 +147,12 @@ def _cut_and_launch(select: Selection, met: list[Failure], may_split: bool = Tru
         del used
     known = cache.find(cut)
     _wait_for_fallible_inputs(cut, known)
-    if failures.alive and cut.has_writes and (ending := _failures_earlier_in_the_step(cut, known)):
-        del cut
-        met += [*ending, *recovery.discard_spoiled(ending)]
-        return _cut_and_launch(select, met, may_split)
-    if failures.alive and any(is_lost(cut.nodes[slot]) for slot in cut.arrays):
-        del cut
-        met += recovery.discard_spoiled()
-        return _cut_and_launch(select, met, may_split)
+    if failures.alive:
+        ending = _failures_earlier_in_the_step(cut, known) if cut.has_writes else []
+        if ending or any(is_lost(cut.nodes[slot]) for slot in cut.arrays):
+            del cut
+            met += [*ending, *recovery.discard_spoiled(ending)]
+            return _cut_and_launch(select, met, may_split)
     if may_split and not known and (ends := growth.ends_of(cut)):
         del cut
         return _run_between(ends, select, met)
