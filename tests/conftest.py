@@ -9,7 +9,7 @@ import lazyxla
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-#: Costly cases, by a part of their ids. CI runs a case of the same kind for each, and `make slow` runs these.
+#: Costly cases, by a part of their ids. CI leaves them out, and `make slow` runs them.
 SLOW = (
     "test_programs_hold[4-fork",
     "test_programs_hold[2-fork-sync_batch_norm",
