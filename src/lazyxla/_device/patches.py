@@ -4,7 +4,6 @@ The patches for one larger job have a module of their own, and the rest are here
 """
 
 import copy
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +12,14 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._device import (
-    adam,
     backward,
     generator,
     guard,
     host,
     kernels,
-    lists,
     loss_scaling,  # noqa: F401
     module,
+    optimizer_forms,  # noqa: F401
     patching,
     rebinding,
     saving,
@@ -85,27 +83,6 @@ def _run_backward(original: Callable[..., Any], roots: Any, seeds: Any, *args: A
         if error is None:
             raise
     raise error
-
-
-patch((sys.modules["torch.optim.adam"], "adam"))(adam.step)
-
-
-@patch((sys.modules["torch.optim.sgd"], "sgd"))
-def _sgd(original: Callable[..., None], params: list[Tensor], *args: Any, **options: Any) -> None:
-    """With Nesterov's momentum the foreach form overwrites the gradients, which the CPU's default does not."""
-    is_default = options.get("foreach", False) is None and options.get("fused") is None
-    if options.get("nesterov") and is_default and params and params[0].device.type == "xla":
-        options["foreach"] = False
-    original(params, *args, **options)
-
-
-@patch(*_torch_private.DEFAULT_OPTIMIZER_FORM)
-def _default_form(original: Callable[..., Any], params: list[Tensor], *args: Any, **kwargs: Any) -> tuple[bool, bool]:
-    """The CPU updates one parameter after another. The foreach form ends elsewhere if two of them share memory."""
-    fused, foreach = original(params, *args, **kwargs)
-    if foreach and params and params[0].device.type == "xla" and not torch.compiler.is_compiling():
-        foreach = not lists.any_overlap(params)
-    return fused, foreach
 
 
 def _from_the_module(name: str, *owners: Any) -> None:

@@ -2,9 +2,10 @@
 
 import itertools
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from lazyxla._graph.node import DATA, NUMBER, Node, Op
+from lazyxla._graph.node import DATA, NUMBER, PICK, Node, Op
 
 
 class Step(NamedTuple):
@@ -14,6 +15,12 @@ class Step(NamedTuple):
     #: As for a node.
     replaces: int | None = None
     writes_state: bool = False
+
+
+def call_behind(steps: Sequence[Step], slot: int) -> int:
+    """The slot of the op that computes this value, which may be one of several results."""
+    step = steps[slot]
+    return step.inputs[0] if step.op.name == PICK else slot
 
 
 class Cut:

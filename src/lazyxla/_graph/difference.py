@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lazyxla._graph.cut import Step, is_leaf
+from lazyxla._graph.cut import Step, call_behind, is_leaf
 from lazyxla._graph.node import DATA, NUMBER, PICK, Like, Op, Spec, flatten
 
 #: Graphs that share less than this much at their starts and ends are not versions of one another.
@@ -81,11 +81,11 @@ def between(old: Graph, new: Graph) -> Difference:
             return _branch(f"{_name(new.steps[slot].op)} takes another tensor than before", slot)
     for slot, (earlier, step) in enumerate(zip(old.steps, new.steps)):
         if (earlier.replaces, earlier.writes_state) != (step.replaces, step.writes_state):
-            call = step.inputs[0] if step.op.name == PICK else slot
+            call = call_behind(new.steps, slot)
             reason = f"{_name(new.steps[call].op)} overwrites another tensor than before, or is called from other code"
             return _branch(reason, call)
     for slot in sorted(set(old.outputs) ^ set(new.outputs)):
-        call = new.steps[slot].inputs[0] if new.steps[slot].op.name == PICK else slot
+        call = call_behind(new.steps, slot)
         fate = "is now kept" if slot in new.outputs else "is no longer kept"
         remedy = "Hold on to the same tensors in every step, for instance by always or never storing this one."
         return Difference(f"the result of {_name(new.steps[call].op)} {fate} after the step", remedy, call)

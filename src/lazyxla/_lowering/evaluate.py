@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._graph.cut import Step, is_leaf
+from lazyxla._graph.cut import Step, call_behind, is_leaf
 from lazyxla._graph.fallout import Cause, Fallout
 from lazyxla._graph.node import PICK
 from lazyxla._graph.numbers import SEED_STEP
@@ -40,7 +40,7 @@ class Evaluation:
     def run(self, leaves: dict[int, Any], outputs: Sequence[int]) -> list[Array]:
         values = self._values = dict(leaves)
         stand_ins = self._stand_ins(outputs)
-        guarded = {self._call_behind(slot) for slot in stand_ins if self._skips_itself(slot)}
+        guarded = {call_behind(self._steps, slot) for slot in stand_ins if self._skips_itself(slot)}
         for slot, step in enumerate(self._steps):
             if step.op.name == PICK:
                 whole, index = step.inputs[0], step.op.args[0]
@@ -125,18 +125,13 @@ class Evaluation:
 
     def _skips_itself(self, slot: int) -> bool:
         """Whether the op that makes this write can be told to give back the earlier value when it is spoiled."""
-        call, earlier = self._call_behind(slot), self._steps[slot].replaces
+        call, earlier = call_behind(self._steps, slot), self._steps[slot].replaces
         if call not in self._lowered or not LOWERINGS[self._steps[call].op.name].skips_itself:
             return False
         inputs = self._steps[call].inputs
         if call == slot:
             return inputs[0] == earlier
         return earlier in inputs and self.fallout.spoilers[slot] == self.fallout.upstream[call]
-
-    def _call_behind(self, slot: int) -> int:
-        """The slot of the op that computes this value, which may be one of several results."""
-        step = self._steps[slot]
-        return step.inputs[0] if step.op.name == PICK else slot
 
 
 def call(
