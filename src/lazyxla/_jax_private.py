@@ -1,11 +1,13 @@
 """Every use of a private JAX name."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed, xla_bridge
+from jax._src import config, distributed, xla_bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import lax as lax_internal
 from jax._src.lax import parallel
@@ -17,6 +19,11 @@ def weaken(x: Any) -> jax.Array:
     """`x` with a weak type, so that it promotes as a Python number does."""
     dtype = jax.numpy.result_type(x)
     return lax_internal._convert_element_type(x, dtype, weak_type=dtype != np.bool_)
+
+
+def embedding_constants() -> AbstractContextManager[Any]:
+    """JAX 0.12 would pass large constants as hidden arguments, so a program's text would no longer identify it."""
+    return config.embedded_constants_max_bytes(sys.maxsize)
 
 
 def put(host: np.ndarray[Any, Any], sharding: jax.sharding.Sharding, devices: list[Any]) -> jax.Array:

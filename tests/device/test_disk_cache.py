@@ -1,11 +1,13 @@
 """Programs kept on disk."""
 
+import numpy as np
 import pytest
 import torch
 from harness import counting, run_program
 
 import lazyxla
 from lazyxla._runtime import cache, disk_cache
+from torch_xla.core.xla_builder import call_jax
 
 
 @pytest.fixture
@@ -40,6 +42,13 @@ def test_a_bad_entry_is_compiled_again_with_a_warning(folder, damage, cause):
     with pytest.warns(UserWarning, match=cause):
         assert compiles() == 1
     assert compiles() == 0 and folder.stat().st_mode & 0o077 == 0
+
+
+def test_programs_that_differ_only_in_a_large_constant_have_their_own_entries(folder):
+    for table in np.arange(8192, dtype=np.float32).reshape(2, -1):
+        result = call_jax(lambda x, table=table: x + table, (torch.zeros(4096).to("xla"),))
+        assert result.tolist() == table.tolist()
+    assert len(list(folder.iterdir())) == 2
 
 
 def test_a_read_only_cache_is_not_written(folder):

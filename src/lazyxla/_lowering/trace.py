@@ -31,6 +31,7 @@ def jax_scope(platform: str) -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
         jax.disable_jit(False),
         jax.debug_nans(False),
+        _jax_private.embedding_constants(),
         jax.default_matmul_precision(None if platform == "cpu" else matmul_precision),
     ):
         yield
