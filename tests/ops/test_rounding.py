@@ -73,6 +73,13 @@ def test_casts_to_eight_bits_are_the_cpus(source):
     matches_cpu(lambda x: [x.to(dtype).float() for dtype in EIGHT_BITS], x, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_float64_beside_a_tie_is_narrowed_as_on_the_cpu(dtype):
+    ties = 1 + (torch.arange(16, dtype=torch.float64) + 0.5) * torch.finfo(dtype).eps
+    x = torch.cat([ties - 2**-40, ties, ties + 2**-40, ties.new_tensor([0, 1e-300, 1e300, torch.inf, torch.nan])])
+    matches_cpu(lambda x: x.to(dtype), torch.cat([x, -x]), rtol=0, atol=0)
+
+
 def test_a_comparison_has_the_default_dtype_of_its_own_time():
     x = torch.tensor([1 << 24, (1 << 24) + 1]).to("xla")
     narrow = x == 16777217.0, torch.searchsorted(x, 16777217.0)

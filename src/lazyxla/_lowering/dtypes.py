@@ -10,7 +10,7 @@ import torch
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from lazyxla import _torch_private
+from lazyxla._lowering import cpu_habits
 
 _NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128
 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"""
@@ -50,7 +50,10 @@ def cast(x: Any, dtype: DTypeLike) -> Array:
     if x.dtype == jnp.bool_ and is_inexact(dtype):
         # XLA turns a product with a converted mask into a choice, where NaN times False is NaN in PyTorch.
         x = lax.convert_element_type(x, jnp.uint8)
-    if is_float(dtype) and jnp.dtype(dtype).itemsize == 1 and x.dtype != dtype:
+    is_narrow = is_float(dtype) and jnp.dtype(dtype).itemsize < 4
+    if is_narrow and x.dtype == jnp.float64 and cpu_habits.rounds_float64_once(TO_TORCH[jnp.dtype(dtype)]):
+        x = _rounded_to_odd(x)
+    if is_narrow and jnp.dtype(dtype).itemsize == 1 and x.dtype != dtype:
         x = _for_8_bits(x, jnp.dtype(dtype))
     result = lax.convert_element_type(x, dtype)
     if result.dtype == jnp.bfloat16 and x.dtype == jnp.float32:
@@ -63,15 +66,17 @@ def _for_8_bits(x: Array, dtype: np.dtype[Any]) -> Array:
     """PyTorch goes through float32, and for some dtypes stops at the largest number where XLA gives NaN."""
     x = lax.convert_element_type(x, jnp.float32)
     largest = float(jnp.finfo(dtype).max)
+    limited = jnp.clip(x, -largest, largest) if cpu_habits.saturates(TO_TORCH[dtype]) else x
     # The choice also keeps XLA from merging the two roundings into one.
-    return jnp.where(jnp.isnan(x), x + x, jnp.clip(x, -largest, largest) if _saturates(TO_TORCH[dtype]) else x)
+    return jnp.where(jnp.isnan(x), x + x, limited)
 
 
-@functools.cache
-def _saturates(dtype: torch.dtype) -> bool:
-    """Asks the CPU, whose answer differs between releases of PyTorch."""
-    with _torch_private.plain_dispatch():
-        return bool(torch.tensor(1e30, dtype=torch.float32, device="cpu").to(dtype).float().isfinite())
+def _rounded_to_odd(x: Array) -> Array:
+    """float64 as float32, with the last bit set if it is inexact. A narrower float is then rounded as if from `x`."""
+    nearest = lax.convert_element_type(x, jnp.float32)
+    is_even = lax.bitcast_convert_type(nearest, jnp.uint32) & 1 == 0
+    other = jnp.nextafter(nearest, jnp.where(x > nearest.astype(x.dtype), np.float32(np.inf), np.float32(-np.inf)))
+    return jnp.where(is_even & (nearest.astype(x.dtype) != x), other, nearest)
 
 
 def widen(x: Any) -> Array:

@@ -7,6 +7,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering import cpu_habits
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, widen
 from lazyxla._lowering.ops.elementwise import arctan2, pointwise, quotient
@@ -97,7 +98,8 @@ def angle(ctx: Context, x: Array) -> Array:
     if is_complex(x.dtype):
         return arctan2(x.imag, x.real)
     x = cast(x, ctx.out.dtype)
-    return jnp.where(x < 0, math.pi, jnp.where(jnp.isnan(x), x, 0))
+    is_negative = jnp.signbit(x) if cpu_habits.turns_negative_zero() else x < 0
+    return jnp.where(jnp.isnan(x), x, jnp.where(is_negative, math.pi, jnp.zeros_like(x)))
 
 
 @pointwise("round.decimals")
