@@ -16,6 +16,11 @@ import lazyxla
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
+def slow(*values):
+    """A case of a parametrized test that CI leaves out, and `make slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @contextlib.contextmanager
 def counting():
     """Gives the compiles, executions, fallbacks and counters of the block, once it has ended."""

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from harness import slow
 from torch.export import Dim, export
 
 import lazyxla
@@ -23,11 +24,11 @@ def images(batch, size):
 @pytest.mark.parametrize(
     ("kind", "options", "inputs", "dims", "sizes"),
     [
-        ("bert", TEXT, text, [0, 1], [(3, 5), (1, 9)]),
+        slow("bert", TEXT, text, [0, 1], [(3, 5), (1, 9)]),
         ("gpt2", TEXT, text, [0, 1], [(3, 5), (4, 32)]),
-        ("llama", TEXT | {"num_key_value_heads": 1}, text, [0, 1], [(3, 5), (2, 9)]),
-        ("vit", SMALL | {"image_size": (8, 10), "patch_size": 2}, images, [0], [(3, 8), (1, 8)]),
-        (
+        slow("llama", TEXT | {"num_key_value_heads": 1}, text, [0, 1], [(3, 5), (2, 9)]),
+        slow("vit", SMALL | {"image_size": (8, 10), "patch_size": 2}, images, [0], [(3, 8), (1, 8)]),
+        slow(
             "resnet",
             {"embedding_size": 4, "hidden_sizes": [8, 16], "depths": [1, 1]},
             images,

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from harness import slow
 from torch.export import Dim, export
 
 import lazyxla
@@ -209,7 +210,7 @@ def test_every_core_op_has_a_case():
     assert core <= {name for family in FAMILIES for names in family(tensors) for name in names.split()}
 
 
-@pytest.mark.parametrize("is_dynamic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("is_dynamic", [slow(False), True], ids=["fixed", "dynamic"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_core_ops(family, is_dynamic, request):
     if torch.__version__ < "2.12" and request.node.name.endswith("[windows-dynamic]"):

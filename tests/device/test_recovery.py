@@ -107,6 +107,17 @@ def test_a_guarded_write_to_a_part_stays_in_place():
     assert "scatter" in text and not [line for line in text.splitlines() if "select" in line and "1048576" in line]
 
 
+def test_the_program_of_a_chain_of_checked_writes_grows_in_proportion():
+    def lines(count):
+        lazyxla.sync()
+        table = ones(4)
+        for _ in range(count):
+            table.index_add_(0, index(1, 2), table[index(0, 3)])
+        return len(program_of(None).lower().as_text().splitlines())
+
+    assert lines(64) <= 4 * lines(16)
+
+
 class Network(nn.Module):
     """Its batch norm and its counter come after one check and before another."""
 

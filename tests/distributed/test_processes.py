@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from harness import slow
 
 from torch_xla.distributed import fsdp
 
@@ -36,9 +37,9 @@ def finish(process, timeout=600):
     [
         (2, "spawn", "collectives uneven_graphs c10d compiled_collectives"),
         (1, "fork", "sync_batch_norm"),
-        (2, "fork", "sync_batch_norm"),
+        slow(2, "fork", "sync_batch_norm"),
         (2, "fork", "data_parallel zero sharded bad_values"),
-        (4, "fork", "collectives uneven_graphs c10d"),
+        slow(4, "fork", "collectives uneven_graphs c10d"),
     ],
 )
 def test_programs_hold(ranks, method, names, tmp_path):
@@ -57,6 +58,7 @@ def torchrun_nodes(*command):
     return [start("-m", "torch.distributed.run", *options, f"--node-rank={node}", *command) for node in range(2)]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes():
     nodes = torchrun_nodes(HERE / "programs.py", "uneven_graphs", "c10d")
     (output, errors), _ = map(finish, nodes)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import slow
 
 
 def torchrun(ranks):
@@ -27,7 +28,7 @@ def torchrun(ranks):
     [
         (1, "ignite lightning fabric fork accelerate variables"),
         (1, "transformers"),
-        (2, "accelerate transformers"),
+        slow(2, "accelerate transformers"),
     ],
 )
 def test_a_program_for_the_cpu_runs_there_and_starts_no_platform(ranks, names, tmp_path):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from harness import counting
+from harness import counting, slow
 
 import lazyxla
 
@@ -78,7 +78,7 @@ def test_a_pretrained_model_matches_the_cpu(name):
     compare(hf.AutoModel.from_pretrained(name))
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
+@pytest.mark.parametrize("name", ["bert", slow("gpt2"), slow("llama")])
 def test_batches_of_changing_length_compile_at_most_six_times(name):
     cpu = CONFIGS[name]().eval()
     model = copy.deepcopy(cpu).to("xla")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import slow
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 
@@ -23,9 +24,9 @@ def passes(processes, arguments, folder):
     ("processes", "arguments"),
     [
         (1, "trainer float32"),
-        (1, "trainer bfloat16"),
-        (1, "accelerate bfloat16"),
-        (2, "accelerate float32"),
+        slow(1, "trainer bfloat16"),
+        slow(1, "accelerate bfloat16"),
+        slow(2, "accelerate float32"),
         pytest.param(1, f"trainer float32 {DISTILBERT}", marks=pytest.mark.pretrained),
         pytest.param(1, f"trainer bfloat16 {DISTILBERT}", marks=pytest.mark.pretrained),
     ],
@@ -34,7 +35,7 @@ def test_trains_evaluates_saves_and_resumes(processes, arguments, tmp_path):
     passes(processes, arguments, tmp_path)
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [slow(1), 2])
 def test_accelerate_sees_every_row_and_the_true_last_batch(processes, tmp_path):
     passes(processes, "positions", tmp_path)
 

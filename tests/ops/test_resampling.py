@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import matches_cpu
+from harness import matches_cpu, slow
 
 MODES = [
     (1, {"mode": "nearest"}),
@@ -45,7 +45,7 @@ def test_what_the_cpu_decides_by_kernel_falls_back():
     matches_cpu(lambda x: F.interpolate(x, scale_factor=1.1), x, fallbacks=["aten::upsample_nearest2d"])
 
 
-@pytest.mark.parametrize(("rank", "mode"), [(2, "bilinear"), (2, "nearest"), (2, "bicubic"), (3, "bilinear")])
+@pytest.mark.parametrize(("rank", "mode"), [(2, "bilinear"), (2, "nearest"), slow(2, "bicubic"), slow(3, "bilinear")])
 def test_grid_sampling_on_edges_and_ties(rank, mode):
     def sample(x, grid):
         options = zip(["zeros", "border", "reflection"], itertools.cycle([mode != "nearest", False]))

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from harness import slow
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.common_optimizers import optim_db
 from torch.utils._pytree import tree_leaves
@@ -38,10 +39,11 @@ def assert_same(got, want, in_float64):
 
 #: A lazy module draws its weights on the device where it first runs.
 MODULES = [info for info in module_db if not info.is_lazy]
+CHOSEN = random.Random(0).sample(MODULES, 30)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("info", random.Random(0).sample(MODULES, 30), ids=lambda info: info.name)
+@pytest.mark.parametrize("info", [*CHOSEN[:5], *map(slow, CHOSEN[5:])], ids=lambda info: info.name)
 def test_sample_of_modules(info):
     inputs = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=True)
     chosen = random.Random(0).choice([each for each in inputs if each.forward_input is not None])
@@ -85,6 +87,8 @@ def test_sample_of_optimizers(info):
         def closure():
             optimizer.zero_grad()
             loss = (weight - target.to(weight)).square().mean()
+            if options.get("maximize"):
+                loss = -loss  # Or there is no optimum, and a line search runs off to infinity.
             loss.backward()
             return loss
 

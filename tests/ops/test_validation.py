@@ -50,10 +50,11 @@ LAYOUTS = {
 
 
 OTHER_STRIDES = pytest.mark.xfail(strict=True, reason="the gradient's meta kernel chooses other strides than the CPU's")
+WITH_OTHER_STRIDES = {"mse_loss", "group_norm"} if torch.__version__ < "2.16" else {"mse_loss"}
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=OTHER_STRIDES if name in ("group_norm", "mse_loss") else ()) for name in LAYOUTS]
+    "name", [pytest.param(name, marks=OTHER_STRIDES if name in WITH_OTHER_STRIDES else ()) for name in LAYOUTS]
 )
 def test_large_calls_have_the_cpus_layouts(all_large, name):
     function, inputs = LAYOUTS[name]
