@@ -1,4 +1,4 @@
-"""What the CPU's kernels do at the edges where releases of PyTorch differ. The installed one is asked."""
+"""What the CPU's kernels do at the edges where releases or builds of PyTorch differ. The installed one is asked."""
 
 import functools
 
@@ -27,3 +27,11 @@ def turns_negative_zero() -> bool:
     """Whether the angle of -0.0 is pi."""
     with _torch_private.plain_dispatch():
         return bool(torch.tensor(-0.0, dtype=torch.float32, device="cpu").angle())
+
+
+@functools.cache
+def fuses_resampling_positions() -> bool:
+    """Whether `interpolate` rounds `step * (index + 0.5) - 0.5` once. Only then is this position not exactly 0."""
+    with _torch_private.plain_dispatch():
+        ramp = torch.tensor([[[0, 1]]], dtype=torch.float32, device="cpu")
+        return bool(torch.ops.aten.upsample_linear1d.default(ramp, [6], False)[0, 0, 1])

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.core import max_dim
 
+from lazyxla._lowering import cpu_habits
 from lazyxla._lowering.axes import is_symbolic
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, widen
@@ -64,7 +65,11 @@ class _Axis:
 
     def sources(self) -> Numbers:
         """Where each output lies among the inputs."""
-        return self.positions() if self.align_corners else self.positions(0.5, -0.5)
+        if self.align_corners:
+            return self.positions()
+        if cpu_habits.fuses_resampling_positions():
+            return self.positions(0.5, -0.5)
+        return self.positions(0.5) - self.real(0.5)
 
     def floor(self, positions: Numbers) -> Numbers:
         return self.xp.minimum(self.xp.floor(positions.astype(np.float32)).astype(np.int64), self.inputs - 1)
