@@ -8,6 +8,7 @@ from harness import counting
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import lazyxla
 from lazyxla.distributed import DeviceLoader
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
@@ -77,3 +78,26 @@ def test_a_step_ends_before_the_first_batch_after_each_group_and_after_the_last(
     with counting() as cost:
         list(DeviceLoader(Counted(length), prefetch, batches_per_step=2))
     assert cost.counters["MarkStep"] == steps
+
+
+class WithACorruptRow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        if row == 1:
+            raise OSError("corrupt")
+        return torch.tensor([row, torch.is_grad_enabled()])
+
+
+@pytest.mark.parametrize("prefetch", [0, 8])
+def test_a_pass_goes_on_after_an_error_of_the_data_or_of_a_step(prefetch):
+    with torch.no_grad():
+        batches = iter(DeviceLoader(DataLoader(WithACorruptRow(), None), prefetch))
+        assert next(batches).tolist() == [0, 0]
+        with pytest.raises(OSError, match="corrupt"):
+            next(batches)
+        lazyxla.after_step(lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+        assert [x.tolist() for x in batches] == [[2, 0], [3, 0]]

@@ -8,14 +8,55 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+import torch
+
 from lazyxla._containers import map_tensors
 from lazyxla._device import steps
 from lazyxla._dynamic.sources import bounded
 from lazyxla._runtime import platform
 from lazyxla._spmd.inputs import Sharding, upload
 
-_END = object()
+_END, _PAUSED = object(), object()
 _SECONDS_TO_FINISH_A_BATCH = 10
+
+
+class _Pass(Iterator[Any]):
+    """One pass over a loader. Like a `DataLoader`'s, it can go on after an error, which would end a generator."""
+
+    def __init__(self, outcomes: Generator[Future[Any]], finish: Callable[[Any], Any]) -> None:
+        self._outcomes, self._finish = outcomes, finish
+
+    def __next__(self) -> Any:
+        return self._finish(next(self._outcomes).result())
+
+    def close(self) -> None:
+        self._outcomes.close()
+
+
+def _failed(error: BaseException) -> Future[Any]:
+    outcome: Future[Any] = Future()
+    outcome.set_exception(error)
+    return outcome
+
+
+def _when_asked(source: Iterator[Any]) -> Generator[Future[Any]]:
+    while True:
+        outcome: Future[Any] = Future()
+        try:
+            outcome.set_result(next(source))
+        except StopIteration:
+            return
+        except Exception as error:
+            outcome.set_exception(error)
+        yield outcome
+
+
+def _end_step() -> Iterator[Future[Any]]:
+    """Gives the step's error, if it has one."""
+    try:
+        steps.sync()
+    except Exception as error:
+        yield _failed(error)
 
 
 class _Feeder(threading.Thread):
@@ -28,35 +69,45 @@ class _Feeder(threading.Thread):
         self.loader, self._source, self._send, self._threads = loader, source, send, threads
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._room, self._is_cancelled = threading.Semaphore(prefetch), False
+        self._has_gradients = torch.is_grad_enabled()
+        #: After an error nothing is read until the loop asks for more. The loader may have timed out, or be dead.
+        self._may_go_on = threading.Semaphore(0)
 
-    def batches(self) -> Generator[Any]:
+    def batches(self) -> Generator[Future[Any]]:
         self.start()
         try:
             while (coming := self._ready.get()) is not _END:
-                self._room.release()
-                yield coming.result()
+                if coming is _PAUSED:
+                    self._may_go_on.release()
+                else:
+                    self._room.release()
+                    yield coming
         finally:
             self.cancel()
 
     def cancel(self) -> None:
         """Waits for the batch that is being read, so that whoever uses the loader next has it alone."""
         self._is_cancelled = True
+        self._may_go_on.release()
         self._room.release()
         # The garbage collector may close an abandoned pass on any thread, this one included.
         if threading.current_thread() is not self:
             self.join(_SECONDS_TO_FINISH_A_BATCH)
 
     def run(self) -> None:
+        torch.set_grad_enabled(self._has_gradients)
         with ThreadPoolExecutor(self._threads, thread_name_prefix="lazyxla-upload") as pool:
-            try:
-                while self._wait_for_room() and (batch := next(self._source, _END)) is not _END:
+            while self._wait_for_room():
+                try:
+                    if (batch := next(self._source, _END)) is _END:
+                        break
                     self._ready.put(sent := pool.submit(self._send, batch))
                     if self._threads == 1:
                         wait([sent])  # The loader may write its next batch into the same tensors.
-            except BaseException as error:
-                failed: Future[Any] = Future()
-                failed.set_exception(error)
-                self._ready.put(failed)
+                except BaseException as error:
+                    self._ready.put(_failed(error))
+                    self._ready.put(_PAUSED)
+                    self._may_go_on.acquire()
         self._ready.put(_END)
 
     def _wait_for_room(self) -> bool:
@@ -124,20 +175,22 @@ class DeviceLoader:
         source = iter(self.loader)
         platform.current()
         if self._prefetch == 0 or _shows_its_position(self.loader):
-            return self._in_steps(self._upload(batch) for batch in source)
-        return self._in_steps(_Feeder(self.loader, source, self._upload, self._prefetch, self._threads).batches())
+            batches = _when_asked(map(self._upload, source))
+        else:
+            batches = _Feeder(self.loader, source, self._upload, self._prefetch, self._threads).batches()
+        return _Pass(self._in_steps(batches), self._finish)
 
-    def _in_steps(self, batches: Generator[Any]) -> Iterator[Any]:
+    def _in_steps(self, batches: Generator[Future[Any]]) -> Generator[Future[Any]]:
         """A step is launched before the next batch is asked for, so that the device works while that is read."""
         with contextlib.closing(batches):
-            steps.sync()
+            yield from _end_step()
             count = 0
             for count, batch in enumerate(batches, 1):
-                yield self._finish(batch)
+                yield batch
                 if count % self._batches_per_step == 0:
-                    steps.sync()
+                    yield from _end_step()
             if count % self._batches_per_step:
-                steps.sync()
+                yield from _end_step()
 
     def _upload(self, batch: Any) -> Any:
         if self._bounds:  # `_finish` uploads it, and by then the loader may have reused its tensors.
