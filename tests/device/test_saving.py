@@ -4,7 +4,9 @@ import contextlib
 import io
 import os
 import stat
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch import nn
 
 import lazyxla
 
+NOBODY = 65534
 SAVES = {
     "lazyxla": lazyxla.save,
     "torch": torch.save,
@@ -35,6 +38,53 @@ def test_a_file_keeps_its_mode(tmp_path, mode):
     file.chmod(mode)
     lazyxla.save(torch.ones(1), file)
     assert stat.S_IMODE(file.stat().st_mode) == mode
+
+
+def test_a_file_keeps_its_extended_attributes(tmp_path):
+    (file := tmp_path / "a.pt").touch()
+    try:
+        os.setxattr(file, "user.run", b"first")
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no extended attributes")
+    lazyxla.save(torch.ones(1), file)
+    assert os.getxattr(file, "user.run") == b"first"
+
+
+def test_the_name_of_a_folder_is_refused(tmp_path):
+    with pytest.raises(IsADirectoryError):
+        lazyxla.save(torch.ones(1), f"{tmp_path}/new/")
+
+
+@contextlib.contextmanager
+def without_privileges():
+    """Root may write anything."""
+    user = os.getuid()
+    os.setresuid(user or NOBODY, user or NOBODY, user)
+    try:
+        yield
+    finally:
+        os.setresuid(user, user, user)
+
+
+@pytest.mark.skipif(not hasattr(os, "setresuid"), reason="this system cannot set privileges aside")
+def test_the_files_permission_counts_and_not_its_folders():
+    # Only its owner can reach `tmp_path`.
+    with tempfile.TemporaryDirectory() as folder:
+        locked, writable, bad = Path(folder, "locked"), Path(folder, "writable"), failed()
+        for file, mode in (locked, 0o444), (writable, 0o666):
+            lazyxla.save(torch.ones(999), file)
+            file.chmod(mode)
+        with pytest.raises(IndexError):
+            bad.cpu()
+        os.chmod(folder, 0o777)
+        with without_privileges(), pytest.raises(PermissionError):
+            lazyxla.save(torch.ones(1), locked)
+        os.chmod(folder, 0o555)
+        with without_privileges():
+            lazyxla.save(torch.ones(2), writable)
+            with pytest.raises(IndexError):
+                lazyxla.save(bad, writable)
+        assert (len(torch.load(locked)), len(torch.load(writable))) == (999, 2)
 
 
 def test_a_new_file_has_the_usual_mode(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -29,13 +30,20 @@ def replacing(file: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         old = os.stat(file)
     except FileNotFoundError:
         old = None
-    if old is not None and (not stat.S_ISREG(old.st_mode) or _names_a_descriptor(Path(file))):
+    is_special = old is not None and (not stat.S_ISREG(old.st_mode) or _names_a_descriptor(Path(file)))
+    if is_special or os.fspath(file).endswith(os.sep):
         with open(file, "wb") as stream:
             yield stream
         return
     path = Path(file).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {file}: the folder {path.parent} does not exist")
+    if old is not None and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
+        # This refuses a file that is read-only. One in a read-only folder is not emptied before there is data for it.
+        with path.open("r+b") as stream:
+            yield stream
+            stream.truncate()
+        return
     # Only its owner can enter this folder, so the draft of a private file is private too.
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
         draft = Path(folder, "draft")
@@ -44,7 +52,7 @@ def replacing(file: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             stream.flush()
             os.fsync(stream.fileno())
         if old is not None:
-            _copy_permissions(old, draft)
+            _copy_permissions(path, draft)
         draft.replace(path)
 
 
@@ -56,10 +64,14 @@ def _names_a_descriptor(path: Path) -> bool:
     return path.is_symlink() and _names_a_descriptor(folder / path.readlink())
 
 
-def _copy_permissions(old: os.stat_result, draft: Path) -> None:
+def _copy_permissions(path: Path, draft: Path) -> None:
+    old = path.stat()
     # One at a time, since a user who may not give a file away may still choose its group.
     for owner, group in (-1, old.st_gid), (old.st_uid, -1):
         with contextlib.suppress(OSError):
             os.chown(draft, owner, group)
+    with contextlib.suppress(OSError):
+        shutil.copystat(path, draft)  # For the extended attributes, which hold access lists.
+        os.utime(draft)
     if draft.stat().st_mode != old.st_mode:  # Some mounts have one mode for all files, and refuse the call.
         draft.chmod(stat.S_IMODE(old.st_mode))
