@@ -1,5 +1,6 @@
 """Threads, signal handlers and forks, at any moment."""
 
+import copy
 import io
 import signal
 import sys
@@ -69,6 +70,28 @@ def test_handlers_that_arrive_during_a_launch_all_run_after_it(handle, monkeypat
     with pytest.raises(SystemExit):
         lazyxla.sync()
     assert seen == [x.tolist()] == [[2, 2]]
+
+
+def test_a_handler_saves_the_state_from_before_a_bad_step_and_leaves_its_error_to_the_loop(handle):
+    model, file = torch.nn.Linear(2, 2).to("xla"), io.BytesIO()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(label):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(torch.ones(1, 2).to("xla")), torch.tensor([label]).to("xla")).backward()
+        optimizer.step()
+
+    def state():
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    step(0)
+    before = copy.deepcopy(lazyxla.to_cpu(state()))
+    handle(signal.SIGUSR1, lambda *_: (lazyxla.sync(), lazyxla.save(state(), file)))
+    step(9)
+    signal.raise_signal(signal.SIGUSR1)
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), before, rtol=0, atol=0)
+    with pytest.raises(IndexError):
+        model.weight.cpu()
 
 
 def test_a_handler_may_save_inside_a_region_that_forbids_reads(handle):

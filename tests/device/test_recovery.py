@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import counting, matches_cpu, run_program
+from harness import counting, matches_cpu, run_program, slow
 from torch import nn
 
 import lazyxla
@@ -257,17 +257,44 @@ def test_a_skipped_batch_costs_later_steps_no_compile():
     assert cost.compiles == 0
 
 
+BAD_WRITE = "x = torch.ones(1).to('xla'); x += x[torch.tensor([9]).to('xla')]"
 LAST_WORDS = {
-    "IndexError": "x = torch.ones(4).to('xla')[torch.tensor([9]).to('xla')]",
+    "IndexError": BAD_WRITE,
     "ZeroDivisionError": "lazyxla.after_step(lambda: 1 / 0, run_async=True)",
+    "SystemExit": "lazyxla.after_step(sys.exit, ('loss is nan',), run_async=True)",
 }
 
 
-@pytest.mark.parametrize("error", LAST_WORDS)
+@pytest.mark.parametrize("error", ["IndexError", "ZeroDivisionError", slow("SystemExit")])
 def test_an_error_that_nothing_raised_is_shown_at_exit(error, tmp_path):
     log = tmp_path / "log"
-    done = run_program(f"log = open({str(log)!r}, 'w')\nlog.write('kept')\n{LAST_WORDS[error]}\nlazyxla.sync()")
-    assert (done.returncode, error in done.stderr, log.read_text()) == (1, True, "kept")
+    program = f"""
+        x, log = torch.ones(1), open({str(log)!r}, "w")
+        atexit.register(lambda: log.write(str(x.tolist())))
+        {LAST_WORDS[error]}
+        lazyxla.sync()
+    """
+    done = run_program(program, imports="atexit, sys, torch, lazyxla")
+    assert (done.returncode, error in done.stderr, log.read_text()) == (1, True, "[1.0]")
+
+
+def test_a_forked_process_shows_its_last_error_too():
+    program = f"""
+        def work():
+            {BAD_WRITE}
+            lazyxla.sync()
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+        print(child.exitcode)
+    """
+    done = run_program(program, imports="multiprocessing, torch, lazyxla")
+    assert (done.stdout, "IndexError" in done.stderr) == ("1\n", True)
+
+
+def test_a_shape_that_would_overflow_the_compilers_sizes_is_refused():
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.randn(1 << 58, 4, device="xla").sum().item()
 
 
 class Training:

@@ -55,6 +55,22 @@ def waits(rank):
     time.sleep(600) if rank else reduce()
 
 
+def saves_when_stopped(rank):
+    """Rank 0 is the slower to save, after SIGTERM or after Ctrl-C."""
+
+    def save(*_):
+        time.sleep(0 if rank else 2)
+        os.write(1, f"rank {rank} saved\n".encode())
+        sys.exit(143)
+
+    signal.signal(signal.SIGTERM, save)
+    try:
+        os.write(1, b"ready\n")
+        time.sleep(600)
+    except KeyboardInterrupt:
+        save()
+
+
 def main(rank, name):
     os.write(1, f"{os.getpid()}\n".encode())
     xm.rendezvous("started")

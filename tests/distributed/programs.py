@@ -303,20 +303,27 @@ def bad_values(rank, world):
             total.item()
         close([total, xm.all_reduce("sum", total)], [torch.ones(1), torch.full((1,), float(world))])
 
-    def trained(labels):
+    def trained(labels, end_of_step, wrap=None):
         torch.manual_seed(0)
         model = nn.Linear(2, 3).to("xla")
-        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        forward, optimizer = wrap(model) if wrap else model, torch.optim.AdamW(model.parameters(), 0.1)
         for label in labels:
             with raises() if label == 9 else contextlib.nullcontext():
                 optimizer.zero_grad()
                 target = torch.tensor([1 if rank else label]).to("xla")
-                nn.functional.cross_entropy(model(torch.ones(1, 2).to("xla")), target).backward()
-                xm.optimizer_step(optimizer)
-                lazyxla.sync(wait=True)
+                loss = nn.functional.cross_entropy(forward(torch.ones(1, 2).to("xla")), target)
+                loss.backward()
+                optimizer.step() if wrap else xm.optimizer_step(optimizer)
+                end_of_step(loss.detach())
         return model.state_dict()
 
-    close(trained([0, 9, 2]), lazyxla.to_cpu(trained([0, 2])))
+    # Every rank raises in the bad batch and in no other, whatever it reads.
+    want = lazyxla.to_cpu(trained([0, 2], torch.Tensor.item))
+    for end_of_step in lambda _: lazyxla.sync(wait=True), torch.Tensor.item, lambda x: xm.all_reduce("sum", x).item():
+        close(trained([0, 9, 2], end_of_step), want)
+    if not dist.is_initialized():
+        dist.init_process_group("xla", init_method="xla://")
+    close(trained([9, 0, 2], torch.Tensor.item, DistributedDataParallel), want)
 
 
 def main(rank, names):

@@ -123,6 +123,26 @@ def test_ranks_listen_on_loopback_alone_and_end_with_their_parent(cause):
     assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
 
 
+@pytest.mark.parametrize(
+    ("cause", "whom"),
+    [
+        (signal.SIGTERM, "rank 1"),
+        slow(signal.SIGTERM, "ranks"),
+        slow(signal.SIGTERM, "all"),
+        slow(signal.SIGINT, "all"),
+    ],
+)
+def test_every_rank_finishes_the_save_that_a_signal_asks_for(cause, whom):
+    job = start(HERE / "faults.py", "saves_when_stopped")
+    lines = [job.stdout.readline() for _ in range(4)]
+    pids = sorted(int(line) for line in lines if line != "ready\n")
+    for pid in {"rank 1": pids[1:], "ranks": pids, "all": [job.pid, *pids]}[whom]:
+        os.kill(pid, cause)
+    output, errors = finish(job, 90)
+    assert sorted(output.splitlines()) == ["rank 0 saved", "rank 1 saved"], errors
+    assert_gone(pids)
+
+
 def test_a_missing_truncated_or_newer_shard_is_named(tmp_path):
     model = fsdp.XlaFullyShardedDataParallel(torch.nn.Linear(2, 2))
     metadata, prefix = model.get_shard_metadata() | {"world_size": 2}, str(tmp_path / "run")

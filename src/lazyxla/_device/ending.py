@@ -1,22 +1,45 @@
 """Shows, when the process ends, the errors that no later call was left to raise."""
 
+import atexit
 import ctypes
+import multiprocessing
 import sys
+import threading
 import traceback
 
 from lazyxla._device import steps
 from lazyxla._runtime import platform
 
 
-def report_last_errors() -> None:
+def watch() -> None:
+    atexit.register(_at_exit)
+    threading._register_atexit(_at_the_end_of_a_child)  # type: ignore[attr-defined]
+
+
+def _at_exit() -> None:
+    if _show_last_errors():
+        _end_with_status_one()
+
+
+def _at_the_end_of_a_child() -> None:
+    """A process that `multiprocessing` forked calls no exit handlers, but it does end its threads."""
+    if multiprocessing.parent_process() and _show_last_errors():
+        for stream in sys.stdout, sys.stderr:
+            stream.flush()
+        raise SystemExit(1)
+
+
+def _show_last_errors() -> bool:
+    """Whether there were any."""
     if platform.is_forked():
-        return
+        return False
     try:
         steps.finish()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         print("The last steps on the xla device failed:", file=sys.stderr)
         traceback.print_exception(error)
-        _end_with_status_one()
+        return True
+    return False
 
 
 def _end_with_status_one() -> None:

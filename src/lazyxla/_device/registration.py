@@ -1,6 +1,5 @@
 """Makes `xla` a PyTorch device. Importing this module does it, and starts no runtime."""
 
-import atexit
 import importlib
 import pkgutil
 
@@ -57,7 +56,7 @@ def _register() -> None:
     libraries.apply()
     steps.end_steps_at_optimizers()
     signals.wrap_handlers()
-    atexit.register(ending.report_last_errors)
+    ending.watch()
 
 
 _register()

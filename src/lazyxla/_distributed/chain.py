@@ -13,7 +13,7 @@ from lazyxla._diagnostics.registry import counters
 from lazyxla._distributed.groups import Group
 from lazyxla._dynamic import padded
 from lazyxla._graph import tape
-from lazyxla._graph.node import Node, Op, Spec, intern, map_entries
+from lazyxla._graph.node import RECEIVED, Node, Op, Spec, intern, map_entries
 from lazyxla._runtime import executor, platform, transfer
 
 _TOKEN = contiguous((), torch.int64)
@@ -45,7 +45,7 @@ def record(
         if _token is None:
             _token = transfer.upload(torch.zeros((), dtype=torch.int64, device="cpu"), _TOKEN.data)
         result, _token, culprit = tape.record_all(op, (_token, value, *waits))
-    received = storage.engine_op("xla::received", (result.op.data, culprit.op.data, value.op.data), result.op.data)
+    received = storage.engine_op(RECEIVED, (result.op.data, culprit.op.data, value.op.data), result.op.data)
     return storage.from_node(tape.record(received, (result, culprit, value)))
 
 

@@ -22,11 +22,13 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from lazyxla import _installation, _settings
 from lazyxla._device import steps
 from lazyxla._distributed import host
-from lazyxla._runtime import platform, topology
+from lazyxla._runtime import interrupts, platform, topology
 from lazyxla._runtime.topology import Topology
 
 _DONE = "done"
-_SECONDS_TO_BE_STOPPED = 10
+#: How long a rank that handles SIGTERM has to end, as under `torch.multiprocessing`. It may be saving a checkpoint.
+_SECONDS_OF_GRACE = 30
+_SECONDS_FOR_A_SIGNAL_TO_ARRIVE = 0.2
 _TPU_GRIDS = {1: "1,1,1", 4: "2,2,1", 8: "4,2,1"}
 
 
@@ -93,9 +95,12 @@ class Job:
         environments = _tpu_environments(count) if platform.expected() == "tpu" else [{}] * count
         self._folder = tempfile.mkdtemp(prefix="lazyxla-")
         self._error: BaseException | None = None
+        #: The ranks that have ended with an error, and only wait to be killed.
+        self._failed: set[int] = set()
+        self._is_interrupted = False
         try:
             for rank in range(count):
-                report, sender = context.Pipe(duplex=False)
+                report, sender = context.Pipe()
                 place = Topology(rank, count, rank, count, folder=self._folder)
                 process = context.Process(
                     target=_run_rank, args=(place, environments[rank], sender, function, args), daemon=daemon
@@ -105,7 +110,7 @@ class Job:
                 self.processes.append(process)
                 self._reports.append(report)
         except BaseException:
-            self._stop()
+            self._kill()
             raise
         self._ended = threading.Event()
         threading.Thread(target=self._supervise, name="lazyxla-supervisor", daemon=True).start()
@@ -118,9 +123,11 @@ class Job:
         try:
             has_ended = self._ended.wait(timeout)
         except BaseException:
-            for process in self.processes:
-                process.kill()
-            self._ended.wait()
+            self._is_interrupted = True
+            try:
+                self._ended.wait()
+            finally:
+                self._kill()  # A second Ctrl-C ends the grace.
             raise
         if self._error:
             raise self._error
@@ -132,13 +139,14 @@ class Job:
         except BaseException as error:
             self._error = error
         finally:
-            self._stop()
+            self._ask_to_stop()
+            self._kill()
             self._ended.set()
 
     def _watch(self) -> None:
         running = set(range(len(self.processes)))
         done: set[int] = set()
-        while running:
+        while running and not self._is_interrupted:
             # A rank's own children may keep its pipe open, so its end is polled for as well.
             multiprocessing.connection.wait([self._reports[rank] for rank in running - done], timeout=0.05)
             errors = []
@@ -149,6 +157,7 @@ class Job:
                     done.add(rank)
                 if isinstance(report, tuple):
                     errors.append((*report, rank))
+                    self._failed.add(rank)
                 elif code == 0 and rank in done:
                     running.remove(rank)
                 elif code is not None:
@@ -164,7 +173,19 @@ class Job:
         cause = f"was killed by signal {name}" if name else f"exited early with code {code}"
         return ProcessExitedException(f"Rank {rank} {cause}", rank, self.processes[rank].pid, code, name)
 
-    def _stop(self) -> None:
+    def _ask_to_stop(self) -> None:
+        for process, report in zip(self.processes, self._reports):
+            if process.is_alive():
+                with contextlib.suppress(OSError):
+                    report.send(None)
+        deadline = time.monotonic() + _SECONDS_OF_GRACE
+        for rank, (process, report) in enumerate(zip(self.processes, self._reports)):
+            while rank not in self._failed and process.is_alive() and time.monotonic() < deadline:
+                process.join(0.05)
+                if isinstance(_receive(report), tuple):
+                    self._failed.add(rank)
+
+    def _kill(self) -> None:
         for process in self.processes:
             process.kill()
         for process in self.processes:
@@ -193,7 +214,7 @@ def _tpu_environments(count: int) -> list[dict[str, str]]:
 def _receive(report: Connection) -> Any:
     try:
         return report.recv() if report.poll() else None
-    except EOFError:
+    except (EOFError, ConnectionError):
         return None
 
 
@@ -202,7 +223,9 @@ def _run_rank(
 ) -> None:
     topology.assume(place)
     os.environ.update(environment)
-    threading.Thread(target=_die_with_parent, args=(place,), name="lazyxla-orphan-watch", daemon=True).start()
+    has_failed = threading.Event()
+    watch = (place, report, has_failed)
+    threading.Thread(target=_end_with_the_job, args=watch, name="lazyxla-job-watch", daemon=True).start()
     try:
         platform.current()
         try:
@@ -214,16 +237,25 @@ def _run_rank(
         host.leave()
     except BaseException:
         sys.stdout.flush()
-        report.send((time.monotonic(), traceback.format_exc()))
-        # Staying until the parent ends the job keeps peers from reporting a lost connection first.
-        time.sleep(_SECONDS_TO_BE_STOPPED)
+        has_failed.set()
+        with contextlib.suppress(OSError):
+            report.send((time.monotonic(), traceback.format_exc()))
+        # Staying until the job is ended keeps peers from losing their connection, which aborts them.
+        time.sleep(_SECONDS_OF_GRACE)
         host.end_now(1)
     report.send(_DONE)
 
 
-def _die_with_parent(place: Topology) -> None:
+def _end_with_the_job(place: Topology, report: Connection, has_failed: threading.Event) -> None:
+    """Waits until the parent asks for the end, or dies."""
     parent = multiprocessing.parent_process()
     assert parent is not None and place.folder is not None
-    parent.join()
-    shutil.rmtree(place.folder, ignore_errors=True)
+    multiprocessing.connection.wait([report, parent.sentinel])
+    if not parent.is_alive():
+        shutil.rmtree(place.folder, ignore_errors=True)
+    # A signal to the whole group may have reached the parent first. A second one would interrupt the rank's save.
+    time.sleep(_SECONDS_FOR_A_SIGNAL_TO_ARRIVE)
+    if not has_failed.is_set() and interrupts.received.isdisjoint((signal.SIGINT, signal.SIGTERM)):
+        os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_SECONDS_OF_GRACE)
     os._exit(1)

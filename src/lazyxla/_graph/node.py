@@ -72,6 +72,7 @@ class Op:
 
 DATA, PICK, NUMBER = "xla::data", "xla::pick", "xla::number"
 CONVERT, COLLECTIVE, GRADIENT_OF = "xla::convert", "xla::collective", "xla::gradient_of"
+RECEIVED = "xla::received"
 
 #: The value of a node that has run but has no array: it failed, or no one holds it.
 GONE = object()

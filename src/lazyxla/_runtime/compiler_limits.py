@@ -11,15 +11,17 @@ from lazyxla._runtime import platform
 
 #: With jaxlib 0.12, `sin` of this many elements ends the process with SIGFPE in XLA:CPU's tiling, unlike with 0.10.
 _FIRST_UNSAFE_JAXLIB = (0, 11)
-_TOO_MANY_ELEMENTS = 1 << 36
+_TOO_MANY_FOR_NEW_CPU_COMPILERS = 1 << 36
+#: Not far above this, the size of an op's temporary values overflows, and any release aborts.
+_TOO_MANY_FOR_ALL = 1 << 50
 
 
 def check(results: Iterable[Spec | None]) -> None:
     """Raises the error that running the graph would, if the compiler would not live to see it."""
-    if platform.name() != "cpu" or _installation.jaxlib_release() < _FIRST_UNSAFE_JAXLIB:
-        return
+    is_unsafe = platform.name() == "cpu" and _installation.jaxlib_release() >= _FIRST_UNSAFE_JAXLIB
+    too_many = _TOO_MANY_FOR_NEW_CPU_COMPILERS if is_unsafe else _TOO_MANY_FOR_ALL
     for spec in results:
-        if spec and math.prod(spec.shape) >= _TOO_MANY_ELEMENTS:
+        if spec and math.prod(spec.shape) >= too_many:
             limit = platform.current().memory_usage()["bytes_limit"]
             if spec.nbytes > limit:
                 raise torch.OutOfMemoryError(

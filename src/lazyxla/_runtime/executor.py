@@ -48,7 +48,7 @@ def run_all() -> Run | None:
     """Launches everything that is pending as one program. Then raises any known failure that it depends on."""
     met = [failure for failure in failures.unreported if failure.is_assertion]
     run = _run(tape.pending, met)
-    if met := [failure for failure in met if failure in failures.unreported]:
+    if (met := [failure for failure in met if failure in failures.unreported]) and not thread.is_bystander:
         report(met)
     return run
 
@@ -61,9 +61,23 @@ def compute(targets: Sequence[Node]) -> None:
         if node.origin is not None:
             wait(node.origin[0])
     if failures.alive:
-        errors = [failure for node in targets for failure in errors_of(node)]
-        if errors := errors or [failure for failure in list(failures.unreported) if failure.is_assertion]:
-            report(errors)
+        _raise_for_a_read(targets)
+
+
+def _raise_for_a_read(targets: Sequence[Node]) -> None:
+    unreported = list(failures.unreported)
+    errors = [failure for node in targets for failure in errors_of(node)]
+    errors = errors or [failure for failure in unreported if failure.is_assertion]
+    errors += [failure for failure in unreported if failure.is_of_every_rank]
+    if not errors:
+        return
+    if not thread.is_bystander or any(map(is_lost, targets)):
+        report(errors)
+    # A handler saves the state from before the bad step, and the error stays for the loop or for the exit.
+    with lock:
+        wait()
+        for callback in failures.before_raising:
+            callback()
 
 
 def report(errors: Sequence[Failure], blamed: Mapping[Node, Failure] | None = None) -> NoReturn:

@@ -24,6 +24,8 @@ class Failure:
     serial: int = 0
     #: It comes from an op with no result, so any read raises it.
     is_assertion: bool = False
+    #: It skipped a step that several ranks take together. Any read raises it, so that all leave the step alike.
+    is_of_every_rank: bool = False
 
     def __post_init__(self) -> None:
         alive.add(self)
@@ -58,7 +60,7 @@ alive: weakref.WeakSet[Failure] = weakref.WeakSet()
 unreported: dict[Failure, None] = {}
 #: The latest ranges of serial numbers in which the writes of modules and optimizers were skipped.
 skipped: deque[range] = deque(maxlen=64)
-#: Called just before a failure is first raised.
+#: Called just before a failure is first raised, or a handler reads what it has left.
 before_raising: list[Callable[[], None]] = []
 
 

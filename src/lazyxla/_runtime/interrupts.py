@@ -24,6 +24,9 @@ from lazyxla._runtime.threads import thread
 state: dict[str, Any] = {}
 HOLD, RESEND = "hold", "resend"
 
+#: The signals that a handler has been called for.
+received: set[int] = set()
+
 _mutex: Any = threading.RLock()
 #: The handlers that are waiting, by signal.
 _held: dict[int, "_Handler"] = {}
@@ -61,6 +64,7 @@ class _Handler:
         self.inner = inner
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        received.add(number)
         if HOLD in state:
             resend = functools.partial(_thread.interrupt_main, signal.Signals(number))
             state[RESEND] = functools.partial(list, map(operator.call, (state.get(RESEND, int), resend)))
@@ -69,10 +73,11 @@ class _Handler:
         else:
             # A handler that saves a checkpoint is no part of the step that it interrupts.
             objections, thread.objections = thread.objections, thread.objections if thread.tracing else []
+            was_in_handler, thread.is_in_signal_handler = thread.is_in_signal_handler, True
             try:
                 self.inner(number, frame)
             finally:
-                thread.objections = objections
+                thread.objections, thread.is_in_signal_handler = objections, was_in_handler
 
     def _must_wait(self) -> bool:
         if _rule is _Rule.ALL_BUT_CTRL_C_UNDER_THE_LOCK and self.inner is signal.default_int_handler:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lazyxla._diagnostics.registry import Metric, metrics
 from lazyxla._graph.cut import Cut
-from lazyxla._graph.node import Node
+from lazyxla._graph.node import RECEIVED, Node
 from lazyxla._lowering.context import Check
 from lazyxla._runtime import failures
 from lazyxla._runtime.failures import Failure, Fate
@@ -104,12 +104,19 @@ class Run:
         def behind(causes: int) -> tuple[Failure, ...]:
             return tuple(dict.fromkeys(each for bit, blamed in blame.items() if causes & bit for each in blamed))
 
-        for index, error in _errors(program.checks, found):
+        # One bad value on another rank is one failure here, however many collectives it came through.
+        from_peers: dict[str, tuple[Failure, ...]] = {}
+        for index, (kind, message) in _errors(program.checks, found):
             cause, serial, bit = fallout.causes[index], unfinished.checked[index], 1 << index
-            earlier = behind(fallout.spoilers[cause.position])
-            blame[bit] = earlier or (failures.found(Failure(*error, serial, cause.is_assertion)),)
+            is_received = program.steps[cause.position].op.name == RECEIVED
+            earlier = behind(fallout.spoilers[cause.position]) or from_peers.get(message)
+            blame[bit] = earlier or (failures.found(Failure(kind, message, serial, cause.is_assertion)),)
+            if is_received:
+                from_peers[message] = blame[bit]
             if fallout.step_enders & bit:
                 failures.skipped.append(range(serial, unfinished.serials.stop))
+                for failure in blame[bit]:
+                    failure.is_of_every_rank |= is_received
         failed = sum(blame)
         for at, slot in enumerate(program.outputs):
             if fallout.spoilers[slot] & failed:
