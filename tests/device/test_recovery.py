@@ -112,10 +112,10 @@ def test_the_program_of_a_chain_of_checked_writes_grows_in_proportion():
         lazyxla.sync()
         table = ones(4)
         for _ in range(count):
-            table.index_add_(0, index(1, 2), table[index(0, 3)])
-        return len(program_of(None).lower().as_text().splitlines())
+            table[index(1)] = table[index(3)]
+        return len(program_of(None).lower().compile().as_text().splitlines())
 
-    assert lines(64) <= 4 * lines(16)
+    assert lines(16) < 4.5 * lines(4)
 
 
 class Network(nn.Module):

@@ -11,7 +11,7 @@ from lazyxla._graph.fallout import Cause, Fallout
 from lazyxla._graph.node import PICK
 from lazyxla._graph.numbers import SEED_STEP
 from lazyxla._graph.subgraph import Subgraph
-from lazyxla._lowering import rounding
+from lazyxla._lowering import fusion, rounding
 from lazyxla._lowering.context import Check, Context, Options, any_failed
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.registry import LOWERINGS
@@ -98,7 +98,8 @@ class Evaluation:
         flag = self._flags[known] if known else jnp.asarray(False)
         for index in reversed(missing):
             known |= 1 << index
-            flag = self._flags[known] = any_failed([report for _, report in self.findings[index]], flag)
+            flag = fusion.computed_once(any_failed([report for _, report in self.findings[index]], flag))
+            self._flags[known] = flag
         return flag
 
     def _stand_ins(self, outputs: Sequence[int]) -> dict[int, int]:

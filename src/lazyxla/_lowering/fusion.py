@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -41,6 +42,11 @@ def alone(ctx: Context, function: Callable[[Array], Results], x: Array, size: in
 
     # As a context manager this would also mark every call inside the function.
     return set_xla_metadata(call(x), inlineable="false")
+
+
+def computed_once(flag: Array) -> Array:
+    """`flag`, behind a square root. XLA copies arithmetic into every kernel that uses it, unless it seems costly."""
+    return jnp.sqrt(flag.astype(jnp.float32)) > 0
 
 
 def _in_row_major_order(x: Array) -> Array:
