@@ -90,7 +90,9 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-def test_large_calls_raise_the_cpus_errors(all_large, name):
+def test_large_calls_raise_the_cpus_errors(all_large, name, request):
+    if name == "conv_groups" and torch.__version__ < "2.12":
+        request.applymarker(pytest.mark.xfail(reason="this meta kernel takes mixed dtypes"))
     function, inputs = MISTAKES[name]
     with pytest.raises(RuntimeError) as on_cpu:
         function(*inputs)

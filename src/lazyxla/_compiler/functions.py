@@ -116,7 +116,8 @@ class _Inputs(TorchFunctionMode):
         return self._stand_ins[id(x)]
 
     def _note_cpu_tensor(self, x: Tensor) -> None:
-        if x.requires_grad and torch.is_grad_enabled():
+        # The `checkpoint` of torch 2.11 makes an empty one for its own bookkeeping.
+        if x.requires_grad and x.numel() and torch.is_grad_enabled():
             raise Untraceable("it uses a tensor on the CPU that requires a gradient")
         if outer.Same(x) not in self.cpu_tensors:
             self.cpu_tensors[outer.Same(x)] = weakref.ref(x), outer.contents_of(x)
