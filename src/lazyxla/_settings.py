@@ -1,5 +1,6 @@
 """Every setting, declared once with its default, environment name and help."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -19,6 +20,8 @@ class Setting(Generic[Value]):
     help: str
 
     def __post_init__(self) -> None:
+        # Some are read several times in each step.
+        self.parse = functools.cache(self.parse)
         SETTINGS.append(self)
 
     def get(self) -> Value:

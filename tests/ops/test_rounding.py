@@ -1,10 +1,13 @@
 """Each op's result is a rounded value of its dtype, the same for every op that reads it."""
 
+import re
+
 import pytest
 import torch
 from harness import counting, matches_cpu
 
 import lazyxla
+from lazyxla._dynamic.inspection import program_of
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 EIGHT_BITS = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz]
@@ -36,6 +39,15 @@ def test_the_smallest_element_less_the_minimum_is_zero(dtype, shape):
     x, y = (torch.randn(shape).to("xla", dtype) for _ in range(2))
     lowest = {name: ((z := produce(x, y)) - z.amin(1, True)).amin(1) for name, produce in PRODUCERS.items()}
     assert [name for name, values in lazyxla.to_cpu(lowest).items() if values.any()] == []
+
+
+def test_a_call_that_is_not_inlined_stands_in_for_the_choice():
+    x, grad = (torch.randn(512, 512).to("xla") for _ in range(2))
+    (z,) = torch.autograd.grad(torch.nn.functional.layer_norm(x.requires_grad_(), [512]), x, grad)
+    lowest = (z - z.amin(1, True)).amin(1)
+    compiled = program_of([lowest]).lower().compile().as_text()
+    assert re.search(r" call\(.*native_layer_norm_backward", compiled)
+    assert not lowest.any()
 
 
 def test_an_overflow_between_two_ops_is_seen():

@@ -66,7 +66,7 @@ def _kind(equation: JaxprEqn, operands: Sequence[_Kind], result: Var) -> _Kind:
     name, dtype = equation.primitive.name, getattr(result.aval, "dtype", jnp.bool_)
     if name == "ne" and equation.invars[0] is equation.invars[1]:
         return _Kind.NAN_TEST
-    if not is_inexact(dtype) or _is_sum_of_products(equation):
+    if not is_inexact(dtype) or _is_sum_of_products(equation) or _leaves_a_call(equation):
         return _Kind.SETTLED
     if name == "select_n" and operands[0] is _Kind.NAN_TEST:
         return _Kind.SETTLED
@@ -78,6 +78,11 @@ def _kind(equation: JaxprEqn, operands: Sequence[_Kind], result: Var) -> _Kind:
 def _narrows(conversion: JaxprEqn) -> bool:
     before, after = _type(conversion.invars[0]).dtype, _type(conversion.outvars[0]).dtype
     return is_inexact(before) and before != after and after.itemsize <= before.itemsize
+
+
+def _leaves_a_call(equation: JaxprEqn) -> bool:
+    """Whether it marks a result of `fusion.alone`, which is in memory before anything reads it."""
+    return ("inlineable", "false") in equation.params.get("xla_metadata_kvs", ())
 
 
 def _is_sum_of_products(equation: JaxprEqn) -> bool:

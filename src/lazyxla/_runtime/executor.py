@@ -150,9 +150,9 @@ def _run(select: Selection, met: list[Failure]) -> Run | None:
 def _cut_and_launch(select: Selection, met: list[Failure], may_split: bool = True) -> Run | None:
     for release in before_cut:
         release()
-    cut = Cut(select())
-    if not cut.nodes:
+    if not (nodes := select()):
         return None
+    cut = Cut(nodes)
     if thread.objections:
         raise RuntimeError(f"A read, a fallback or a sync would split the step, but {thread.objections[-1]}")
     if failures.alive:

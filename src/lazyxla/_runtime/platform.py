@@ -1,5 +1,6 @@
 """The XLA platform of this process, started on first use so that a process can still fork before then."""
 
+import functools
 import os
 import resource
 import sys
@@ -36,6 +37,10 @@ class Platform:
     @property
     def device(self) -> Any:
         return self.devices[0]
+
+    @functools.cached_property
+    def has_other_processes(self) -> bool:
+        return not self.sharding.is_fully_addressable
 
     def put(self, host: np.ndarray[Any, Any]) -> jax.Array:
         """The result may alias `host`."""

@@ -121,7 +121,7 @@ class Program:
             return self._parts.arrange(packed, arrays)
         target = platform.current()
         # JAX uploads a NumPy argument in less time than `put` does, but refuses one if other processes take part.
-        return [*(packed if target.sharding.is_fully_addressable else map(target.put, packed)), *arrays]
+        return [*(map(target.put, packed) if target.has_other_processes else packed), *arrays]
 
     def __call__(self, arguments: Sequence[Any]) -> list[Array]:
         with jax.enable_x64(True):

@@ -22,7 +22,8 @@ def _channels_last(x: Array) -> Array:
 
 
 def _channels_first(x: Array) -> Array:
-    return jnp.moveaxis(x, -1, 1)
+    # Settled after the transpose, it would be computed again for each layout that a convolution reads it in.
+    return jnp.moveaxis(settle(x), -1, 1)
 
 
 def _count(x: Array) -> int:
