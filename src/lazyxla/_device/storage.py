@@ -92,8 +92,10 @@ def locate(tensor: torch.Tensor) -> tuple[Node | None, Layout, Layout, int]:
 def read(tensor: torch.Tensor) -> tuple[Layout, Node]:
     """The tensor's layout, and a node with its value. A 0-d CPU tensor is taken as well, as on CUDA."""
     try:
-        layout = LAYOUTS[tensor.shape, tensor.stride(), tensor.dtype]
         node, base = tensor.untyped_storage()._xla  # type: ignore[attr-defined]
+        if type(base) is not Layout:  # Dynamic sizes are slow to fetch.
+            raise Symbolic
+        layout = LAYOUTS[tensor.shape, tensor.stride(), tensor.dtype]
     except TypeError:  # A SymInt has no hash.
         raise Symbolic from None
     except (KeyError, AttributeError):

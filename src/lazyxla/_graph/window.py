@@ -35,7 +35,7 @@ class Window:
 
 def storage_order(stride: tuple[int, ...]) -> list[int]:
     """The dimensions from the outermost to the innermost."""
-    return sorted(range(len(stride)), key=lambda dim: -stride[dim])
+    return sorted(range(len(stride)), key=stride.__getitem__, reverse=True)
 
 
 def find_window(length: int, shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> Window:
