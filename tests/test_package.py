@@ -7,6 +7,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from lazyxla import _settings
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +27,7 @@ def test_the_demo_learns_the_digits_on_the_device():
     assert bounded == 1 and without > 5
 
 
+@pytest.mark.slow
 def test_the_two_process_example_learns_the_digits():
     assert accuracy_of("digits_parallel.py")[0] >= 97
 
