@@ -170,3 +170,17 @@ def test_the_environment_turns_each_source_on():
             print(x.nonzero().shape[0])
     """
     assert run_program(program, XLA_EXPERIMENTAL="nonzero").stdout == "<=4 <=4 3\n3\n"
+
+
+def test_sizes_that_were_first_used_after_a_failed_assertion_work_once_it_is_raised():
+    x = torch.arange(6.0).to("xla")
+    with lazyxla.dynamic_shapes():
+        keep, selected = x > 2, x[x > 0]
+        doubled = 2 * selected.shape[0]
+        torch._assert_async(x[0] > 1)
+        lazyxla.sync()
+        spoiled = x[keep], x * doubled
+        with pytest.raises(RuntimeError, match="nonzero"):
+            lazyxla.wait(), x.cpu()
+        del spoiled
+        assert (x * doubled).tolist() == [0, 10, 20, 30, 40, 50] and x[keep].tolist() == [3, 4, 5]

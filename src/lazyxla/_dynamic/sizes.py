@@ -15,7 +15,7 @@ from lazyxla._dynamic import expr
 from lazyxla._dynamic.expr import Dim, Expr, Symbol, Value
 from lazyxla._graph import tape
 from lazyxla._graph.node import Node, Op, Spec, data_op
-from lazyxla._runtime import executor, transfer
+from lazyxla._runtime import executor, failures, transfer
 
 #: The name of a function, and its operands.
 Formula = tuple[object, ...]
@@ -23,6 +23,8 @@ Formula = tuple[object, ...]
 _SCALARS: dict[type, Op] = {kind: data_op(Spec((), dtype)) for kind, dtype in scalars.DTYPES.items()}
 
 executor.before_cut.append(expr.start_step)
+# The failure may have spoiled a remembered node.
+failures.before_raising.append(expr.MEMO.clear)
 
 #: A running sum of this length gives way to its value, if that takes no program.
 _LONG = 48

@@ -18,6 +18,7 @@ from lazyxla._dynamic import composites, interception, padded, unique
 from lazyxla._dynamic.expr import Dim, Symbol
 from lazyxla._dynamic.padded import NoRule
 from lazyxla._dynamic.sym_node import dims, to_torch
+from lazyxla._runtime.run import is_lost
 
 aten = torch.ops.aten
 
@@ -69,7 +70,7 @@ def _count(x: Tensor, flags: Tensor) -> Symbol:
     node, (view, offset) = storage.contents(x)[0], padded.place(x)
     key = (node and weakref.ref(node), view.shape, view.stride, offset, view.dtype)
     known = getattr(memory, "_xla_count", None)
-    if known is None or node is None or known[0] != key:
+    if known is None or node is None or known[0] != key or is_lost(known[1].node):
         count = storage.read(torch.count_nonzero(flags))[1]
         known = memory._xla_count = (key, Symbol(flags.numel(), count, "nonzero"))
     return known[1]
