@@ -38,7 +38,9 @@ def images(batch, size):
     ],
     ids=["bert", "gpt2", "llama", "vit", "resnet"],
 )
-def test_a_model_takes_other_sizes(kind, options, inputs, dims, sizes):
+def test_a_model_takes_other_sizes(kind, options, inputs, dims, sizes, request):
+    if kind == "resnet" and torch.__version__ < "2.12":
+        request.applymarker(pytest.mark.xfail(reason="this torch.export assumes that a size keeps its parity"))
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **options)).eval()
     example = inputs(*sizes[0])
     shapes = {name: dict.fromkeys(dims, Dim.DYNAMIC) for name in example}

@@ -214,10 +214,10 @@ def test_a_storage_can_be_made_on_the_device():
     assert (memory.device.type, memory.clone().tolist(), torch.UntypedStorage(5).nbytes()) == ("xla", [1, 2, 3], 5)
 
 
-@pytest.mark.xfail(torch.__version__ < "2.12", reason="this release cannot give a storage an address")
 def test_data_pointers_tell_storages_apart():
     a, b = ramp(4, device="xla"), ramp(4, device="xla")
     assert a.data_ptr() == a.view(2, 2).data_ptr() == a[1:].data_ptr() - 4 != b.data_ptr()
+    assert a.data_ptr() == a.untyped_storage().data_ptr()
 
 
 def test_host_memory_is_never_shared():

@@ -93,6 +93,13 @@ else:
     # PyTorch takes a storage without one to be invalid.
     _storage_method((UntypedStorage, "data_ptr"))(_torch_private.address_of)
 
+    @patch((Tensor, "data_ptr"))
+    def _tensor_address(original: Callable[[Tensor], int], tensor: Tensor) -> int:
+        """safetensors takes a tensor for a part of its storage unless the two addresses are equal."""
+        offset = original(tensor)
+        is_ours = type(tensor) in storage.PLAIN_TYPES and storage.is_xla(tensor) and tensor.numel()
+        return offset + _torch_private.address_of(tensor.untyped_storage()) if is_ours else offset
+
     @_storage_method((UntypedStorage, "fill_"))
     def _fill_storage(memory: UntypedStorage, value: int) -> UntypedStorage:
         return memory.copy_(UntypedStorage(memory.nbytes()).fill_(value))  # type: ignore[attr-defined]
