@@ -135,6 +135,15 @@ def test_cuda_habits_around_host_memory():
     assert torch.ones(2).pin_memory().tolist() == [1, 1]
 
 
+@pytest.mark.skipif(not hasattr(torch.accelerator, "random"), reason="new in torch 2.14")
+def test_torch_accelerator_gives_the_random_state():
+    torch.manual_seed(7)
+    (state,) = torch.accelerator.random.get_rng_state_all()
+    first = torch.rand(4, device="xla").tolist()
+    torch.xla.set_rng_state(state)
+    assert torch.rand(4, device="xla").tolist() == first and torch.accelerator.random.initial_seed() == 7
+
+
 def test_torch_accelerator_names_the_device():
     accelerator = torch.accelerator
     assert (accelerator.current_accelerator().type, accelerator.device_count()) == ("xla", 1)

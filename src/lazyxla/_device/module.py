@@ -95,7 +95,8 @@ def manual_seed(seed: int) -> None:
 manual_seed_all = manual_seed
 
 
-def initial_seed() -> int:
+def initial_seed(device: Any = None) -> int:
+    indices.check(device)
     return rng.default.initial_seed
 
 

@@ -86,13 +86,16 @@ def _run_backward(original: Callable[..., Any], roots: Any, seeds: Any, *args: A
 
 
 def _from_the_module(name: str, *owners: Any) -> None:
-    """A guard written in Python has no hook for these, and the device has no allocator in C++."""
+    """A guard written in Python has no hook for these, and the device has no allocator or generator in C++."""
     patch(*((owner, name) for owner in owners))(lambda original, *args: getattr(module, name)(*args))
 
 
 _from_the_module("synchronize", torch.accelerator)
 _from_the_module("empty_cache", torch.accelerator, torch.accelerator.memory)
 _from_the_module("memory_stats", torch.accelerator, torch.accelerator.memory)
+if hasattr(torch.accelerator, "random"):  # From torch 2.14.
+    _from_the_module("initial_seed", torch.accelerator.random)
+    _from_the_module("get_rng_state", torch.accelerator.random)
 
 
 def _is_ours(tensor: Tensor) -> bool:
