@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 import lazyxla
 from lazyxla import _torch_private
-from lazyxla._graph import tape
-from lazyxla._graph.node import Node, Spec, intern
+from lazyxla._ir import tape
+from lazyxla._ir.node import Node, Spec, intern
 from lazyxla._lowering.ops.collectives import Group
 from lazyxla._lowering.placement import Placement
-from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._lowering.registry import OP_RULES
 
 
 class Ones:
@@ -214,7 +214,7 @@ def record():
     with mock.patch.object(tape, "make_node", make_node):
         _programs()
         _platform_forms()
-        for name in LOWERINGS:
+        for name in OP_RULES:
             if name.startswith("aten::") and not re.search(_BY_PROGRAM, name):
                 try:
                     with torch.inference_mode():
@@ -222,4 +222,4 @@ def record():
                 except Exception as error:
                     errors[name] = error
     tape.effects.clear()
-    return [op for op in ops if op.name in LOWERINGS], errors
+    return [op for op in ops if op.name in OP_RULES], errors

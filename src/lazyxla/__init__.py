@@ -23,20 +23,20 @@ from lazyxla._api import (
     to_cpu,
     to_device,
 )
-from lazyxla._compiler.control_flow import assume_pure, scan, while_loop
-from lazyxla._compiler.interop import call_jax, from_jax, to_jax
-from lazyxla._compiler.layers import scan_layers
+from lazyxla._backend.disk_cache import initialize as initialize_cache
 from lazyxla._custom import register_lowering
-from lazyxla._device import registration as _registration  # noqa: F401
-from lazyxla._device.checking import check_ops
-from lazyxla._device.eager import eager_mode
-from lazyxla._device.eager import is_on as is_eager_mode
-from lazyxla._device.steps import after_step, sync, wait
-from lazyxla._dynamic.barrier import optimization_barrier_
-from lazyxla._dynamic.sources import bounded, dynamic_shapes
 from lazyxla._errors import CompileError, ExportError, LoweringWarning, MismatchError, RecompileWarning
 from lazyxla._explain import explain
-from lazyxla._runtime.disk_cache import initialize as initialize_cache
+from lazyxla._frontend.checking import check_ops
+from lazyxla._frontend.eager import eager_mode
+from lazyxla._frontend.eager import is_on as is_eager_mode
+from lazyxla._frontend.sizes.barrier import optimization_barrier_
+from lazyxla._frontend.sizes.sources import bounded, dynamic_shapes
+from lazyxla._frontend.steps import after_step, sync, wait
+from lazyxla._install import registration as _registration  # noqa: F401
+from lazyxla._staging.control_flow import assume_pure, scan, while_loop
+from lazyxla._staging.interop import call_jax, from_jax, to_jax
+from lazyxla._staging.layers import scan_layers
 from lazyxla._torch_private import hide_all_from_dynamo as _hide_from_dynamo
 from lazyxla._version import __version__
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from lazyxla._backend import cache, platform
 from lazyxla._containers import map_tensors
-from lazyxla._device import files, host, indices, rng, steps, storage
 from lazyxla._distributed import chain
+from lazyxla._frontend import device_index, files, host, rng, steps, storage
 from lazyxla._lowering import trace
-from lazyxla._runtime import cache, platform
 
 _PRECISIONS = ("default", "high", "highest")
 
@@ -18,7 +18,7 @@ _PRECISIONS = ("default", "high", "highest")
 def device(index: int | None = None) -> torch.device:
     """This process's xla device."""
     platform.expected()
-    indices.check(index)
+    device_index.check(index)
     return torch.device("xla", 0)
 
 

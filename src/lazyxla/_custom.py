@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from lazyxla import _torch_private
-from lazyxla._device import kernels, registration, schemas
+from lazyxla._frontend import kernel_table, schemas
+from lazyxla._install import registration
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.registry import lowering
 
@@ -28,7 +29,7 @@ def register_lowering(name: str, *, static: tuple[str, ...] = ()) -> Callable[[F
         raise ValueError(f"{name} has no argument {', '.join(sorted(unknown))}")
     if any(map(schemas.is_written, arguments)):
         raise ValueError(f"{name} writes to an argument. Give the lowering to a form that returns the new value.")
-    if name in kernels.REGISTERED or schemas.decomposes_above_autograd(name):
+    if name in kernel_table.REGISTERED or schemas.decomposes_above_autograd(name):
         raise ValueError(f"{name} already has a kernel for the xla device, or is written in other ops")
 
     def register(function: Function) -> Function:

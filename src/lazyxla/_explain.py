@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from lazyxla import _settings
+from lazyxla._backend import platform, recompiles
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.events import Event
 from lazyxla._diagnostics.report import Cause, Report
-from lazyxla._runtime import platform, recompiles
 
 
 def _listen(listener: Callable[[Event], None], enabled: bool) -> None:

@@ -1,5 +1,6 @@
 """Training across processes, one for each device. Importing lazyxla also registers the c10d backend "xla"."""
 
+from lazyxla._backend import topology as _topology
 from lazyxla._distributed import differentiable
 from lazyxla._distributed.batch_norm import SyncBatchNorm
 from lazyxla._distributed.collectives import (
@@ -24,7 +25,6 @@ from lazyxla._distributed.loader import DeviceLoader
 from lazyxla._distributed.process_group import ProcessGroupXla
 from lazyxla._distributed.replication import broadcast_parameters, optimizer_step, reduce_gradients
 from lazyxla._distributed.zero import ZeroRedundancyOptimizer
-from lazyxla._runtime import topology as _topology
 
 __all__ = [
     "DeviceLoader",

@@ -1,7 +1,7 @@
 """`torch.export` programs as StableHLO: to read, to call, to save and to load."""
 
-from lazyxla._compiler.export.conversion import to_stablehlo
-from lazyxla._compiler.export.module import StableHLOModule
+from lazyxla._export.conversion import to_stablehlo
+from lazyxla._export.module import StableHLOModule
 
 __all__ = ["StableHLOModule", "load", "to_stablehlo"]
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import jax
 
-from lazyxla._runtime import executor, platform, topology
+from lazyxla._backend import platform, topology
+from lazyxla._engine import executor
 
 __all__ = ["Server", "annotate", "capture", "start_trace", "stop_trace"]
 

@@ -3,8 +3,8 @@
 Checkpoints are in `lazyxla.checkpoint`.
 """
 
-from lazyxla._runtime.platform import is_spmd as is_enabled
-from lazyxla._runtime.platform import use_spmd as enable
+from lazyxla._backend.platform import is_spmd as is_enabled
+from lazyxla._backend.platform import use_spmd as enable
 from lazyxla._spmd.fsdp import FullyShardedDataParallel
 from lazyxla._spmd.inputs import ShardingSpec
 from lazyxla._spmd.mesh import HybridMesh, Mesh, device_count, get_1d_mesh, get_global_mesh, set_global_mesh

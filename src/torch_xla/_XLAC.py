@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from lazyxla import metrics, spmd
-from lazyxla._dynamic import inspection
-from lazyxla._runtime import dumps, executor
+from lazyxla._backend import dumps
+from lazyxla._engine import executor
+from lazyxla._frontend.sizes import inspection
 from torch_xla import _left_out
 
 __getattr__ = _left_out.attributes_of(__name__)

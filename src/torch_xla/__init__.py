@@ -8,7 +8,7 @@ import torch
 import lazyxla
 from lazyxla import device, step
 from lazyxla import set_compile_options as set_custom_compile_options
-from lazyxla._device import indices as _indices
+from lazyxla._frontend import device_index as _indices
 from torch_xla import _XLAC, experimental, runtime
 
 #: The release of PyTorch/XLA whose API this offers. Libraries choose their calls by it.

@@ -2,8 +2,8 @@
 
 import lazyxla
 from lazyxla import distributed, spmd
+from lazyxla._backend import cache, platform, topology
 from lazyxla._distributed import launch
-from lazyxla._runtime import cache, platform, topology
 
 process_count = distributed.world_size
 process_index = distributed.rank

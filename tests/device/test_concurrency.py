@@ -11,7 +11,7 @@ import torch
 from harness import run_program
 
 import lazyxla
-from lazyxla._runtime.program import Program
+from lazyxla._backend.program import Program
 
 
 def test_threads_that_write_one_tensor_lose_nothing():
@@ -135,7 +135,7 @@ def test_a_storm_of_handlers_that_save_raise_and_exit_loses_nothing():
 def test_a_fork_while_another_thread_compiles_refuses_the_device_and_trains_on_the_cpu():
     done = run_program("""
         import os, signal, threading
-        from lazyxla._runtime.program import Program
+        from lazyxla._backend.program import Program
         compile, compiling, forked = Program.compile, threading.Event(), threading.Event()
         Program.compile = lambda program: (compiling.set(), forked.wait(), compile(program))
         x = torch.ones(2).to("xla").add_(1)

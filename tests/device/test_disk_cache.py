@@ -6,7 +6,7 @@ import torch
 from harness import counting, run_program
 
 import lazyxla
-from lazyxla._runtime import cache, disk_cache
+from lazyxla._backend import cache, disk_cache
 from torch_xla.core.xla_builder import call_jax
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from harness import counting, run_program
 
 import lazyxla
-from lazyxla._runtime.program import Program
+from lazyxla._backend.program import Program
 
 MISTAKES = {
     "shapes": lambda x: x + x[0, :2],

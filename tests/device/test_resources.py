@@ -12,7 +12,7 @@ from torch import nn
 
 import lazyxla
 import torch_xla.debug.metrics as met
-from lazyxla._runtime import cache
+from lazyxla._backend import cache
 
 
 def donated():

@@ -11,8 +11,8 @@ import torch
 from harness import run_program
 
 import lazyxla
-from lazyxla._lowering.registry import LOWERINGS
-from lazyxla._runtime import cache
+from lazyxla._backend import cache
+from lazyxla._lowering.registry import OP_RULES
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +112,7 @@ def test_reads_and_fallbacks_are_reported_once_each(function, kind, words):
 
 def test_the_report_is_printed_even_after_an_error_and_then_costs_nothing():
     from lazyxla._diagnostics import events
-    from lazyxla._graph import node, tape
+    from lazyxla._ir import node, tape
 
     text = io.StringIO()
     with pytest.raises(ZeroDivisionError), lazyxla.explain(text):
@@ -175,7 +175,7 @@ def _linear_pass(x):
 )
 def test_check_ops_sees_fused_ops_and_casts(lowering, named, size, program, monkeypatch):
     """Each has a size that no other test uses, since the wrong lowering stays with the op."""
-    right = LOWERINGS[lowering]
+    right = OP_RULES[lowering]
     x = torch.randn(size, size).to("xla")
     with lazyxla.check_ops():
         program(x[:5].clone())
@@ -183,7 +183,7 @@ def test_check_ops_sees_fused_ops_and_casts(lowering, named, size, program, monk
     def wrong(*args):
         return jax.tree.map(lambda result: result + 1, right.function(*args))
 
-    monkeypatch.setitem(LOWERINGS, lowering, dataclasses.replace(right, function=wrong))
+    monkeypatch.setitem(OP_RULES, lowering, dataclasses.replace(right, function=wrong))
     with pytest.raises(lazyxla.MismatchError, match=f"of {named}[ ,]"), lazyxla.check_ops():
         program(x)
 

@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true,
 
 import lazyxla
 import torch_xla
-from lazyxla._dynamic import expr
-from lazyxla._dynamic.sym_node import SizeNode
+from lazyxla._frontend.sizes import expr
+from lazyxla._frontend.sizes.sym_node import SizeNode
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lazyxla
 from lazyxla import _torch_private
-from lazyxla._device import autocast
+from lazyxla._frontend.kernels import autocast
 
 HALVES = [torch.bfloat16, torch.float16]
 

@@ -177,7 +177,7 @@ def test_calls_too_large_to_infer_on_the_cpu(monkeypatch):
             F.embedding_bag(offsets % 3, x, offsets, mode="mean", include_last_offset=True),
         )
 
-    monkeypatch.setattr("lazyxla._device.inference.MAX_ELEMENTS_TO_RUN", 0)
+    monkeypatch.setattr("lazyxla._frontend.inference.MAX_ELEMENTS_TO_RUN", 0)
     matches_cpu(gather, numbered(3, 7), torch.tensor([1, 2]), torch.tensor([0, 1, 3]))
 
 

@@ -10,11 +10,11 @@ import torch
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from lazyxla import _torch_private
-from lazyxla._graph.node import Spec
+from lazyxla._backend import xla_flags
+from lazyxla._ir.node import Spec
 from lazyxla._lowering.handshake import AXIS
-from lazyxla._lowering.registry import LOWERINGS, Unsupported
+from lazyxla._lowering.registry import OP_RULES, Unsupported
 from lazyxla._lowering.trace import Lowered, jax_scope
-from lazyxla._runtime import compiler_options
 
 #: It stands for the input of a traced function, and is replaced before that is lowered.
 NEVER_LOWERED = {"xla::parameter"}
@@ -53,7 +53,7 @@ def export(function, inputs, platform):
 
 def test_every_lowering_has_a_signature(recorded):
     ops, errors = recorded
-    ours = {name for name in LOWERINGS if name.startswith(("aten::", "xla::", "lazyxla::"))}
+    ours = {name for name in OP_RULES if name.startswith(("aten::", "xla::", "lazyxla::"))}
     ours = {name for name in ours if name.startswith("xla::") or _torch_private.is_op(name)}
     missing = ours - {op.name for op in ops} - NEVER_LOWERED
     assert not missing, "\n".join(f"{name}: {errors.get(name)!s:.150}" for name in sorted(missing))
@@ -107,7 +107,7 @@ def test_the_forms_for_accelerators_give_the_same_values(recorded):
     def program(platform):
         return jax.jit(
             lambda inputs: [traced(op, platform)[0].call(*own)[0] for op, own in zip(ops, inputs)],
-            compiler_options=compiler_options.for_platform("cpu"),
+            compiler_options=xla_flags.for_platform("cpu"),
         )
 
     ops = [op for op in recorded[0] if op.name not in ON_A_MESH and steps(op, "cpu") != steps(op, "cuda")]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from harness import late_compiles, matches_cpu
 from torch import nn
 
-from lazyxla._device import inference
+from lazyxla._frontend import inference
 
 
 @pytest.fixture

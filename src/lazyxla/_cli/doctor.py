@@ -9,7 +9,7 @@ import torch
 
 import lazyxla
 from lazyxla import _installation, _settings
-from lazyxla._runtime import platform
+from lazyxla._backend import platform
 
 _OPTIONAL = ("jax-cuda13-pjrt", "jax-cuda12-pjrt", "libtpu", "transformers", "accelerate")
 

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lazyxla import _torch_private
-from lazyxla._device import patches
 from lazyxla._distributed import differentiable, groups
 from lazyxla._distributed.groups import Groups
+from lazyxla._install import patches
 
 
 def sync_batch_norm(

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._device import host, storage
-from lazyxla._device.layout import TABLE_LIMIT, contiguous
+from lazyxla._backend import platform
 from lazyxla._diagnostics.registry import counters
 from lazyxla._distributed.groups import Group
-from lazyxla._dynamic import padded
-from lazyxla._graph import tape
-from lazyxla._graph.node import RECEIVED, Node, Op, Spec, intern, map_entries
-from lazyxla._runtime import executor, platform, transfer
+from lazyxla._engine import executor, transfer
+from lazyxla._frontend import host, storage
+from lazyxla._frontend.layout import TABLE_LIMIT, contiguous
+from lazyxla._frontend.sizes import padded
+from lazyxla._ir import tape
+from lazyxla._ir.node import RECEIVED, Node, Op, Spec, intern, map_entries
 
 _TOKEN = contiguous((), torch.int64)
 _RANK = Spec((), torch.int64)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._device import storage
 from lazyxla._distributed import chain, groups, host
 from lazyxla._distributed.groups import Group, Groups
-from lazyxla._dynamic import padded, views
+from lazyxla._frontend import storage
+from lazyxla._frontend.sizes import padded, views
 from lazyxla._lowering.ops.collectives import REDUCTIONS
 
 

@@ -15,9 +15,9 @@ from jax import Array
 from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 
 from lazyxla import _installation, _jax_private
+from lazyxla._backend import platform, topology
 from lazyxla._distributed.links import Links
 from lazyxla._lowering.handshake import AXIS
-from lazyxla._runtime import platform, topology
 
 _FIRST_JAXLIB_WITH_TAGS = (0, 12, 1)
 

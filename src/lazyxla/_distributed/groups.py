@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from lazyxla._backend import topology
 from lazyxla._lowering.ops.collectives import Group as Group
-from lazyxla._runtime import topology
 
 #: None for all ranks, a partition of all ranks, or a group that is already worked out.
 Groups = Sequence[Sequence[int]] | Group | None

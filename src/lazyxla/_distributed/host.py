@@ -15,10 +15,11 @@ import jax
 import numpy as np
 import torch
 
+from lazyxla._backend import platform, topology
 from lazyxla._distributed import chain, cpu_transport, groups
 from lazyxla._distributed.groups import Group
+from lazyxla._engine import executor
 from lazyxla._lowering import handshake
-from lazyxla._runtime import executor, platform, topology
 
 _SMALLEST_MESSAGE = 256
 

@@ -20,10 +20,11 @@ from typing import Any
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from lazyxla import _installation, _settings
-from lazyxla._device import steps
+from lazyxla._backend import platform, topology
+from lazyxla._backend.topology import Topology
 from lazyxla._distributed import host
-from lazyxla._runtime import interrupts, platform, topology
-from lazyxla._runtime.topology import Topology
+from lazyxla._engine import interrupts
+from lazyxla._frontend import steps
 
 _DONE = "done"
 #: How long a rank that handles SIGTERM has to end, as under `torch.multiprocessing`. It may be saving a checkpoint.

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lazyxla._runtime.topology import Topology
+from lazyxla._backend.topology import Topology
 
 _RANK_BYTES = 4
 _LABEL_BYTES = 8

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from lazyxla._backend import platform
 from lazyxla._containers import map_tensors
-from lazyxla._device import steps
-from lazyxla._dynamic.sources import bounded
-from lazyxla._runtime import platform
+from lazyxla._frontend import steps
+from lazyxla._frontend.sizes.sources import bounded
 from lazyxla._spmd.inputs import Sharding, upload
 
 _END, _PAUSED = object(), object()

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lazyxla import _torch_private
+from lazyxla._backend import topology
 from lazyxla._containers import map_tensors
-from lazyxla._device import storage
 from lazyxla._distributed import collectives, groups, host
-from lazyxla._runtime import topology
+from lazyxla._frontend import storage
 
 _KINDS = {
     "SUM": "sum",

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._device import steps
+from lazyxla._backend import platform
 from lazyxla._distributed import collectives
 from lazyxla._distributed.groups import Groups, resolve
-from lazyxla._runtime import platform
+from lazyxla._frontend import steps
 
 
 def gradients_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

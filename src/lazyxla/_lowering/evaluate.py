@@ -6,15 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._graph.cut import Step, call_behind, is_leaf
-from lazyxla._graph.fallout import Cause, Fallout
-from lazyxla._graph.node import PICK
-from lazyxla._graph.numbers import SEED_STEP
-from lazyxla._graph.subgraph import Subgraph
+from lazyxla._ir.cut import Step, call_behind, is_leaf
+from lazyxla._ir.fallout import Cause, Fallout
+from lazyxla._ir.node import PICK
+from lazyxla._ir.numbers import SEED_STEP
+from lazyxla._ir.subgraph import Subgraph
 from lazyxla._lowering import fusion, rounding
 from lazyxla._lowering.context import Check, Context, Options, any_failed
 from lazyxla._lowering.dtypes import cast
-from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._lowering.registry import OP_RULES
 from lazyxla._lowering.trace import lowered
 
 
@@ -67,7 +67,7 @@ class Evaluation:
         stop = None
         if is_guarded:
             stop = self._flag(upstream)
-        elif LOWERINGS[step.op.name].stoppable and (upstream or self._stop is not None):
+        elif OP_RULES[step.op.name].stoppable and (upstream or self._stop is not None):
             stop = self._flag(upstream) if self._stop is None else self._flag(upstream) | self._stop
         results, reports = function.call_unsettled(list(map(self._operand, step.inputs)), stop)
         if function.checks:
@@ -127,7 +127,7 @@ class Evaluation:
     def _skips_itself(self, slot: int) -> bool:
         """Whether the op that makes this write can be told to give back the earlier value when it is spoiled."""
         call, earlier = call_behind(self._steps, slot), self._steps[slot].replaces
-        if call not in self._lowered or not LOWERINGS[self._steps[call].op.name].skips_itself:
+        if call not in self._lowered or not OP_RULES[self._steps[call].op.name].skips_itself:
             return False
         inputs = self._steps[call].inputs
         if call == slot:

@@ -20,7 +20,7 @@ _LARGE = 1 << 18
 LEAST_LIBRARY_REDUCTION = 4096
 
 
-def alone(ctx: Context, function: Callable[[Array], Results], x: Array, size: int | None = None) -> Results:
+def unfused(ctx: Context, function: Callable[[Array], Results], x: Array, size: int | None = None) -> Results:
     """`function(x)`, as a call that XLA:CPU does not inline, if `size` or else `x` is large.
 
     XLA:CPU drops barriers before it fuses, but leaves such a call alone, which has three uses:

@@ -12,7 +12,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Lowering:
+class OpRule:
     function: Callable[..., Any]
     static: tuple[str, ...] = ()
     checked: tuple[str, ...] = ()
@@ -25,7 +25,7 @@ class Lowering:
     skips_itself: bool = False
 
 
-LOWERINGS: dict[str, Lowering] = {}
+OP_RULES: dict[str, OpRule] = {}
 
 
 def qualify(name: str) -> str:
@@ -78,9 +78,9 @@ def lowering(
 
     def register(function: Function) -> Function:
         for name in map(qualify, names):
-            if name in LOWERINGS:
+            if name in OP_RULES:
                 raise ValueError(f"{name} already has a lowering")
-            LOWERINGS[name] = Lowering(
+            OP_RULES[name] = OpRule(
                 function, static, checked, specialized, like, mutates, random, traced_shapes, stoppable, skips_itself
             )
         return function

@@ -81,7 +81,7 @@ def _narrows(conversion: JaxprEqn) -> bool:
 
 
 def _leaves_a_call(equation: JaxprEqn) -> bool:
-    """Whether it marks a result of `fusion.alone`, which is in memory before anything reads it."""
+    """Whether it marks a result of `fusion.unfused`, which is in memory before anything reads it."""
     return ("inlineable", "false") in equation.params.get("xla_metadata_kvs", ())
 
 

@@ -11,12 +11,12 @@ from jax import Array
 from jax.extend.core import Jaxpr
 
 from lazyxla import _jax_private
-from lazyxla._graph.node import Constant, DefaultFloat, Like, Op, Spec, flatten, map_entries
+from lazyxla._ir.node import Constant, DefaultFloat, Like, Op, Spec, flatten, map_entries
 from lazyxla._lowering import platforms, rounding
 from lazyxla._lowering.axes import respelled
 from lazyxla._lowering.context import DEFAULT_OPTIONS, Check, Context, Options
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
-from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._lowering.registry import OP_RULES
 
 #: Accelerators multiply float32 in fewer bits unless told otherwise.
 matmul_precision = "highest"
@@ -93,7 +93,7 @@ class Lowered:
         return program
 
     def _apply(self, inputs: Sequence[Array], stop: Array | None) -> tuple[list[Array], list[Array]]:
-        lowering = LOWERINGS[self.name]
+        lowering = OP_RULES[self.name]
         platforms.check_types(self.platform, [*inputs, *map(abstract, flatten(self.wanted))])
         remaining = iter(inputs)
 

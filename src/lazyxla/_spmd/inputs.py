@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyxla._backend import platform, sharded
 from lazyxla._containers import map_tensors
-from lazyxla._device import storage
-from lazyxla._device.layout import layout_of, like
-from lazyxla._runtime import platform, sharded, transfer
+from lazyxla._engine import transfer
+from lazyxla._frontend import storage
+from lazyxla._frontend.layout import layout_of, like
 from lazyxla._spmd import marks, mesh
 from lazyxla._spmd.mesh import Mesh, PartitionSpec, placement_on
 from lazyxla._spmd.tensors import load_local_shards, mark_sharding, parts

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+from lazyxla._backend import topology
 from lazyxla._containers import map_instances
-from lazyxla._device import steps
-from lazyxla._runtime import topology
+from lazyxla._frontend import steps
 from lazyxla._spmd import planners
 
 FORMAT = 1

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._device import steps, storage
-from lazyxla._device.layout import Layout
-from lazyxla._dynamic import padded
-from lazyxla._graph import tape
-from lazyxla._graph.node import Node
+from lazyxla._backend import platform, sharded
+from lazyxla._engine import executor
+from lazyxla._frontend import steps, storage
+from lazyxla._frontend.layout import Layout
+from lazyxla._frontend.sizes import padded
+from lazyxla._ir import tape
+from lazyxla._ir.node import Node
 from lazyxla._lowering.ops.sharding import SHARD
 from lazyxla._lowering.placement import Placement
-from lazyxla._runtime import executor, platform, sharded
 
 #: Each marked storage's placement, and the layout whose dimensions that refers to.
 _marks: weakref.WeakKeyDictionary[Any, tuple[Placement, Any]] = weakref.WeakKeyDictionary()

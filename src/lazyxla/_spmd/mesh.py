@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jax.experimental import mesh_utils
 
+from lazyxla._backend import platform
 from lazyxla._lowering.placement import Placement, prime_factors
-from lazyxla._runtime import platform
 
 #: For each dimension of a tensor: None, an axis of the mesh by name or number, or a tuple of axes.
 PartitionSpec = Sequence[Any]

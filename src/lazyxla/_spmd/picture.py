@@ -6,7 +6,7 @@ import re
 import numpy as np
 from torch import Tensor
 
-from lazyxla._runtime import platform
+from lazyxla._backend import platform
 from lazyxla._spmd import mesh, tensors
 
 _TILED = re.compile(r"\{devices=\[([\d,]+)\]([\d,]+)( last_tile_dim_replicate)?\}")

@@ -10,8 +10,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, TensorWriteData, WriteItem, WriteItemType
 
 from lazyxla import _torch_private
-from lazyxla._device import steps, storage
-from lazyxla._runtime import platform
+from lazyxla._backend import platform
+from lazyxla._frontend import steps, storage
 from lazyxla._spmd import tensors
 
 Offsets = tuple[int, ...]

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyxla._device import patches, storage
-from lazyxla._device.layout import layout_of
-from lazyxla._dynamic import padded
-from lazyxla._graph.node import Node
+from lazyxla._backend import platform, sharded
+from lazyxla._engine import executor, transfer
+from lazyxla._frontend import storage
+from lazyxla._frontend.layout import layout_of
+from lazyxla._frontend.sizes import padded
+from lazyxla._install import patches
+from lazyxla._ir.node import Node
 from lazyxla._lowering.placement import Placement
-from lazyxla._runtime import executor, platform, sharded, transfer
 from lazyxla._spmd import marks, mesh
 from lazyxla._spmd.mesh import Mesh, PartitionSpec, placement_on
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lazyxla._device import indices
+from lazyxla._frontend import device_index
 from torch_xla.amp import syncfree
 
 __all__ = ["GradScaler", "autocast", "syncfree"]
@@ -16,7 +16,7 @@ class autocast(torch.autocast):
     def __init__(
         self, device: Any, enabled: bool = True, dtype: torch.dtype | None = None, cache_enabled: bool = True
     ) -> None:
-        indices.check(device)
+        device_index.check(device)
         super().__init__("xla", dtype, enabled, cache_enabled)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lazyxla._compiler import regions
+from lazyxla._staging import regions
 
 
 def extract_compiled_graph(graph: torch.fx.GraphModule, args: Sequence[Any]) -> Callable[..., Any]:

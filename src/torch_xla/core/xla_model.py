@@ -13,13 +13,13 @@ import torch
 import lazyxla
 import torch_xla
 from lazyxla import distributed
-from lazyxla._device import host, indices
-from lazyxla._device.files import File
+from lazyxla._backend import dumps
 from lazyxla._diagnostics.rate import RateTracker as RateTracker
 from lazyxla._distributed import chain, replication
 from lazyxla._distributed.groups import Groups, resolve
-from lazyxla._dynamic import inspection
-from lazyxla._runtime import dumps
+from lazyxla._frontend import device_index, host
+from lazyxla._frontend.files import File
+from lazyxla._frontend.sizes import inspection
 from lazyxla._spmd import inputs as batches
 from torch_xla import _left_out, runtime
 
@@ -45,13 +45,13 @@ def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
 
 
 def xla_device_hw(device: Any) -> str:
-    indices.check(device)
+    device_index.check(device)
     return runtime.device_type()
 
 
 def xla_real_devices(devices: Sequence[Any] | None = None) -> list[str]:
     for device in devices or ():
-        indices.check(device)
+        device_index.check(device)
     return torch_xla.real_devices() * (1 if devices is None else len(devices))
 
 
@@ -61,7 +61,7 @@ def is_xla_tensor(tensor: torch.Tensor) -> bool:
 
 def wait_device_ops(devices: Sequence[Any] = ()) -> None:
     for device in devices:
-        indices.check(device)
+        device_index.check(device)
     lazyxla.wait()
 
 
@@ -100,7 +100,7 @@ def master_print(*args: Any, fd: TextIO | None = None, local: bool = False, flus
 
 def set_replication(device: Any, devices: Sequence[Any]) -> None:
     """The replicas are always the ranks, so this only checks that `devices` are as many."""
-    indices.check(device)
+    device_index.check(device)
     if len(devices) > 1 and len(devices) != distributed.world_size():
         raise ValueError(f"The replicas are the {distributed.world_size()} ranks, but got {len(devices)} devices")
 
@@ -190,27 +190,27 @@ def collective_broadcast(
 
 
 def get_memory_info(device: Any = None) -> dict[str, int]:
-    indices.check(device)
+    device_index.check(device)
     return lazyxla.memory_info()
 
 
 def get_rng_state(device: Any = None) -> int:
-    indices.check(device)
+    device_index.check(device)
     return lazyxla.get_rng_state()
 
 
 def set_rng_state(seed: int, device: Any = None) -> None:
-    indices.check(device)
+    device_index.check(device)
     lazyxla.set_rng_state(seed)
 
 
 def fork_rng(device: Any = None, enabled: bool = True) -> contextlib.AbstractContextManager[None]:
-    indices.check(device)
+    device_index.check(device)
     return lazyxla.fork_rng() if enabled else contextlib.nullcontext()
 
 
 def send_cpu_data_to_device(datas: Any, device: Any, input_sharding: batches.Sharding = None) -> Any:
-    indices.check(device)
+    device_index.check(device)
     return batches.upload([datas] if isinstance(datas, torch.Tensor) else datas, input_sharding)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lazyxla._device import indices
+from lazyxla._frontend import device_index
 from lazyxla._spmd.inputs import Sharding
 from lazyxla.distributed import DeviceLoader
 
@@ -48,7 +48,7 @@ class ParallelLoader:
         bounds: Mapping[int, int] | None = None,
     ) -> None:
         for device in devices:
-            indices.check(device)
+            device_index.check(device)
         prefetch = min(loader_prefetch_size, device_prefetch_size)
         self._loader = DeviceLoader(
             cpu_loader, prefetch, batches_per_execution, host_to_device_transfer_threads, bounds, input_sharding
@@ -56,7 +56,7 @@ class ParallelLoader:
         self._open: list[PerDeviceLoader] = []
 
     def per_device_loader(self, device: Any) -> PerDeviceLoader:
-        indices.check(device)
+        device_index.check(device)
         self._open.append(PerDeviceLoader(self._loader))
         return self._open[-1]
 

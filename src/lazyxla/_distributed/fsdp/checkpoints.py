@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._device import files
 from lazyxla._distributed import sharding
+from lazyxla._frontend import files
 
 FORMAT_VERSION = 1
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lazyxla import _torch_private
-from lazyxla._device import storage
-from lazyxla._dynamic import barrier
+from lazyxla._frontend import storage
+from lazyxla._frontend.sizes import barrier
 
 
 def always_wrap_policy(module: nn.Module, recurse: bool, unwrapped_params: int) -> bool:

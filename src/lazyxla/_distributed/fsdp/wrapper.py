@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from lazyxla import _torch_private
 from lazyxla._containers import map_tensors
-from lazyxla._device import steps
 from lazyxla._distributed import groups, sharding
 from lazyxla._distributed.fsdp import checkpoints
 from lazyxla._distributed.fsdp.unit import Gathered, Original, Unit, make_shard
 from lazyxla._distributed.groups import Groups
+from lazyxla._frontend import steps
 from lazyxla._wrapping import unwrapped, wrap_children
 
 _INNER = "_fsdp_wrapped_module"

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
-from lazyxla._lowering.ops.elementwise import pointwise, rounded
+from lazyxla._lowering.elementwise import pointwise, rounded
 from lazyxla._lowering.registry import lowering
 
 # Piecewise linear. Each comparison is turned so that NaN takes the CPU's branch.

@@ -12,7 +12,7 @@ from jax import Array, lax
 from lazyxla._lowering.axes import is_symbolic, pad_axis, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
-from lazyxla._lowering.fusion import alone
+from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.ops.activations import relu
 from lazyxla._lowering.ops.matmul import batched, linear, row_major
 from lazyxla._lowering.ops.norms import layer_norm
@@ -149,7 +149,7 @@ def attention(
     def forward(query: Array) -> Results:
         return _by_heads(ctx, attend, query, key, value, _with_four_dimensions(mask))
 
-    return alone(ctx, forward, query, math.prod(query.shape[:3]) * key.shape[2])
+    return unfused(ctx, forward, query, math.prod(query.shape[:3]) * key.shape[2])
 
 
 @lowering("_scaled_dot_product_flash_attention_for_cpu_backward", static=("dropout_p",))
@@ -194,7 +194,7 @@ def attention_backward(
     def gradients(grad: Array) -> Results:
         return _by_heads(ctx, of_heads, query, key, value, _with_four_dimensions(mask), grad, output, logsumexp)
 
-    return alone(ctx, gradients, grad, logsumexp.size * key.shape[2])
+    return unfused(ctx, gradients, grad, logsumexp.size * key.shape[2])
 
 
 @lowering("_native_multi_head_attention")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lazyxla._lowering.ops.elementwise import in_double, pointwise
+from lazyxla._lowering.elementwise import in_double, pointwise
 
 #: Power series serve below this argument, and `scaled_k` above it.
 SERIES_LIMIT = 2

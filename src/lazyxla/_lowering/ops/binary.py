@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, widen
-from lazyxla._lowering.ops.elementwise import arctan2, operand, pointwise, quotient, rounded
+from lazyxla._lowering.elementwise import arctan2, operand, pointwise, quotient, rounded
 from lazyxla._lowering.ops.unary import exp2
 from lazyxla._lowering.registry import lowering
 

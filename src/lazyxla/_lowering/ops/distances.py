@@ -11,7 +11,7 @@ from jax import Array, lax
 from lazyxla._lowering.axes import is_symbolic, positions, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
-from lazyxla._lowering.ops.elementwise import larger, smaller
+from lazyxla._lowering.elementwise import larger, smaller
 from lazyxla._lowering.ops.matmul import contract
 from lazyxla._lowering.registry import lowering
 

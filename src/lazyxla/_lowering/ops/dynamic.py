@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
-from lazyxla._lowering.fusion import alone
+from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import lowering
 
 #: A size is a Python integer or a 0-d array.
@@ -66,7 +66,7 @@ def _is_real(shape: Sequence[int], sizes: Sequence[Size | None]) -> Array:
 
 @lowering("xla::mask")
 def mask(ctx: Context, x: Array, sizes: Sequence[Size | None], fill: Any) -> Array:
-    return alone(ctx, lambda x: jnp.where(_is_real(x.shape, sizes), x, cast(fill, x.dtype)), x)
+    return unfused(ctx, lambda x: jnp.where(_is_real(x.shape, sizes), x, cast(fill, x.dtype)), x)
 
 
 @lowering("xla::fit")

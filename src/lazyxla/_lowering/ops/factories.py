@@ -9,7 +9,7 @@ from jax.core import max_dim
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, opmath
-from lazyxla._lowering.ops.elementwise import quotient, rounded
+from lazyxla._lowering.elementwise import quotient, rounded
 from lazyxla._lowering.registry import lowering
 
 # Sizes and tensor options are already reflected in `ctx.out`, so most of these take them as `*options`.

@@ -8,7 +8,7 @@ from jax import Array
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, result_type
-from lazyxla._lowering.ops.elementwise import larger, pointwise, smaller
+from lazyxla._lowering.elementwise import larger, pointwise, smaller
 from lazyxla._lowering.registry import lowering
 
 COMPARISONS = {

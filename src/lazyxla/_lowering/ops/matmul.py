@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, opmath, widen
-from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, alone
+from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, unfused
 from lazyxla._lowering.ops.activations import relu
 from lazyxla._lowering.registry import lowering
 
@@ -59,7 +59,7 @@ def batched(ctx: Context, spec: str, a: Array, b: Array, then: Callable[[Array],
     if a.dtype != jnp.float32 or work < _LEAST_FOR_THREADS or not is_serial:
         return then(contract(spec, a, b))
     ones = jnp.ones(LEAST_LIBRARY_REDUCTION, a.dtype)
-    return alone(ctx, lambda ones: then(contract(spec, a, b) * ones.max()), ones, work)
+    return unfused(ctx, lambda ones: then(contract(spec, a, b) * ones.max()), ones, work)
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -105,7 +105,7 @@ def linear_backward(ctx: Context, x: Array, grad: Array, weight: Array, wanted: 
         results = mm(ctx, rows, weight), _weight_gradient(ctx, rows, inputs), widen(rows).sum(0)
         return [cast(result, x.dtype) if is_wanted else None for result, is_wanted in zip(results, wanted)]
 
-    grad_x, *others = alone(ctx, gradients, _rows(grad), max(grad.size, weight.size))
+    grad_x, *others = unfused(ctx, gradients, _rows(grad), max(grad.size, weight.size))
     return None if grad_x is None else grad_x.reshape(x.shape), *others
 
 

@@ -9,7 +9,7 @@ from jax.core import max_dim
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
-from lazyxla._lowering.fusion import alone
+from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import lowering
 from lazyxla._lowering.rounding import settle
 
@@ -80,7 +80,7 @@ def native_layer_norm_backward(
         grad_x = _standardize_backward(_affine(grad, weight, None, x.shape[1:]), standard, rstd)
         return grad_x, (grad * standard).sum(0), grad.sum(0)
 
-    return _shaped(ctx, *alone(ctx, gradients, grad))
+    return _shaped(ctx, *unfused(ctx, gradients, grad))
 
 
 @lowering("native_group_norm")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.dtypes import cast
-from lazyxla._lowering.ops.elementwise import pointwise
+from lazyxla._lowering.elementwise import pointwise
 
 State = tuple[Array, Array, Array]
 

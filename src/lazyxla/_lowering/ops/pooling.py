@@ -15,9 +15,9 @@ from jax.core import max_dim
 from lazyxla._lowering.axes import is_symbolic, position_dtype, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_float, widen
-from lazyxla._lowering.ops.taps import Taps, along, apply_all, take
-from lazyxla._lowering.ops.traced_taps import TracedTaps
 from lazyxla._lowering.registry import Unsupported, lowering
+from lazyxla._lowering.taps import Taps, along, apply_all, take
+from lazyxla._lowering.traced_taps import TracedTaps
 
 Ints = Sequence[int]
 #: Values, and their positions in the flattened spatial dimensions of the input.

@@ -8,11 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
+from lazyxla._lowering import bitstream
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
-from lazyxla._lowering.ops import bitstream
+from lazyxla._lowering.elementwise import operand, pointwise, rounded
 from lazyxla._lowering.ops.activations import leaky_relu
-from lazyxla._lowering.ops.elementwise import operand, pointwise, rounded
 from lazyxla._lowering.registry import Unsupported, lowering
 
 draws = partial(lowering, random=True)

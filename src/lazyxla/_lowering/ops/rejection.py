@@ -6,9 +6,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering import bitstream
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath
-from lazyxla._lowering.ops import bitstream
 from lazyxla._lowering.registry import lowering
 
 #: Counts with a smaller mean are found by inversion, and the others by transformed rejection.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lazyxla._lowering.ops.elementwise import in_double, pointwise
+from lazyxla._lowering.elementwise import in_double, pointwise
 from lazyxla._lowering.ops.special import digamma
 
 GAMMA_FIT = (

@@ -16,9 +16,9 @@ from lazyxla._lowering.axes import is_symbolic
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, widen
 from lazyxla._lowering.ops.reductions import divide_exactly
-from lazyxla._lowering.ops.taps import Taps, apply_all
-from lazyxla._lowering.ops.traced_taps import TracedTaps
 from lazyxla._lowering.registry import Unsupported, lowering
+from lazyxla._lowering.taps import Taps, apply_all
+from lazyxla._lowering.traced_taps import TracedTaps
 
 Ints = Sequence[int]
 #: NumPy's constants, or JAX's values if a size is symbolic.

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from lazyxla._lowering.axes import surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
-from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, alone
+from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, unfused
 from lazyxla._lowering.registry import lowering
 
 
@@ -72,4 +72,4 @@ def softmax_backward(ctx: Context, grad: Array, output: Array, dim: int, input_d
 def log_softmax_backward(ctx: Context, grad: Array, output: Array, dim: int, input_dtype: DTypeLike) -> Array:
     grad = widen(grad)
     # YNNPACK would take the whole formula along with the sum, and then both operands have to be written out for it.
-    return grad - jnp.exp(widen(output)) * alone(ctx, lambda grad: _total(grad, dim), grad)
+    return grad - jnp.exp(widen(output)) * unfused(ctx, lambda grad: _total(grad, dim), grad)

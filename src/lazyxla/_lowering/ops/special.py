@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from lazyxla._lowering.ops.elementwise import in_double, pointwise
+from lazyxla._lowering.elementwise import in_double, pointwise
 
 
 def weighted_log(weight: Array, argument: Array, log: Array) -> Array:

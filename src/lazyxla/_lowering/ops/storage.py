@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lazyxla._graph.window import Window, storage_order
+from lazyxla._ir.window import Window, storage_order
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex
 from lazyxla._lowering.registry import lowering

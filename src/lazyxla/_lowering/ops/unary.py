@@ -10,7 +10,7 @@ from jax import Array, lax
 from lazyxla._lowering import cpu_habits
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, widen
-from lazyxla._lowering.ops.elementwise import arctan2, pointwise, quotient
+from lazyxla._lowering.elementwise import arctan2, pointwise, quotient
 from lazyxla._lowering.registry import lowering
 
 

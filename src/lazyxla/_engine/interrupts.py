@@ -1,0 +1,129 @@
+"""The engine's lock, and signal handlers that wait for it.
+
+Python runs a handler between any two bytecodes of the main thread. One that raised or read a tensor in the middle of a
+launch would lose the donated inputs, and one that raised inside the device guard would abort the process. So every
+handler is wrapped, and is called as soon as the main thread has left such a place.
+"""
+
+import _thread
+import contextlib
+import enum
+import functools
+import operator
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from lazyxla._engine.threads import thread
+
+#: For the device guard, which can only use C callables. Under HOLD, a signal leaves a RESEND to call.
+state: dict[str, Any] = {}
+HOLD, RESEND = "hold", "resend"
+
+#: The signals that a handler has been called for.
+received: set[int] = set()
+
+_mutex: Any = threading.RLock()
+#: The handlers that are waiting, by signal.
+_held: dict[int, "_Handler"] = {}
+
+
+class _Rule(enum.Enum):
+    """Which handlers must wait on the main thread."""
+
+    ALL_UNDER_THE_LOCK = enum.auto()
+    ALL_BUT_CTRL_C_UNDER_THE_LOCK = enum.auto()
+    ALL = enum.auto()
+
+
+_rule = _Rule.ALL_UNDER_THE_LOCK
+
+
+class _Lock:
+    # Owning the mutex is itself what holds handlers back, so there is no moment between the two.
+    __enter__ = staticmethod(_mutex.acquire)
+
+    def __exit__(self, *_: object) -> None:
+        _mutex.release()
+        if _held:
+            _call_held()
+
+
+#: Held while a storage is written, and while the graph is cut and launched. Recording a new result does not need it.
+lock = _Lock()
+# The thread that held it is not in the child.
+os.register_at_fork(after_in_child=_mutex._at_fork_reinit)
+
+
+class _Handler:
+    def __init__(self, inner: Callable[[int, FrameType | None], Any]) -> None:
+        self.inner = inner
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        received.add(number)
+        if HOLD in state:
+            resend = functools.partial(_thread.interrupt_main, signal.Signals(number))
+            state[RESEND] = functools.partial(list, map(operator.call, (state.get(RESEND, int), resend)))
+        elif self._must_wait():
+            _held[number] = self
+        else:
+            # A handler that saves a checkpoint is no part of the step that it interrupts.
+            objections, thread.objections = thread.objections, thread.objections if thread.tracing else []
+            was_in_handler, thread.is_in_signal_handler = thread.is_in_signal_handler, True
+            try:
+                self.inner(number, frame)
+            finally:
+                thread.objections, thread.is_in_signal_handler = objections, was_in_handler
+
+    def _must_wait(self) -> bool:
+        if _rule is _Rule.ALL_BUT_CTRL_C_UNDER_THE_LOCK and self.inner is signal.default_int_handler:
+            return False
+        return _rule is _Rule.ALL or _mutex._is_owned()
+
+
+def _call_held() -> None:
+    if threading.current_thread() is threading.main_thread():
+        # The stack calls each, even if another raises.
+        with contextlib.ExitStack() as calls:
+            while _held:
+                number, handler = _held.popitem()
+                calls.callback(handler, number, sys._getframe())
+
+
+def wrapped(handler: Any) -> Any:
+    """What to install for a handler of the user's, which may also be SIG_DFL or SIG_IGN."""
+    return _Handler(handler) if callable(handler) and not isinstance(handler, _Handler) else handler
+
+
+def unwrapped(handler: Any) -> Any:
+    return handler.inner if isinstance(handler, _Handler) else handler
+
+
+@contextlib.contextmanager
+def _under(rule: _Rule) -> Iterator[None]:
+    global _rule
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = _rule
+    try:
+        _rule = rule
+        yield
+    finally:
+        _rule = before
+        if _held:
+            _call_held()
+
+
+def deferred() -> contextlib.AbstractContextManager[None]:
+    """For tracing a lowering: NumPy turns an exception that arrives while it looks up a dtype into another error."""
+    return _under(_Rule.ALL)
+
+
+def allowing_ctrl_c() -> contextlib.AbstractContextManager[None]:
+    """For what may take long under the lock, and loses nothing if it raises: a wait, or the user's own code."""
+    return _under(_Rule.ALL_BUT_CTRL_C_UNDER_THE_LOCK)

@@ -1,0 +1,86 @@
+"""Copies between CPU tensors and device arrays. Neither side ever aliases the other's memory."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lazyxla._backend import platform, sharded
+from lazyxla._diagnostics import events
+from lazyxla._diagnostics.registry import metrics
+from lazyxla._engine import executor, size_limit
+from lazyxla._ir.node import Node, Op
+from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH
+
+HostArray = np.ndarray[Any, Any]
+
+#: NumPy itself lacks bfloat16 and the 8-bit floats, so their bits travel as integers.
+_CARRIERS = {dtype: torch.int16 if dtype.itemsize == 2 else torch.uint8 for dtype in TO_NUMPY if dtype.itemsize <= 2}
+
+
+def upload(source: torch.Tensor, op: Op) -> Node:
+    """A computed node with the values of `source`, broadcast and cast to the type of the data op `op`."""
+    with events.span(events.TRANSFER):
+        return _upload(source, op)
+
+
+def _upload(source: torch.Tensor, op: Op) -> Node:
+    start = time.perf_counter_ns()
+    target = platform.current()
+    # On the CPU platform this copy, which no one else sees, becomes the device's buffer.
+    private = torch.empty(op.spec.shape, dtype=op.spec.dtype, device="cpu")
+    host = as_numpy(private)
+    if type(source) is torch.Tensor and source.is_cpu and source.dtype == private.dtype and _is_plain(source):
+        # PyTorch's copy would wake its threads, which then spin on the cores that XLA needs.
+        np.copyto(host, as_numpy(source.detach()))
+    else:
+        private.copy_(source.detach())
+    array = sharded.put(host, placement) if (placement := sharded.declared(op)) else target.put(host)
+    size_limit.note_upload(private.nbytes)
+    metrics["OutboundData"].add(private.nbytes)
+    metrics["TransferToDeviceTime"].add(time.perf_counter_ns() - start)
+    return Node(op, (), array)
+
+
+def download(node: Node, result: torch.Tensor, select: Callable[[HostArray], HostArray] | None = None) -> None:
+    """Copies the node's value, or the part that `select` takes, to a CPU tensor. Computes it if it is pending."""
+    with reading([node]):
+        executor.compute([node])
+        start = time.perf_counter_ns()
+        platform.current()
+        with events.span(events.TRANSFER):
+            value = sharded.whole(node)
+            np.copyto(as_numpy(result), select(value) if select else value)
+    metrics["InboundData"].add(result.nbytes)
+    metrics["TransferFromDeviceTime"].add(time.perf_counter_ns() - start)
+
+
+def reading(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[Any]:
+    """Reports a read on the host, saying whether it makes the graph run."""
+    if any(node.value is None for node in nodes):
+        remedy = "Read after the step, for instance in lazyxla.after_step, or keep the decision on the device."
+        return events.span(events.HOST_READ, "reading a tensor ran the ops that it needed, apart from the rest", remedy)
+    remedy = "Read less often, such as every hundredth step, so that Python can run ahead of the device."
+    return events.span(events.HOST_READ, "reading a tensor waited for the device", remedy)
+
+
+def to_torch(array: Any) -> torch.Tensor:
+    """A CPU copy of a JAX or NumPy array."""
+    result = torch.empty(array.shape, dtype=TO_TORCH[array.dtype], device="cpu")
+    np.copyto(as_numpy(result), np.asarray(array))
+    return result
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
+
+
+def as_numpy(tensor: torch.Tensor) -> HostArray:
+    """The memory of a CPU tensor. Unlike `Tensor.numpy`, DLPack leaves the tensor resizable."""
+    carrier = _CARRIERS.get(tensor.dtype)
+    if carrier is None:
+        return np.from_dlpack(tensor)
+    return np.from_dlpack(tensor.view(carrier)).view(TO_NUMPY[tensor.dtype])

@@ -1,0 +1,132 @@
+"""Runs each op on the CPU as well, from the device's own inputs, and stops at the first that differs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyxla import _settings, _torch_private
+from lazyxla._backend import platform
+from lazyxla._diagnostics import places
+from lazyxla._engine import executor
+from lazyxla._errors import MismatchError
+from lazyxla._frontend import host, observing, schemas, storage
+from lazyxla._frontend.kernels.recurrent import Loop
+from lazyxla._ir.node import flatten
+from lazyxla._torch_private import OpOverload, tree_map_only
+
+#: These have many right answers, such as an eigenvector's sign or the index of a tie. Their unique results, by place.
+_UNIQUE_RESULTS = {
+    "aten::_linalg_svd": [1],
+    "aten::_linalg_eigh": [0],
+    "aten::linalg_eig": [],
+    "aten::_linalg_eigvals": [],
+    "aten::linalg_qr": [],
+    **{f"aten::{name}": [0] for name in ("topk", "sort", "kthvalue", "median", "nanmedian", "mode", "_ctc_loss")},
+    "aten::_embedding_bag": [0],
+    "aten::_embedding_bag_forward_only": [0],
+}
+
+
+def _linear_backward(x: Tensor, grad: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor | None, ...]:
+    rows = grad.flatten(0, -2)
+    results = grad @ weight, rows.T @ x.flatten(0, -2), rows.sum(0)
+    return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted))
+
+
+def _recurrence(
+    cell: str, gates: Tensor, initial: list[Tensor], weights: list[Tensor], active: Tensor | None, reverse: bool
+) -> tuple[list[Tensor]]:
+    return (Loop(cell, active, reverse).unrolled([gates, *initial, *weights]),)
+
+
+#: The device's fused ops have no kernel on the CPU, which does the same work in these steps.
+_REFERENCES: dict[str, Callable[..., Any]] = {
+    "aten::linear_backward": _linear_backward,
+    "lazyxla::recurrence": _recurrence,
+}
+
+
+@contextlib.contextmanager
+def check_ops(tolerance: float | None = None) -> Iterator[None]:
+    """Raises `MismatchError`, with the line, at the first op in the block whose result is not the CPU's.
+
+    Every op becomes a program of its own, so this is slow. Random ops, traced functions and the gradients of
+    recurrent layers are not compared.
+
+    Args:
+        tolerance: the error allowed, relative to the result's largest finite element. By default it is the square
+            root of the dtype's epsilon. Integers must be equal.
+    """
+    if tolerance is not None and not tolerance >= 0:
+        raise ValueError(f"The tolerance cannot be {tolerance}")
+
+    def observer(*call: Any) -> Any:
+        return _compare(tolerance, *call)
+
+    observing.observe(observer, True)
+    try:
+        yield
+    finally:
+        observing.observe(observer, False)
+
+
+def _compare(tolerance: float | None, op: OpOverload, args: Any, kwargs: Any, record: Callable[[], Any]) -> Any:
+    bound = schemas.bind(op, args, kwargs)
+    if executor.thread.objections or _is_random(op, bound):
+        return record()
+    with _torch_private.plain_dispatch():
+        copies = tree_map_only(Tensor, lambda x: host.download(x) if storage.is_xla(x) else x, bound)
+    result = record()
+    if "device" in copies:
+        copies["device"] = torch.device("cpu")
+    cpu_args, cpu_kwargs = schemas.split(op, copies)
+    with _torch_private.plain_dispatch():
+        try:
+            expected = _REFERENCES.get(op.name(), op)(*cpu_args, **cpu_kwargs)
+        except (RuntimeError, IndexError):
+            return result  # The CPU has no such kernel, or the values are bad, which the device reports itself.
+        written = schemas.written_by(op)
+        pairs = [*zip(_listed(result), _listed(expected)), *((bound[name], copies[name]) for name in written)]
+        for at in _UNIQUE_RESULTS.get(_torch_private.schema(op).name, range(len(pairs))):
+            for ours, theirs in zip(flatten(pairs[at][:1]), flatten(pairs[at][1:])):
+                if isinstance(ours, Tensor) and (error := _difference(ours.cpu(), theirs, tolerance)):
+                    raise MismatchError(_message(op, bound, at, error))
+    return result
+
+
+def _is_random(op: OpOverload, bound: dict[str, Any]) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags and bound.get("dropout_p") != 0
+
+
+def _listed(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _difference(ours: Tensor, theirs: Tensor, tolerance: float | None) -> str | None:
+    allowed = 0.0
+    if theirs.numel() and (theirs.is_floating_point() or theirs.is_complex()):
+        tolerance = torch.finfo(theirs.dtype).eps ** 0.5 if tolerance is None else tolerance
+        # Sums that cancel leave rounding errors far larger than themselves, hence the floor.
+        largest = theirs.to(torch.complex128).abs().nan_to_num(0, 0, 0).max().item()
+        allowed = tolerance * max(largest, tolerance)
+    try:
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=allowed, equal_nan=True)
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
+def _message(op: OpOverload, bound: dict[str, Any], at: int, error: str) -> str:
+    place = places.current()
+    described = tree_map_only(Tensor, lambda x: f"{x.dtype}{list(x.shape)}", bound)
+    node = _torch_private.running_backward()
+    return (
+        f"Result {at} of {op.name()}{f', in {node},' if node else ''} differs from the CPU's, at {place}\n"
+        f"    > {place.source if place else ''}\nArguments: {described}\n{error}"
+    )
+
+
+platform.once_set(_settings.check_ops.get, lambda: observing.observe(lambda *call: _compare(None, *call), True))

@@ -1,0 +1,119 @@
+"""`torch.xla`: what PyTorch's own code asks of a device's module, after the pattern of `torch.cuda`."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from lazyxla._backend import allocator, platform
+from lazyxla._engine import executor
+from lazyxla._frontend import device_index, rng, steps
+
+#: Checkpointing saves the random state only if this is set, and the state exists before the runtime does.
+_initialized = True
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return platform.is_started()
+
+
+def _is_in_bad_fork() -> bool:
+    return platform.is_forked()
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: Any) -> None:
+    device_index.check(device)
+
+
+class device(contextlib.nullcontext[None]):
+    """Selects a device for a block. There is only one, so this just checks it."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+        if device != -1:
+            device_index.check(device)
+
+
+def synchronize(device: Any = None) -> None:
+    """Runs everything that is pending and waits for it."""
+    device_index.check(device)
+    steps.sync(wait=True)
+
+
+class Stream:
+    """The device runs its programs in order, so all streams are one, and none has to wait for another."""
+
+    def __init__(self, device: Any = None) -> None:
+        device_index.check(device)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def wait_stream(self, other: "Stream") -> None:
+        """Cannot matter."""
+
+    def synchronize(self) -> None:
+        """Waits for the programs that have been launched. It ends no step, as background threads call it."""
+        executor.wait()
+
+
+current_stream = default_stream = Stream
+stream = contextlib.nullcontext
+
+
+def empty_cache() -> None:
+    """Hands freed memory back to the system. An accelerator's plugin keeps its own pool, which has no such call."""
+    allocator.release_freed_memory()
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    """What the device's arrays take, under the names of `torch.cuda`. On the CPU platform the peak is the process's."""
+    device_index.check(device)
+    usage = platform.current().memory_usage()
+    names = {"bytes_in_use": "allocated_bytes.all.current", "peak_bytes_in_use": "allocated_bytes.all.peak"}
+    return {theirs: usage[ours] for ours, theirs in names.items() if ours in usage}
+
+
+def manual_seed(seed: int) -> None:
+    rng.default.seed(int(seed))
+
+
+manual_seed_all = manual_seed
+
+
+def initial_seed(device: Any = None) -> int:
+    device_index.check(device)
+    return rng.default.initial_seed
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    device_index.check(device)
+    return rng.default.save()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    device_index.check(device)
+    rng.default.restore(new_state)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.bfloat16, torch.float16]
+
+
+def is_bf16_supported() -> bool:
+    return True

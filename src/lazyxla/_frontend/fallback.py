@@ -1,0 +1,65 @@
+"""Runs an op on the CPU, for any op or arguments that have no lowering."""
+
+import functools
+from typing import Any
+
+import torch
+
+from lazyxla import _torch_private
+from lazyxla._diagnostics import events
+from lazyxla._diagnostics.registry import counters
+from lazyxla._engine import executor
+from lazyxla._frontend import device_index, host, kernel_table, rng, schemas, storage
+from lazyxla._frontend.layout import Symbolic
+from lazyxla._frontend.mirror import Mirror
+from lazyxla._ir.node import flatten
+from lazyxla._torch_private import OpOverload, tree_map_only
+
+
+def kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return run_on_cpu(op, *args, **kwargs)
+    except Symbolic:
+        pass
+    return kernel_table.on_symbolic(op, args, kwargs)
+
+
+def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    schema = _torch_private.schema(op)
+    bound = schemas.bind(op, args, kwargs)
+    written = [value for value in flatten([bound[name] for name in schemas.written_by(op)]) if value is not None]
+    tensors = {id(value): value for value in flatten(list(bound.values())) if isinstance(value, torch.Tensor)}
+    for tensor in tensors.values():
+        if tensor.dim() > 0 or not tensor.is_cpu or any(tensor is other for other in written):
+            storage.locate(tensor)
+    executor.refuse_while_tracing(f"{schema.name} would run on the CPU")
+    counters[schema.name] += 1
+    with events.span(events.FALLBACK, *_explanation(op)):
+        return _run(op, bound, [tensor for tensor in tensors.values() if not tensor.is_cpu], written)
+
+
+@functools.cache
+def _explanation(op: OpOverload) -> tuple[str, str]:
+    name = _torch_private.schema(op).name
+    if torch.Tag.dynamic_output_shape in op.tags:
+        remedy = "Turn on lazyxla.dynamic_shapes(), or use a form of fixed size, such as torch.where."
+        return f"{name} ran on the CPU, because the size of its result depends on the data", remedy
+    remedy = "Use other ops or dtypes, or give an op of your own a kernel with lazyxla.register_lowering."
+    return f"{name} ran on the CPU, because it has no lowering for these arguments", remedy
+
+
+def _run(op: OpOverload, bound: dict[str, Any], tensors: list[torch.Tensor], written: list[torch.Tensor]) -> Any:
+    host.compute(tensors)
+    with _torch_private.plain_dispatch():
+        mirror = Mirror(tensors, whole_storages=op.namespace != "aten" or "as_strided" in op.name())
+        bound = tree_map_only(torch.Tensor, mirror.twin, bound)
+        if bound.get("device") is not None:
+            device_index.check(bound["device"])
+            bound["device"] = torch.device("cpu")
+        if "generator" in bound:
+            bound["generator"] = torch.default_generator.clone_state().manual_seed(rng.draw(bound["generator"]))
+        cpu_args, cpu_kwargs = schemas.split(op, bound)
+        results = op(*cpu_args, **cpu_kwargs)
+        for tensor in written:
+            mirror.write_back(tensor)
+        return tree_map_only(torch.Tensor, mirror.to_device, results)

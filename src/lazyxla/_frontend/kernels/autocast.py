@@ -1,0 +1,141 @@
+"""`torch.autocast("xla")`: bfloat16 by default, with CUDA's rules for which ops run in which precision.
+
+Casts of weights are not cached, whatever `cache_enabled` says: XLA merges equal casts within a program, and a
+weight that is updated inside the region is never stale.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyxla import _torch_private
+from lazyxla._frontend import kernel_table, schemas, storage
+from lazyxla._install.patching import patch
+from lazyxla._torch_private import OpOverload, tree_leaves
+
+KEY = "AutocastPrivateUse1"
+
+#: Calls an op, given its arguments, while autocast is off.
+Rule = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _is_eligible(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.is_floating_point()
+        and value.dtype != torch.float64
+        and storage.is_xla(value)
+    )
+
+
+def _call_in(dtype: torch.dtype, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def cast(value: Any) -> Any:
+        if type(value) is list:
+            return list(map(cast, value))
+        return value.to(dtype) if _is_eligible(value) and value.dtype != dtype else value
+
+    return op(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+
+
+def _in_lower_precision(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _call_in(torch.get_autocast_dtype("xla"), op, args, kwargs)
+
+
+def _in_float32(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _call_in(torch.float32, op, args, kwargs)
+
+
+def _in_widest(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    lower = torch.get_autocast_dtype("xla")
+    all_lower = all(value.dtype == lower for value in tree_leaves((args, kwargs)) if _is_eligible(value))
+    return _call_in(lower if all_lower else torch.float32, op, args, kwargs)
+
+
+def _to_float32_by_default(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    bound = schemas.bind(op, args, kwargs)
+    if bound["dtype"] is None and _is_eligible(args[0]):
+        bound["dtype"] = torch.float32
+    positional, keywords = schemas.split(op, bound)
+    return op(*positional, **keywords)
+
+
+def _refuse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    raise RuntimeError(
+        "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast. Pass the logits to "
+        "binary_cross_entropy_with_logits or BCEWithLogitsLoss, which are safe, or leave the autocast region first."
+    )
+
+
+RULES: dict[Rule, str] = {
+    _in_lower_precision: """_convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d
+        conv_transpose2d.input conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum mm mv
+        linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell _thnn_fused_gru_cell
+        lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _scaled_dot_product_flash_attention
+        scaled_dot_product_attention""",
+    _in_float32: """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar
+        pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm.dim
+        norm.Scalar norm.ScalarOpt_dim nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss
+        cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss
+        margin_ranking_loss multilabel_margin_loss soft_margin_loss triplet_margin_loss multi_margin_loss
+        binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp upsample_nearest1d upsample_nearest2d
+        upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+        upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
+        _upsample_bicubic2d_aa linalg_matrix_sqrth""",
+    _to_float32_by_default: """prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm
+        linalg_matrix_norm linalg_matrix_norm.str_ord sum sum.dim_IntList""",
+    _in_widest: "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add",
+    _refuse: "binary_cross_entropy",
+}
+
+
+def call_while_off(rule: Rule, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    torch.set_autocast_enabled("xla", False)
+    try:
+        return rule(op, args, kwargs)
+    finally:
+        torch.set_autocast_enabled("xla", True)
+
+
+def _kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
+    return lambda *args, **kwargs: call_while_off(rule, op, args, kwargs)
+
+
+class _ThreadState(threading.local):
+    has_default_dtype = False
+
+
+_thread = _ThreadState()
+
+
+def _set_default_dtype() -> None:
+    """PyTorch keeps the dtype for each thread, and starts every one at float16 for a device from outside."""
+    if not _thread.has_default_dtype:
+        _thread.has_default_dtype = True
+        torch.set_autocast_dtype("xla", torch.bfloat16)
+
+
+@patch((threading.Thread, "_bootstrap_inner"))
+def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
+    _set_default_dtype()
+    original(thread)
+
+
+@patch((torch.autocast, "__init__"))
+def _make_region(original: Callable[..., None], region: object, device_type: str, *args: Any, **kwargs: Any) -> None:
+    """For threads that are older than the import, or that `threading` did not start."""
+    if device_type == "xla" and not torch.compiler.is_compiling():
+        _set_default_dtype()
+    original(region, device_type, *args, **kwargs)
+
+
+def register() -> None:
+    _set_default_dtype()
+    kernel_table.library("_").fallback(torch.library.fallthrough_kernel, KEY)
+    for rule, names in RULES.items():
+        for name in (f"aten::{name}" for name in names.split()):
+            # The list varies a little with PyTorch's version.
+            if _torch_private.is_op(name) and _torch_private.has_kernel(name, "AutocastCUDA"):
+                kernel_table.register(name, _kernel(_torch_private.find_op(name), rule), KEY)

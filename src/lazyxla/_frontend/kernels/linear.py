@@ -1,0 +1,40 @@
+"""`linear` as one op with one gradient op. PyTorch's decomposition costs a dozen calls, most of them views."""
+
+import torch
+from torch import Tensor
+
+from lazyxla import _torch_private
+from lazyxla._frontend.kernel_table import AUTOGRAD_KEY, register_replaceable
+from lazyxla._frontend.recorder import recording_kernel
+from lazyxla._frontend.storage import PLAIN_TYPES
+
+_decomposed = _torch_private.composite_kernel(torch.ops.aten.linear.default)
+_with_gradient = _torch_private.registered_kernel(torch.ops.aten.linear.default, "Autograd")
+_record = recording_kernel("aten::linear", "aten::linear")
+
+
+def _is_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    shape = weight.shape
+    return (
+        len(shape) == 2
+        and type(shape[0]) is type(shape[1]) is int
+        and weight.dtype.is_floating_point
+        and x.ndim > 1
+        and (bias is None or bias.shape == (shape[0],))
+    )
+
+
+def _above_autograd(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # Subclasses, modes, functorch, forward-mode AD and the CPU know the decomposition's ops, but not `linear_backward`.
+    is_plain = type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
+    if not (is_plain and _is_ordinary(x, weight, bias)) or _torch_private.is_transformed():
+        return _decomposed(x, weight, bias)
+    return _with_gradient(x, weight, bias)
+
+
+def _on_device(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (_record if _is_ordinary(x, weight, bias) else _decomposed)(x, weight, bias)
+
+
+register_replaceable("linear", _above_autograd, AUTOGRAD_KEY)
+register_replaceable("linear", _on_device)

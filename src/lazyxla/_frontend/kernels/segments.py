@@ -1,0 +1,54 @@
+"""Ops whose lengths must add up to a size, which the stand-in tensors of shape inference never do.
+
+Each becomes an op of our own, with a CPU kernel that leaves that one check to the lowering.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyxla._frontend import fallback
+from lazyxla._frontend.kernel_table import decomposition
+
+aten = torch.ops.aten
+
+_library = torch.library.Library("lazyxla", "FRAGMENT")
+_library.define("repeat_interleave(Tensor repeats, SymInt output_size) -> Tensor")
+_library.define(
+    "segment_reduce(Tensor data, str reduce, *, Tensor? lengths=None, Tensor? indices=None, Tensor? offsets=None, "
+    "int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor"
+)
+
+
+def _repeat_interleave_unchecked(repeats: Tensor, output_size: int) -> Tensor:
+    found = aten.repeat_interleave.Tensor(repeats)
+    return found.resize_(output_size) if repeats.numel() else found
+
+
+def _segment_reduce_unchecked(data: Tensor, reduce: str, **options: Any) -> Tensor:
+    return aten.segment_reduce(data, reduce, **options | {"unsafe": True})
+
+
+def _segment_reduce_shape(data: Tensor, reduce: str, **options: Any) -> Tensor:
+    offsets = options.get("offsets")
+    segments = options["lengths"].shape if offsets is None else offsets[..., 1:].shape
+    return data.new_empty(*segments, *data.shape[len(segments) :])
+
+
+_library.impl("repeat_interleave", Tensor.new_empty, "Meta")
+_library.impl("repeat_interleave", _repeat_interleave_unchecked, "CPU")
+_library.impl("segment_reduce", _segment_reduce_shape, "Meta")
+_library.impl("segment_reduce", _segment_reduce_unchecked, "CPU")
+
+
+@decomposition("repeat_interleave.Tensor")
+def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
+    if output_size is None:
+        return fallback.run_on_cpu(aten.repeat_interleave.Tensor, repeats)
+    return torch.ops.lazyxla.repeat_interleave(repeats, output_size)
+
+
+@decomposition("segment_reduce")
+def segment_reduce(data: Tensor, reduce: str, **options: Any) -> Tensor:
+    return torch.ops.lazyxla.segment_reduce(data, reduce, **options)

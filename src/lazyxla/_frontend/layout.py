@@ -1,0 +1,114 @@
+"""The shape, strides and dtype of a tensor, interned so that the hot path compares them by identity."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lazyxla._backend import platform
+from lazyxla._ir.node import Spec, data_op
+from lazyxla._ir.window import storage_order
+from lazyxla._lowering import platforms
+from lazyxla._lowering.dtypes import TO_NUMPY
+
+#: The bound on each table that is keyed by signature. A full one starts again.
+TABLE_LIMIT = 16384
+
+
+class Symbolic(Exception):
+    """A kernel for fixed sizes met a dynamic one. It has changed nothing yet."""
+
+
+class Layout:
+    __slots__ = (
+        "data",
+        "dtype",
+        "extent",
+        "is_complex",
+        "is_contiguous",
+        "is_dense",
+        "nbytes",
+        "numel",
+        "shape",
+        "spec",
+        "stride",
+    )
+
+    def __init__(self, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> None:
+        if dtype not in TO_NUMPY:
+            raise TypeError(f"The xla device has no {dtype} tensors, because XLA has no such type")
+        if dtype.is_complex and platforms.lacks(platform.name(), TO_NUMPY[dtype]):
+            raise TypeError(f"The {platform.name().upper()} platform has no {dtype} tensors")
+        self.shape, self.stride, self.dtype = shape, stride, dtype
+        self.is_complex = dtype.is_complex
+        self.spec = Spec(shape, dtype)
+        self.data = data_op(self.spec)
+        self.numel = math.prod(shape)
+        #: How many elements of its storage the tensor spans, and how many bytes.
+        self.extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride)) if self.numel else 0
+        self.nbytes = self.extent * dtype.itemsize
+        self.is_contiguous = stride == contiguous_strides(shape)
+        #: Every element of the span is in the tensor exactly once.
+        self.is_dense = self.numel == 0 or _is_dense(shape, stride)
+
+    @property
+    def overlaps_itself(self) -> bool:
+        return self.numel > 0 and any(size > 1 and step == 0 for size, step in zip(self.shape, self.stride))
+
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+
+
+def _is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    expected = 1
+    for dim in reversed(storage_order(stride)):
+        if shape[dim] != 1 and stride[dim] != expected:
+            return False
+        expected *= shape[dim]
+    return True
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+LAYOUTS: dict[tuple[Any, ...], Layout] = {}
+
+
+def remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(table) >= TABLE_LIMIT:
+        table.clear()
+    table[key] = value
+    return value
+
+
+def layout(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Layout:
+    key = (tuple(shape), tuple(stride), dtype)
+    try:
+        return LAYOUTS[key]
+    except KeyError:
+        return remember(LAYOUTS, key, Layout(*key))
+    except TypeError:  # A SymInt has no hash.
+        raise Symbolic from None
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return layout(tensor.size(), tensor.stride(), tensor.dtype)
+
+
+def contiguous(shape: Sequence[int], dtype: torch.dtype) -> Layout:
+    return layout(shape, contiguous_strides(shape), dtype)
+
+
+@functools.lru_cache(TABLE_LIMIT)
+def like(source: Layout, dtype: torch.dtype, memory_format: torch.memory_format | None = None) -> Layout:
+    """The layout of `torch.empty_like`."""
+    if source.is_dense and memory_format in (None, torch.preserve_format):
+        return layout(source.shape, source.stride, dtype)
+    return layout_of(torch.empty_like(source.on_meta(), dtype=dtype, memory_format=memory_format))

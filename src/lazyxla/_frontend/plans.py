@@ -1,0 +1,156 @@
+"""What is worked out once for each signature of an op: its node's op, and where the results go."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lazyxla import _torch_private
+from lazyxla._backend import platform
+from lazyxla._errors import LoweringWarning
+from lazyxla._frontend import device_index, inference, scalars, schemas
+from lazyxla._frontend.layout import Layout, contiguous, layout_of, like
+from lazyxla._ir.node import Constant, DefaultFloat, Like, Op, Spec, flatten, intern, map_entries
+from lazyxla._lowering.registry import OP_RULES, Unsupported
+from lazyxla._lowering.trace import Lowered
+from lazyxla._torch_private import Argument, OpOverload
+
+#: They say where a result lives and how it is laid out, which the lowering need not know.
+PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "generator")
+
+_SYMBOLIC: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    #: None if every result is empty.
+    op: Op | None
+    #: The layouts of the new tensors, an entry for each, nested as the op returns them.
+    new: tuple[Any, ...]
+    #: For each argument that is written, its name and the layouts that it must have.
+    writes: tuple[tuple[str, Any], ...]
+    #: The layout of the result, if that is one new tensor with elements and nothing is written.
+    single: Layout | None
+    #: The results are several new tensors or Nones, and nothing is written.
+    is_flat: bool = False
+
+
+def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
+    """The plan for calls like this one to `op`, a form of `lowered_op`, or None if they must run on the CPU."""
+    schema, lowered_schema = _torch_private.schema(op), _torch_private.schema(lowered_op)
+    name = _torch_private.full_name(lowered_schema)
+    lowering = OP_RULES[name]
+    actual = schemas.bind(op, args, kwargs)
+    device_index.check(actual.get("device"))
+    bound = {key: _describe(value) for key, value in actual.items()}
+    inputs = [argument for argument in schema.arguments if op is lowered_op or not argument.is_out]
+    given = {argument.name for argument in schema.arguments[: len(args)]} | kwargs.keys()
+    template = tuple(
+        _template(argument, name, actual[own.name], own.name in given)
+        for own, argument in zip(inputs, lowered_schema.arguments, strict=True)
+    )
+    if lowering.random:
+        template += (scalars.ARGUMENT[int].spec,)
+    template += default_float()
+
+    written = schemas.written_by(op)
+    results: tuple[Any, ...] = () if lowering.traced_shapes and op is lowered_op else inference.infer(op, bound)
+    if op is lowered_op:
+        new = tuple(result for result, returned in zip(results, schema.returns) if returned.alias_info is None)
+        targets = computed = tuple(bound[key] for key in written)
+    else:
+        new = ()
+        targets = results if len(results) == len(written) else tuple(bound[key] for key in written)
+        renamed = {argument.name: bound[own.name] for own, argument in zip(inputs, lowered_schema.arguments)}
+        computed = inference.infer(lowered_op, renamed)
+        if lowering.mutates or not _can_stand_in(computed, targets, lowered_op):
+            return None
+
+    new = map_entries(lambda layout: layout if layout.is_dense else like(layout, layout.dtype), new)
+    outs = map_entries(lambda layout: layout.spec, (*new, *computed))
+    if (specs := flatten(outs)) and not any(spec.nbytes for spec in specs) and not lowering.traced_shapes:
+        return Plan(None, new, tuple(zip(written, targets)), None)
+
+    lowered = _trace(name, template, outs)
+    if lowered is None:
+        return None
+    node_op = intern(name, template, lowered.outs)
+    node_op.lowered = node_op.lowered or lowered
+    if lowering.traced_shapes and op is lowered_op:
+        count = sum(returned.alias_info is None for returned in schema.returns)
+        new = map_entries(lambda spec: contiguous(spec.shape, spec.dtype), lowered.outs[:count])
+    kept = _where_given((*new, *targets), lowered.outs)
+    new, targets = kept[: len(new)], kept[len(new) :]
+    is_single = not written and len(new) == 1 and isinstance(new[0], Layout)
+    is_flat = not written and len(new) == len(schema.returns) > 1 and tuple not in map(type, new)
+    return Plan(node_op, new, tuple(zip(written, targets)), new[0] if is_single else None, is_flat)
+
+
+def default_float() -> tuple[DefaultFloat, ...]:
+    """What follows an op's own arguments. An integer tensor is compared with a Python float in the default dtype."""
+    dtype = torch.get_default_dtype()
+    return () if dtype == torch.float32 else (DefaultFloat(dtype),)
+
+
+def _trace(name: str, template: tuple[Any, ...], outs: tuple[Any, ...]) -> Lowered | None:
+    known = intern(name, template, outs).lowered
+    if known is not None:
+        return known
+    lowered = Lowered(name, template, outs, platform.name(), platform.options())
+    try:
+        lowered.trace()
+    except Unsupported:
+        return None
+    except Exception as error:
+        message = f"{name} runs on the CPU because its lowering failed: {type(error).__name__}: {error}"
+        warning = LoweringWarning(message)
+        warning.__cause__ = error
+        warnings.warn(warning, stacklevel=2)
+        return None
+    return lowered
+
+
+def _can_stand_in(computed: tuple[Any, ...], targets: tuple[Any, ...], functional: OpOverload) -> bool:
+    """Whether the functional op's results, cast, are what the in-place or `out=` form writes."""
+    casts_last = torch.Tag.pointwise in functional.tags or "_foreach_" in functional.name()
+    ours, theirs = flatten(computed), flatten(targets)
+    return len(ours) == len(theirs) and all(
+        a.shape == b.shape and (casts_last or a.dtype == b.dtype) for a, b in zip(ours, theirs)
+    )
+
+
+def _where_given(layouts: Any, outs: Any) -> Any:
+    """`layouts`, with None wherever the lowering gave no result."""
+    if outs is None or layouts is None:
+        return None
+    return layouts if isinstance(outs, Spec) else tuple(map(_where_given, layouts, outs))
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return layout_of(value)
+    if type(value) is list:
+        return list(map(_describe, value))
+    return _SYMBOLIC.get(type(value), value)
+
+
+def is_input(argument: Argument, name: str) -> bool:
+    """Whether the values of this argument are inputs of the node, rather than part of its op."""
+    lowering = OP_RULES[name]
+    if argument.name in (*lowering.static, *lowering.like):
+        return False
+    return schemas.holds_tensors(argument) or schemas.holds_numbers(argument) or argument.name in lowering.checked
+
+
+def _template(argument: Argument, name: str, value: Any, is_given: bool) -> Any:
+    if value is None or argument.name in PLACEMENT:
+        return None
+    if type(value) in (list, tuple):
+        return tuple(_template(argument, name, item, is_given) for item in value)
+    if isinstance(value, torch.Tensor):
+        spec = layout_of(value).spec
+        return spec if is_input(argument, name) else Like(spec)
+    if not is_input(argument, name):
+        return value
+    return scalars.number(_SYMBOLIC.get(type(value), value)).op.spec if is_given else Constant(value)

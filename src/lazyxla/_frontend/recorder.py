@@ -1,0 +1,236 @@
+"""The kernel of every op that has a lowering. This is the hot path: a table lookup and a node for each call."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyxla import _torch_private
+from lazyxla._diagnostics.registry import counters
+from lazyxla._engine import interrupts
+from lazyxla._frontend import callers, fallback, kernel_table, lists, rng, scalars, schemas, storage
+from lazyxla._frontend.kernels import memory
+from lazyxla._frontend.layout import Layout, Symbolic, layout_of, remember
+from lazyxla._frontend.observing import observed, observers
+from lazyxla._frontend.plans import Plan, is_input, make_plan
+from lazyxla._frontend.storage import PLAIN_TYPES, new_tensor, read
+from lazyxla._ir.node import Node
+from lazyxla._ir.tape import record, record_all
+from lazyxla._lowering.registry import OP_RULES
+from lazyxla._torch_private import Argument, OpOverload
+
+#: Adds one argument to the signature of a call, and to the inputs of its node.
+Scanner = Callable[[Any, list[Any], list[Node]], None]
+
+
+def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
+    def scan(value: Any, key: list[Any], inputs: list[Node]) -> None:
+        if type(value) in PLAIN_TYPES or isinstance(value, Tensor):
+            layout, node = read(value)
+            key.append(layout)
+            inputs.append(node)
+        elif type(value) in numbers:
+            node = scalars.number(value, numbers)
+            key += node.op, value if by_value else scalars.range_of(value)
+            inputs.append(node)
+        elif value is None:
+            key.append(None)
+        elif type(value) is list:
+            key.append(len(value))
+            last = None
+            for item in value:
+                if type(item) in PLAIN_TYPES:
+                    if item is not last:  # An optimizer gives one step count for all its parameters.
+                        last, (layout, node) = item, read(item)
+                    key.append(layout)
+                    inputs.append(node)
+                else:
+                    scan(item, key, inputs)
+        else:  # A dynamic size, which is a value in the graph.
+            key.append(type(value))
+            inputs.append(value.node.graph_value())
+            if by_value:
+                raise Symbolic
+
+    return scan
+
+
+_scan_input = _input_scanner(scalars.ARGUMENT, by_value=False)
+_scan_checked = _input_scanner(scalars.CONSTANT_INTEGER, by_value=True)
+_scan_specialized = _input_scanner(scalars.CONSTANT_IF_SIMPLE, by_value=False)
+_scan_checked_and_specialized = _input_scanner(scalars.CONSTANT_IF_SIMPLE, by_value=True)
+
+
+def _scan_layout(value: Any, key: list[Any], inputs: list[Node]) -> None:
+    if type(value) is list:
+        key.append(len(value))
+        for item in value:
+            _scan_layout(item, key, inputs)
+    elif isinstance(value, Tensor):
+        key.append(layout_of(value) if value.is_cpu and value.dim() == 0 else storage.locate(value)[2])
+    else:
+        key.append(value)
+
+
+def _scan_constant(value: Any, key: list[Any], inputs: list[Node]) -> None:
+    key.append(tuple(value) if type(value) is list else value)
+
+
+def _scan_static_number(value: Any, key: list[Any], inputs: list[Node]) -> None:
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        raise Symbolic
+    key.append(repr(value))
+
+
+def _scan_nothing(value: Any, key: list[Any], inputs: list[Node]) -> None:
+    pass
+
+
+def _scanner(argument: Argument, name: str) -> Scanner:
+    lowering = OP_RULES[name]
+    if argument.name == "generator":
+        return _scan_nothing
+    if not is_input(argument, name):
+        if argument.name in lowering.like:
+            return _scan_layout
+        return _scan_static_number if argument.name in lowering.static else _scan_constant
+    if argument.name in lowering.specialized:
+        return _scan_checked_and_specialized if argument.name in lowering.checked else _scan_specialized
+    return _scan_checked if argument.name in lowering.checked else _scan_input
+
+
+class Recorder:
+    """Records calls to `op`, which is the op that has the lowering `name` or an in-place or `out=` form of it."""
+
+    def __init__(self, op: OpOverload, name: str) -> None:
+        self.op, self.lowered_op = op, _torch_private.find_op(name)
+        schema = _torch_private.schema(op)
+        lowered_arguments = _torch_private.schema(self.lowered_op).arguments
+        self.names = [argument.name for argument in schema.arguments]
+        self.scanners = [_scanner(argument, name) for argument in lowered_arguments]
+        self.scanners += [_scan_layout] * (len(self.names) - len(lowered_arguments))
+        self.scanners_by_name = dict(zip(self.names, self.scanners))
+        # The dispatcher leaves out an argument that equals its default, and a float that passes through its
+        # default must not change the graph.
+        self.float_defaults = {
+            own.name: own.default_value
+            for own, argument in zip(schema.arguments, lowered_arguments)
+            if type(own.default_value) is float and is_input(argument, name)
+        }
+        self.is_random = OP_RULES[name].random
+        self.is_pointwise = torch.Tag.pointwise in self.lowered_op.tags
+        #: For each return, the name of the argument that it is, or None for a new tensor.
+        aliases = {
+            min(item.alias_info.before_set, default=""): item.name for item in schema.arguments if item.alias_info
+        }
+        self.returns = [item.alias_info and aliases[min(item.alias_info.before_set)] for item in schema.returns]
+        self.counter = f"xla::{schema.name.removeprefix('aten::')}"
+        self.plans: dict[tuple[Any, ...], Plan | None] = {}
+        #: What a kernel calls.
+        self.call = self.record
+        if lists.is_written_in_place(op):
+            self.call = functools.partial(lists.write_in_order, op, self._record_under_lock)
+        elif schemas.written_by(op):
+            self.call = self._record_under_lock
+
+    def _record_under_lock(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """No other thread, and no signal handler, may come between a write and its read of the earlier value."""
+        with interrupts.lock:
+            return self.record(args, kwargs)
+
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.float_defaults:
+            args, kwargs = self._with_float_defaults(args, kwargs)
+        key: list[Any] = [torch.get_default_dtype()]
+        inputs: list[Node] = []
+        for scan, value in zip(self.scanners, args):
+            scan(value, key, inputs)
+        if kwargs:
+            device = kwargs.get("device")
+            if device is not None and device.type != "xla":
+                return _torch_private.kernel_at(self.op, "CPU")(*args, **kwargs)
+            for name, value in kwargs.items():
+                key.append(name)
+                self.scanners_by_name[name](value, key, inputs)
+        signature = tuple(key)
+        try:
+            plan = self.plans[signature]
+        except KeyError:
+            plan = None
+        except TypeError:  # A SymInt has no hash.
+            raise Symbolic from None
+        if plan is None:
+            if signature not in self.plans:
+                with interrupts.deferred():
+                    plan = remember(self.plans, signature, make_plan(self.op, self.lowered_op, args, kwargs))
+            if plan is None:
+                inputs.clear()
+                return fallback.run_on_cpu(self.op, *args, **kwargs)
+
+        counters[self.counter] += 1
+        if self.is_random:
+            generator = (dict(zip(self.names, args)) | kwargs).get("generator")
+            inputs.append(Node(scalars.SEED, (), rng.draw(generator)))
+        if plan.single is not None:
+            return new_tensor(plan.single, record(plan.op, inputs))  # type: ignore[arg-type]
+        if plan.is_flat:
+            nodes = iter(record_all(plan.op, inputs))  # type: ignore[arg-type]
+            return tuple([entry and new_tensor(entry, next(nodes)) for entry in plan.new])
+        return self._record_general(plan, inputs, args, kwargs)
+
+    def _record_general(self, plan: Plan, inputs: list[Node], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        named = dict(zip(self.names, args), **kwargs) if plan.writes else {}
+        if self.is_pointwise:
+            for name, _ in plan.writes:
+                memory.check_overlap(named[name], args)
+        nodes = iter(record_all(plan.op, inputs) if plan.op else ())
+        new = iter([_wrap(entry, nodes) for entry in plan.new])
+        writes_state = bool(plan.writes) and callers.is_in_module_or_optimizer()
+        for name, entry in plan.writes:
+            _store(named.get(name), entry, nodes, writes_state)
+        results = [named[name] if name else next(new) for name in self.returns]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _with_float_defaults(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        named = self.float_defaults | kwargs
+        return args, {name: named[name] for name in self.names[len(args) :] if name in named}
+
+
+def recording_kernel(name: str, lowered_name: str) -> Callable[..., Any]:
+    """The kernel for the op `name`, a form of the op that has the lowering."""
+    recorder: Any = None
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        nonlocal recorder
+        if recorder is None:
+            recorder = Recorder(_torch_private.find_op(name), lowered_name)
+        try:
+            if observers:
+                return observed(recorder.op, args, kwargs, functools.partial(recorder.call, args, kwargs))
+            return recorder.call(args, kwargs)
+        except Symbolic:
+            pass
+        return kernel_table.on_symbolic(recorder.op, args, kwargs)
+
+    return kernel
+
+
+def _wrap(entry: Any, nodes: Iterator[Node]) -> Any:
+    if type(entry) is Layout:
+        return new_tensor(entry, next(nodes, None))
+    return None if entry is None else [_wrap(item, nodes) for item in entry]
+
+
+def _store(target: Any, entry: Any, nodes: Iterator[Node], writes_state: bool) -> None:
+    if type(entry) is Layout:
+        if target.shape != entry.shape:
+            memory.restride(target, entry)
+        if (node := next(nodes, None)) is not None:
+            storage.write_result(target, node, entry, writes_state)
+    elif entry is not None:
+        # The tensors of a list are never resized.
+        for item, layout in zip(target, entry):
+            if layout is not None and (node := next(nodes, None)) is not None:
+                storage.write_result(item, node, layout, writes_state)

@@ -1,0 +1,45 @@
+"""A dynamic size as an operand of a CPU tensor, as in `loss.cpu() * n`.
+
+PyTorch's bindings pass such an operand as a placeholder tensor that holds 7777777 or NaN, with the size as an
+attribute. Kernels written in Python get the size, but the CPU's compute with the placeholder. So setting that attribute
+turns on a dispatch key for one op, whose kernel reads the size if the op is the CPU's.
+"""
+
+from torch import Tensor
+from torch.library import Library
+
+from lazyxla import _torch_private
+from lazyxla._frontend.sizes import sizes
+from lazyxla._frontend.sizes.sym_node import from_torch, is_ours
+from lazyxla._torch_private import PLACEHOLDERS_NUMBER, SPARE_KEY, OpOverload
+
+_library = Library("_", "IMPL")
+
+
+class _NumberOfPlaceholder:
+    def __get__(self, placeholder: Tensor | None, owner: type) -> object:
+        if placeholder is None:
+            return self
+        if PLACEHOLDERS_NUMBER not in vars(placeholder):
+            raise AttributeError(PLACEHOLDERS_NUMBER)
+        return vars(placeholder)[PLACEHOLDERS_NUMBER]
+
+    def __set__(self, placeholder: Tensor, number: object) -> None:
+        vars(placeholder)[PLACEHOLDERS_NUMBER] = number
+        if is_ours(number):
+            _torch_private.set_key_included(SPARE_KEY, True)
+
+
+def _kernel(op: OpOverload, *args: object, **kwargs: object) -> object:
+    try:
+        with _torch_private.excluding_key(SPARE_KEY), _torch_private.without_function_modes():
+            if all(arg.is_cpu for arg in args if isinstance(arg, Tensor)):
+                args = tuple(sizes.read(from_torch(arg)) if is_ours(arg) else arg for arg in args)
+            return op(*args, **kwargs)
+    finally:
+        _torch_private.set_key_included(SPARE_KEY, False)
+
+
+def install() -> None:
+    _library.fallback(_torch_private.hide_from_dynamo(_kernel), SPARE_KEY)
+    setattr(Tensor, PLACEHOLDERS_NUMBER, _NumberOfPlaceholder())

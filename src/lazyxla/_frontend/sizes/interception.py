@@ -1,0 +1,158 @@
+"""Steps in front of the C++ kernels that cannot take dynamic sizes. Installed when the first such size is made."""
+
+import functools
+import importlib
+import pkgutil
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from lazyxla import _torch_private
+from lazyxla._frontend import kernel_table, schemas, xla_keys
+from lazyxla._frontend.kernel_table import AUTOGRAD_KEY, DEVICE_KEY
+from lazyxla._frontend.sizes import composites, cpu_operands, dispatch, padded, python_numbers, rules, sizes, views
+from lazyxla._frontend.sizes.registry import rule_for, rule_name
+from lazyxla._frontend.sizes.sym_node import SYMBOLIC, SizeNode, skipping_shortcuts
+from lazyxla._install import size_patches
+from lazyxla._torch_private import OpOverload, find_op, has_kernel
+
+#: The kernels that these already have take dynamic sizes, or do not look at sizes.
+_NATIVE = frozenset(
+    """alias detach detach_ t t_ transpose transpose_ unsqueeze unsqueeze_ as_strided_ to contiguous type_as
+    result_type set_data data requires_grad_ retain_grad _backward _fw_primal _make_dual _unpack_dual
+    _has_compatible_shallow_copy_type _has_same_storage_numel lift_fresh lift pin_memory is_pinned _conj _neg_view conj
+    resolve_conj resolve_neg real imag numpy_T mT mH matrix_H expand_as view_as reshape_as _autocast_to_full_precision
+    _autocast_to_reduced_precision record_stream nonzero _unique _unique2 unique_dim unique_consecutive
+    unique_dim_consecutive""".split()  # noqa: SIM905
+)
+#: These return no tensor, but count their argument's elements in C++.
+_READS = ("is_nonzero", "item")
+#: Where PyTorch's decompositions of these ask whether a size is 0 or 1, their general path is right for it too.
+_WITH_SHORTCUTS = frozenset(
+    """linear matmul dropout feature_dropout alpha_dropout layer_norm group_norm rms_norm
+    _scaled_dot_product_attention_math scaled_dot_product_attention conv1d conv2d conv3d cross_entropy_loss nll_loss_nd
+    nll_loss embedding_backward adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d flatten
+    value_selecting_reduction_backward gather_backward index_select_backward""".split()  # noqa: SIM905
+)
+
+_lock = threading.RLock()
+
+
+def _has_dynamic_size(values: Any) -> bool:
+    for value in values:
+        if isinstance(value, Tensor):
+            if padded.is_symbolic(value):
+                return True
+        elif type(value) in (list, tuple):
+            if _has_dynamic_size(value):
+                return True
+        elif isinstance(value, SYMBOLIC) and isinstance(value.node, SizeNode):
+            return True
+    return False
+
+
+def _when_dynamic(name: str, key: str, original_key: str, special: Callable[..., Any]) -> None:
+    """Sends calls with dynamic sizes to `special(op, original, args, kwargs)`, and others to the original kernel."""
+    replaced = kernel_table.replaceable.get((name, key))
+
+    @functools.cache
+    def resolve() -> tuple[OpOverload, Callable[..., Any]]:
+        return find_op(name), replaced or _torch_private.registered_kernel(find_op(name), original_key)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        op, original = resolve()
+        if _has_dynamic_size(args) or (kwargs and _has_dynamic_size(kwargs.values())):
+            return special(op, original, args, kwargs)
+        return original(*args, **kwargs)
+
+    kernel_table.register_replaceable(name, kernel, key)
+
+
+def _below_autograd(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
+    return dispatch.run(op, args, kwargs)
+
+
+def _on_exact_views(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
+    """The slow path, above autograd, so that the op's gradient sees fixed sizes too."""
+    if unknown := dispatch.dynamic_sizes_in([*args, *kwargs.values()]):
+        dispatch.count_exact(op)
+        sizes.read_all(unknown)
+    may_copy = not unknown and not dispatch.is_view(op) and not _torch_private.schema(op).is_mutable
+    originals: dict[int, Tensor] = {}
+
+    def exact(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not padded.is_symbolic(value):
+            return dispatch.read_number(value)
+        # Only its strides are dynamic, and a copy has fixed ones without a read.
+        result = value.clone() if may_copy else views.exact_view(value)
+        originals[id(result)] = value
+        return result
+
+    exact_args = dispatch.map_arguments(exact, args)
+    exact_kwargs = dict(zip(kwargs, dispatch.map_arguments(exact, kwargs.values())))
+    results = original(*exact_args, **exact_kwargs)
+    return _torch_private.tree_map_only(Tensor, lambda result: originals.get(id(result), result), results)
+
+
+def _decompose(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
+    function = composites.REWRITES.get(op.name(), original)
+    try:
+        if rule_name(op) not in _WITH_SHORTCUTS:
+            return function(*args, **kwargs)
+        with skipping_shortcuts():
+            return function(*args, **kwargs)
+    except Exception as error:
+        if not dispatch.is_refusal(error):
+            raise
+    return _on_exact_views(op, original, args, kwargs)
+
+
+def _intercept(name: str) -> None:
+    packet = name.removeprefix("aten::").partition(".")[0]
+    if packet in _NATIVE or "Dimname" in name:
+        return
+    op = find_op(name)
+    schema = _torch_private.schema(op)
+    if packet not in _READS and not any(map(schemas.holds_tensors, schema.returns)):
+        return
+    if schemas.decomposes_above_autograd(name):
+        for key in (AUTOGRAD_KEY, DEVICE_KEY):
+            _when_dynamic(name, key, "CompositeImplicitAutograd", _decompose)
+        return
+
+    explicit = [key for key in _torch_private.EXPLICIT_KEYS if has_kernel(name, key)]
+    if (name, DEVICE_KEY) in kernel_table.replaceable or (explicit and name not in kernel_table.REGISTERED):
+        _when_dynamic(name, DEVICE_KEY, "".join(explicit[:1]), _below_autograd)
+    if (name, AUTOGRAD_KEY) in kernel_table.replaceable:
+        _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _decompose)
+        return
+    is_out = any(argument.is_out for argument in schema.arguments)
+    if is_out or packet.startswith("_foreach_") or not has_kernel(name, "Autograd"):
+        return
+    if name in composites.REWRITES:
+        _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _decompose)
+    elif rule_for(op) is None and name not in views.VIEWS:
+        _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _on_exact_views)
+
+
+@functools.cache
+def _install() -> None:
+    for family in pkgutil.iter_modules(rules.__path__):
+        importlib.import_module(f"{rules.__name__}.{family.name}")
+    kernel_table.on_symbolic = dispatch.run
+    python_numbers.install()
+    cpu_operands.install()
+    for name in _torch_private.all_op_names():
+        if name.startswith("aten::"):
+            _intercept(name)
+    xla_keys.forward_aten_again()
+    size_patches.dynamic = size_patches.DynamicSizes(SizeNode, composites.verify_batch_size)
+
+
+def install() -> None:
+    with _lock:
+        _install()
+    # After a write to its base, autograd otherwise rebuilds a view's gradient with `as_strided`, which reads sizes.
+    _torch_private.replay_views_in_backward()

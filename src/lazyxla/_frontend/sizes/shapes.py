@@ -1,0 +1,89 @@
+"""Brings sizes that must agree to one expression, asking for their values only if the expressions differ."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from lazyxla._frontend.sizes import expr, sizes
+from lazyxla._frontend.sizes.expr import Dim, Expr
+from lazyxla._frontend.sizes.padded import NoRule, Padded
+from lazyxla._frontend.sizes.strides import Dims
+
+
+def unify(a: Dim, b: Dim) -> Dim:
+    if not sizes.are_equal(a, b):
+        raise NoRule
+    return b if isinstance(b, int) else a
+
+
+def unify_shapes(a: Sequence[Dim], b: Sequence[Dim]) -> Dims:
+    if len(a) != len(b):
+        raise NoRule
+    return tuple(map(unify, a, b))
+
+
+def is_one(size: Dim) -> bool:
+    """Whether the size is 1, and so broadcasts. From then on that is a fact about it, which autograd needs."""
+    if not sizes.are_equal(size, 1):
+        return False
+    for symbol in expr.symbols(size):
+        symbol.is_pinned = symbol.value is not None
+    return True
+
+
+def _broadcast(a: Dim, b: Dim) -> Dim:
+    if b == 1 or a == 1:
+        return a if b == 1 else b
+    if sizes.are_equal(a, b):
+        return unify(a, b)
+    if is_one(b):
+        return a
+    if is_one(a):
+        return b
+    raise NoRule
+
+
+def broadcast(*shapes: Sequence[Dim]) -> Dims:
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(reversed([functools.reduce(_broadcast, column) for column in columns]))
+
+
+def toward(x: Padded, shape: Sequence[Dim]) -> Padded:
+    """`x` with each size either 1 or the one in `shape`, to which it must broadcast."""
+    if x.rank > len(shape):
+        raise NoRule
+    tail = tuple(shape[len(shape) - x.rank :])
+    if x.shape == tail:
+        return x
+    return x.resized([_toward(size, wanted) for size, wanted in zip(x.shape, tail)])
+
+
+def _toward(size: Dim, wanted: Dim) -> Dim:
+    if size != 1 and sizes.are_equal(size, wanted):
+        return wanted
+    if is_one(size):
+        return 1
+    raise NoRule
+
+
+def axis(dim: int, rank: int) -> int:
+    if not -max(rank, 1) <= dim < max(rank, 1):
+        raise NoRule
+    return dim % max(rank, 1)
+
+
+def with_size(shape: Sequence[Dim], dim: int, size: Dim) -> Dims:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def fixed(shape: Sequence[Dim]) -> None:
+    """For the dimensions that a rule cannot take padded."""
+    if any(isinstance(size, Expr) for size in shape):
+        raise NoRule
+
+
+def not_negative(size: Dim) -> Dim:
+    """A size that the user computed, which must have a finite bound and not be negative."""
+    if not isinstance(expr.span(size)[1], int) or not sizes.ask(expr.compare("ge", size, 0)):
+        raise NoRule
+    return size

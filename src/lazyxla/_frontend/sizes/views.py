@@ -1,0 +1,223 @@
+"""View ops on dynamic sizes, which PyTorch's own kernels refuse. Each only works out sizes, strides and an offset."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lazyxla._frontend.sizes import expr, shapes, sizes, strides
+from lazyxla._frontend.sizes.expr import Dim
+from lazyxla._frontend.sizes.padded import NoRule, alias
+from lazyxla._frontend.sizes.shapes import axis, with_size
+from lazyxla._frontend.sizes.strides import Dims
+from lazyxla._frontend.sizes.sym_node import dims, from_torch
+from lazyxla._lowering.registry import qualify
+
+VIEWS: dict[str, Callable[..., Any]] = {}
+
+
+def _view(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def add(function: Callable[..., Any]) -> Callable[..., Any]:
+        VIEWS.update(dict.fromkeys(map(qualify, names), function))
+        return function
+
+    return add
+
+
+def _parts(x: Tensor) -> tuple[Dims, Dims, Dim]:
+    return dims(x.shape), dims(x.stride()), from_torch(x.storage_offset())
+
+
+def exact_alias(x: Tensor) -> Tensor:
+    """The same view of the same storage, with its sizes read back."""
+    shape, stride, offset = _parts(x)
+    sizes.read_all([*shape, *stride, offset])
+    return alias(x, list(map(sizes.read, shape)), list(map(sizes.read, stride)), sizes.read(offset))
+
+
+class _ThreadState(threading.local):
+    is_fixing = False
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def _fixing() -> Iterator[None]:
+    _thread.is_fixing = True
+    try:
+        yield
+    finally:
+        _thread.is_fixing = False
+
+
+def exact_view(x: Tensor) -> Tensor:
+    """`exact_alias`, as a view that autograd tracks: an `expand` to the sizes that `x` already has."""
+    with _fixing():
+        return x.expand(x.shape)
+
+
+@_view("as_strided", "_reshape_alias")
+def as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None) -> Tensor:
+    return alias(x, dims(size), dims(stride), from_torch(x.storage_offset() if offset is None else offset))
+
+
+@_view("view", "_unsafe_view")
+def view(x: Tensor, size: Sequence[Any]) -> Tensor:
+    shape, stride, offset = _parts(x)
+    new, total = dims(size), strides.numel(shape)
+    known = strides.numel([shapes.not_negative(size) for size in new if size != -1])
+    if new.count(-1) == 1 and known != 0:
+        message = f"view: a shape with -1 is invalid for input of size {{value}}: {list(new)}"
+        sizes.require(expr.compare("eq", expr.modulo(total, known), 0), RuntimeError, message, total)
+        new = with_size(new, new.index(-1), total // known)
+    elif -1 in new or not sizes.are_equal(known, total):
+        raise NoRule
+    new_stride = strides.for_view(shape, stride, new)
+    if new_stride is None:
+        raise NoRule
+    return alias(x, new, new_stride, offset)
+
+
+@_view("expand")
+def expand(x: Tensor, size: Sequence[Any], implicit: bool = False) -> Tensor:
+    if _thread.is_fixing:
+        return exact_alias(x)
+    shape, stride, offset = _parts(x)
+    new, added = list(dims(size)), len(size) - len(shape)
+    if added < 0 or -1 in new[:added]:
+        raise NoRule
+    new_stride: list[Dim] = [0] * added
+    for dim, (old, step) in enumerate(zip(shape, stride), added):
+        new[dim] = old if new[dim] == -1 else new[dim]
+        keeps = old == new[dim] or (old != 1 and sizes.are_equal(old, new[dim]))
+        if not keeps and not shapes.is_one(old):
+            raise NoRule
+        new_stride.append(step if keeps else 0)
+    return alias(x, list(map(shapes.not_negative, new)), new_stride, offset)
+
+
+@_view("permute")
+def permute(x: Tensor, order: Sequence[int]) -> Tensor:
+    order = [axis(dim, x.dim()) for dim in order]
+    if sorted(order) != list(range(x.dim())):
+        raise NoRule
+    return _keeping(x, order)
+
+
+def _keeping(x: Tensor, kept: Sequence[int], skip: Dim = 0) -> Tensor:
+    shape, stride, offset = _parts(x)
+    return alias(x, [shape[dim] for dim in kept], [stride[dim] for dim in kept], offset + skip)
+
+
+@_view("squeeze", "squeeze.dim", "squeeze.dims")
+def squeeze(x: Tensor, which: int | Sequence[int] | None = None) -> Tensor:
+    """With no dimension named, a dynamic one stays even if it is 1: the rank must not depend on the data."""
+    shape = dims(x.shape)
+    if which is None:
+        return _keeping(x, [dim for dim, size in enumerate(shape) if size != 1])
+    named = [axis(dim, x.dim()) for dim in ([which] if isinstance(which, int) else which)]
+    if len(set(named)) < len(named):
+        raise NoRule
+    return _keeping(x, [dim for dim, size in enumerate(shape) if dim not in named or not shapes.is_one(size)])
+
+
+def _from_end(index: Dim, size: Dim) -> Dim:
+    return expr.choose(expr.compare("lt", index, 0), index + size, index)
+
+
+@_view("select.int")
+def select(x: Tensor, dim: int, index: Any) -> Tensor:
+    if x.dim() == 0:
+        raise NoRule
+    dim, index = axis(dim, x.dim()), from_torch(index)
+    size, step = from_torch(x.shape[dim]), from_torch(x.stride(dim))
+    index = _from_end(index, size)
+    for condition in (expr.compare("ge", index, 0), expr.compare("lt", index, size)):
+        sizes.require(condition, IndexError, "select(): index out of range for a dimension of size {value}", size)
+    if expr.span(index)[0] >= expr.bound(size):
+        raise NoRule
+    return _keeping(x, [other for other in range(x.dim()) if other != dim], index * step)
+
+
+@_view("slice.Tensor")
+def slice_(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
+    shape, stride, offset = _parts(x)
+    step = sizes.read(from_torch(step))
+    if not shape or step <= 0:
+        raise NoRule
+    dim = axis(dim, x.dim())
+    size = shape[dim]
+    first = 0 if start is None else expr.maximum(_from_end(from_torch(start), size), 0)
+    last = size if end is None else expr.minimum(_from_end(from_torch(end), size), size)
+    if isinstance(start, int) and start < 0 and last == size:
+        # The same as below, in a form whose bound is tight.
+        length = expr.minimum(size, -start)
+    else:
+        length = expr.maximum(last - first, 0)
+    length = (length + (step - 1)) // step
+    first = expr.minimum(first, expr.bound(size))
+    return alias(
+        x, with_size(shape, dim, length), with_size(stride, dim, stride[dim] * step), offset + first * stride[dim]
+    )
+
+
+@_view("split_with_sizes", "unsafe_split_with_sizes")
+def split_with_sizes(x: Tensor, lengths: Sequence[Any], dim: int = 0) -> list[Tensor]:
+    shape, stride, offset = _parts(x)
+    dim = axis(dim, x.dim())
+    parts = list(map(shapes.not_negative, dims(lengths)))
+    if not shape or not sizes.are_equal(sum(parts), shape[dim]):
+        raise NoRule
+    starts: list[Any] = [sum(parts[:index]) for index in range(len(parts))]
+    return [alias(x, with_size(shape, dim, n), stride, offset + at * stride[dim]) for at, n in zip(starts, parts)]
+
+
+def _fixed_size(x: Tensor, dim: int) -> int:
+    """For a dimension whose size decides how many results there are."""
+    size = from_torch(x.shape[axis(dim, x.dim())]) if x.dim() else None
+    if not isinstance(size, int):
+        raise NoRule
+    return size
+
+
+@_view("split.Tensor", "unsafe_split.Tensor")
+def split(x: Tensor, length: Any, dim: int = 0) -> list[Tensor]:
+    size, length = _fixed_size(x, dim), sizes.read(from_torch(length))
+    if length <= 0 or size == 0:
+        raise NoRule
+    return split_with_sizes(x, [min(length, size - start) for start in range(0, size, length)], dim)
+
+
+@_view("unbind.int")
+def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [select(x, dim, index) for index in range(_fixed_size(x, dim))]
+
+
+@_view("diagonal")
+def diagonal(x: Tensor, shift: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    shape, stride, offset = _parts(x)
+    rows, columns = axis(dim1, x.dim()), axis(dim2, x.dim())
+    if rows == columns:
+        raise NoRule
+    length = expr.maximum(expr.minimum(shape[rows] - max(-shift, 0), shape[columns] - max(shift, 0)), 0)
+    offset += stride[columns] * shift if shift > 0 else stride[rows] * -shift
+    others = [dim for dim in range(x.dim()) if dim not in (rows, columns)]
+    new_stride = [*(stride[dim] for dim in others), stride[rows] + stride[columns]]
+    return alias(x, [*(shape[dim] for dim in others), length], new_stride, offset)
+
+
+@_view("unfold")
+def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    shape, stride, offset = _parts(x)
+    dim = axis(dim, x.dim())
+    if not shape or step <= 0 or size < 0:
+        raise NoRule
+    message = f"maximum size for tensor at dimension {dim} is {{value}} but size is {size}"
+    sizes.require(expr.compare("ge", shape[dim], size), RuntimeError, message, shape[dim])
+    count = expr.maximum((shape[dim] - size) // step + 1, 0)
+    return alias(
+        x, (*with_size(shape, dim, count), size), (*with_size(stride, dim, stride[dim] * step), stride[dim]), offset
+    )

@@ -1,0 +1,1 @@
+"""Everything that lazyxla changes in PyTorch, in other libraries and in the process."""
