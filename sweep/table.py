@@ -71,7 +71,7 @@ fallback, read no size and execute nothing before the result is read.
   if its largest error against a float64 run is at most {ratio} times the CPU's own.
 - SVD and eigendecompositions are judged by reconstruction, and the indices from `topk`, `kthvalue`, `mode` and an
   unstable `sort` by the elements that they point at. Random and uninitialised results are judged by dtype and shape
-  here; `tests/ops/test_random.py` checks distributions.
+  here; `tests/lowering/test_random.py` checks distributions.
 
 ## What falls short
 

@@ -1,4 +1,4 @@
-"""Random chains of ops against the CPU. `CHAINS=500 pytest tests/ops/test_chains.py` runs a longer sweep."""
+"""Random chains of ops against the CPU. `CHAINS=500 pytest tests/lowering/test_chains.py` runs a longer sweep."""
 
 import math
 import os

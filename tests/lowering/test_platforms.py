@@ -5,9 +5,9 @@ import functools
 import jax
 import numpy as np
 import pytest
-import signatures
 import torch
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from lowering import signatures
 
 from lazyxla import _torch_private
 from lazyxla._backend import xla_flags

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from dynamic.helpers import matches_cpu_lazily, selected
+from frontend.sizes.helpers import matches_cpu_lazily, selected
 from harness import counting, matches_cpu
 from hypothesis import given, settings
 from hypothesis import strategies as st

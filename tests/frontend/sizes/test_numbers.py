@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from dynamic.helpers import selected
+from frontend.sizes.helpers import selected
 from harness import counting, late_compiles
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
