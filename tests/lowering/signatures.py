@@ -11,8 +11,8 @@ import lazyxla
 from lazyxla import _torch_private
 from lazyxla._ir import tape
 from lazyxla._ir.node import Node, Spec, intern
-from lazyxla._lowering.ops.collectives import Group
 from lazyxla._lowering.placement import Placement
+from lazyxla._lowering.rank_groups import Group
 from lazyxla._lowering.registry import OP_RULES
 
 

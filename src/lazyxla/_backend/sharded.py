@@ -12,8 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from lazyxla._backend import platform
 from lazyxla._ir.cut import Step
 from lazyxla._ir.node import DATA, Node, Op, intern
-from lazyxla._lowering.ops.sharding import SHARD
-from lazyxla._lowering.placement import Placement, prime_factors
+from lazyxla._lowering.placement import SHARD, Placement, prime_factors
 
 
 def everywhere(rank: int) -> Placement:

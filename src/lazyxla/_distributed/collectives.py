@@ -12,7 +12,7 @@ from lazyxla._distributed import chain, groups, host
 from lazyxla._distributed.groups import Group, Groups
 from lazyxla._frontend import storage
 from lazyxla._frontend.sizes import padded, views
-from lazyxla._lowering.ops.collectives import REDUCTIONS
+from lazyxla._lowering.rank_groups import REDUCTIONS
 
 
 def _exact(x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lazyxla._backend import topology
-from lazyxla._lowering.ops.collectives import Group as Group
+from lazyxla._lowering.rank_groups import Group as Group
 
 #: None for all ranks, a partition of all ranks, or a group that is already worked out.
 Groups = Sequence[Sequence[int]] | Group | None

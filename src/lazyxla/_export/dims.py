@@ -16,7 +16,7 @@ from jax import Array
 from lazyxla import _torch_private
 from lazyxla._ir.node import Spec
 from lazyxla._lowering.dtypes import cast
-from lazyxla._lowering.ops.reductions import divide_exactly
+from lazyxla._lowering.elementwise import exact_divide_by_scalar
 
 Functions = dict[str, Callable[..., Any]]
 
@@ -56,7 +56,7 @@ _ON_VALUES: Functions = _ARITHMETIC | {
     "GreaterThan": jnp.greater_equal,
     "StrictGreaterThan": jnp.greater,
     "ToFloat": lambda x: cast(x, jnp.float64),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), lambda x, y: divide_exactly(cast(x, jnp.float64), y)),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), lambda x, y: exact_divide_by_scalar(cast(x, jnp.float64), y)),
     "TruncToInt": _rounding(jnp.trunc),
     "FloorToInt": _rounding(jnp.floor),
     "CeilToInt": _rounding(jnp.ceil),

@@ -7,6 +7,7 @@ from typing import Any
 from jax import Array
 
 from lazyxla._export.forms import form
+from lazyxla._lowering.algorithms.interpolation import MODES
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.ops import resampling
 
@@ -16,5 +17,5 @@ def _interpolate(mode: Callable[..., Any], ctx: Context, x: Array, size: Any, *o
     return resampling.upsample(mode, ctx, x, ctx.out.shape[2:], *align_corners, *(scales or [None] * (x.ndim - 2)))
 
 
-for _name, _mode in resampling.MODES.items():
+for _name, _mode in MODES.items():
     form(f"{_name}.vec")(functools.partial(_interpolate, _mode))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._export.forms import form
-from lazyxla._lowering.axes import respelled
+from lazyxla._lowering.algorithms.subscripts import is_mask
+from lazyxla._lowering.axes import assume_shape
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.ops import indexing
@@ -36,9 +37,9 @@ def index_put(ctx: Context, x: Array, indices: Sequence[Array | None], values: A
     (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     after = x.shape[axis + mask.ndim :]
     count = values.shape[-len(after) - 1] if values.ndim > len(after) else 1
-    if others or not indexing.is_mask(mask):
+    if others or not is_mask(mask):
         return indexing.index_put(ctx, x, indices, values, accumulate)
-    mask = respelled(ctx, mask, x.shape[axis : axis + mask.ndim])
+    mask = assume_shape(ctx, mask, x.shape[axis : axis + mask.ndim])
     if count == 1:
         return indexing.index_put(ctx, x, [*[None] * axis, mask], values, accumulate)
     flags = cast(mask, jnp.bool_).reshape(mask.size)

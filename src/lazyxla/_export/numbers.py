@@ -11,11 +11,11 @@ from jax import Array
 
 from lazyxla import _jax_private
 from lazyxla._lowering.dtypes import cast
-from lazyxla._lowering.ops.reductions import divide_exactly
+from lazyxla._lowering.elementwise import exact_divide_by_scalar
 
 _DTYPES = {"b": jnp.bool_, "i": jnp.int64, "u": jnp.int64, "c": jnp.complex128}
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    operator.truediv: lambda x, y: divide_exactly(cast(x, jnp.float64), y),
+    operator.truediv: lambda x, y: exact_divide_by_scalar(cast(x, jnp.float64), y),
     torch.sym_max: jnp.maximum,
     torch.sym_min: jnp.minimum,
     torch.sym_not: jnp.logical_not,

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._export.forms import form
-from lazyxla._lowering.axes import pad_axis, respelled, surely_at_most
+from lazyxla._lowering.algorithms.subscripts import write_at
+from lazyxla._lowering.axes import assume_shape, pad_axis, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.ops import view_scatter
-from lazyxla._lowering.subscripts import write
 
 
 @form("alias", "clone", "_to_copy", "detach", "lift_fresh_copy", "expand")
@@ -27,7 +27,9 @@ def copy(ctx: Context, target: Array, source: Array, *_: Any) -> Array:
 
 @form("view", "_unsafe_view", "unsqueeze")
 def reshape(ctx: Context, x: Array, *_: Any) -> Array:
-    return (x if x.size == ctx.out.size else respelled(ctx, x.reshape(x.size), [ctx.out.size])).reshape(ctx.out.shape)
+    if x.size != ctx.out.size:
+        x = assume_shape(ctx, x.reshape(x.size), [ctx.out.size])
+    return x.reshape(ctx.out.shape)
 
 
 @form("permute")
@@ -154,5 +156,5 @@ def as_strided_scatter(
     ctx: Context, base: Array, order: Sequence[int], source: Array, shape: Any, stride: Any, offset: Any
 ) -> Array:
     ordered = base.transpose(order)
-    storage = write(ctx, ordered.reshape(base.size), (_places(ctx, base, shape, stride, offset or 0),), source)
+    storage = write_at(ctx, ordered.reshape(base.size), (_places(ctx, base, shape, stride, offset or 0),), source)
     return storage.reshape(ordered.shape).transpose(sorted(range(base.ndim), key=order.__getitem__))

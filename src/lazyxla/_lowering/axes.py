@@ -24,12 +24,12 @@ def other_axes(x: Array, dim: int) -> tuple[int, ...]:
     return tuple(axis for axis in range(x.ndim) if axis != dim % x.ndim)
 
 
-def extent(x: Array, axes: Sequence[int]) -> int:
+def reduced_count(x: Array, axes: Sequence[int]) -> int:
     """How many elements a reduction over `axes` combines."""
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def along(x: Array, dim: int | None) -> tuple[Array, int]:
+def array_and_axis(x: Array, dim: int | None) -> tuple[Array, int]:
     """`x` and the axis that `dim` names. A 0-d array counts as a vector, and None flattens."""
     if dim is None or x.ndim == 0:
         return x.reshape(x.size), 0
@@ -48,7 +48,7 @@ def surely_at_most(size: Any, limit: Any) -> bool:
         return False
 
 
-def respelled(ctx: Context, x: Array, shape: Sequence[Any]) -> Array:
+def assume_shape(ctx: Context, x: Array, shape: Sequence[Any]) -> Array:
     """`x` with symbolic sizes that equal its own, although JAX cannot prove it, as `n // 2 // 2` equals `n // 4`."""
     for axis, (old, new) in enumerate(zip(x.shape, shape)):
         if x.ndim == len(shape) and old not in (new, 1) and is_symbolic(old, new):

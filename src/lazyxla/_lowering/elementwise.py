@@ -5,25 +5,25 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import cast, opmath, widen
+from lazyxla._lowering.dtypes import cast, is_complex, opmath, widen
 from lazyxla._lowering.registry import Function, lowering
 
 
-def rounded(x: Array, dtype: DTypeLike) -> Array:
+def rounded_to(x: Array, dtype: DTypeLike) -> Array:
     """`x` rounded to `dtype`, in the dtype that PyTorch computes in."""
     return widen(cast(x, dtype))
 
 
-def operand(x: Array, dtype: DTypeLike) -> Array:
-    """As `rounded`, but a number is not rounded to a half type on the way."""
-    return cast(x, opmath(dtype)) if jnp.ndim(x) == 0 else rounded(x, dtype)
+def to_opmath(x: Array, dtype: DTypeLike) -> Array:
+    """As `rounded_to`, but a number is not rounded to a half type on the way."""
+    return cast(x, opmath(dtype)) if jnp.ndim(x) == 0 else rounded_to(x, dtype)
 
 
-def quotient(x: Array, y: Array) -> Array:
+def exact_divide(x: Array, y: Array) -> Array:
     """`x / y`, correctly rounded, for results that a program may go on to round.
 
     XLA multiplies by the reciprocal of a broadcast divisor, so that 41 / 41 falls short of 1. It leaves alone a
@@ -33,12 +33,18 @@ def quotient(x: Array, y: Array) -> Array:
     return x / jnp.where(jnp.isnan(x), x + x, y)
 
 
+def exact_divide_by_scalar(x: Array, divisor: Any) -> Array:
+    """Divides by a scalar. XLA would multiply by its reciprocal, and the mean of 41 ones would not be 1."""
+    divisor = lax.optimization_barrier(jnp.broadcast_to(cast(divisor, x.real.dtype), x.shape))
+    return lax.complex(x.real / divisor, x.imag / divisor) if is_complex(x.dtype) else x / divisor
+
+
 def arctan2(y: Array, x: Array) -> Array:
     """XLA:CPU has a special form for a constant `x` of 1, and with 512-bit vectors it leaves most lanes unwritten."""
     return jnp.arctan2(y, jnp.where(jnp.isnan(y), y, x))
 
 
-def in_double(formula: Callable[..., Array]) -> Callable[..., Array]:
+def in_float64(formula: Callable[..., Array]) -> Callable[..., Array]:
     """Evaluates a formula that cancels in float64, and rounds to the dtype of its arrays."""
 
     @functools.wraps(formula)
@@ -50,7 +56,7 @@ def in_double(formula: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def pointwise(
-    *names: str, convert: Callable[[Array, DTypeLike], Array] = operand, **options: Any
+    *names: str, convert: Callable[[Array, DTypeLike], Array] = to_opmath, **options: Any
 ) -> Callable[[Function], Function]:
     """Registers a formula, which gets no context, and every array in the dtype that the result is computed in.
 
@@ -67,10 +73,10 @@ def pointwise(
     return register
 
 
-def larger(a: Array, b: Array | int) -> Array:
+def nan_safe_max(a: Array, b: Array | int) -> Array:
     """`jnp.maximum` as a choice. Beside a large reduction XLA:CPU gives the former to YNNPACK, which drops NaN."""
     return jnp.where((a < b) | jnp.isnan(b), b, a)
 
 
-def smaller(a: Array, b: Array | int) -> Array:
+def nan_safe_min(a: Array, b: Array | int) -> Array:
     return jnp.where((a > b) | jnp.isnan(b), b, a)

@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr
 from lazyxla import _jax_private
 from lazyxla._ir.node import Constant, DefaultFloat, Like, Op, Spec, flatten, map_entries
 from lazyxla._lowering import platforms, rounding
-from lazyxla._lowering.axes import respelled
+from lazyxla._lowering.axes import assume_shape
 from lazyxla._lowering.context import DEFAULT_OPTIONS, Check, Context, Options
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
 from lazyxla._lowering.registry import OP_RULES
@@ -138,7 +138,7 @@ def _conform(ctx: Context, results: Any, wanted: Any) -> Any:
         dtype = TO_NUMPY[wanted.dtype]
         if wanted.nbytes == 0:
             return jnp.zeros(wanted.shape, dtype)
-        return jnp.broadcast_to(respelled(ctx, cast(results, dtype), wanted.shape), wanted.shape)
+        return jnp.broadcast_to(assume_shape(ctx, cast(results, dtype), wanted.shape), wanted.shape)
     return tuple(_conform(ctx, result, entry) for result, entry in zip(results, wanted, strict=True))
 
 

@@ -13,8 +13,7 @@ from lazyxla._frontend.layout import Layout
 from lazyxla._frontend.sizes import padded
 from lazyxla._ir import tape
 from lazyxla._ir.node import Node
-from lazyxla._lowering.ops.sharding import SHARD
-from lazyxla._lowering.placement import Placement
+from lazyxla._lowering.placement import SHARD, Placement
 
 #: Each marked storage's placement, and the layout whose dimensions that refers to.
 _marks: weakref.WeakKeyDictionary[Any, tuple[Placement, Any]] = weakref.WeakKeyDictionary()

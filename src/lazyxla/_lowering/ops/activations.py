@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
-from lazyxla._lowering.elementwise import pointwise, rounded
+from lazyxla._lowering.elementwise import pointwise, rounded_to
 from lazyxla._lowering.registry import lowering
 
 # Piecewise linear. Each comparison is turned so that NaN takes the CPU's branch.
@@ -50,7 +50,7 @@ def hardtanh_backward(grad: Array, x: Array, low: Array, high: Array) -> Array:
     return jnp.where((x <= low) | (x >= high), 0, grad)
 
 
-@pointwise("hardshrink", convert=rounded)
+@pointwise("hardshrink", convert=rounded_to)
 def hardshrink(x: Array, width: Array) -> Array:
     return jnp.where(jnp.abs(x) <= width, 0, x)
 
@@ -60,7 +60,7 @@ def softshrink(x: Array, width: Array) -> Array:
     return jnp.where(x > width, x - width, jnp.where(x < -width, x + width, x * 0))
 
 
-@pointwise("hardshrink_backward", "softshrink_backward", convert=rounded)
+@pointwise("hardshrink_backward", "softshrink_backward", convert=rounded_to)
 def shrink_backward(grad: Array, x: Array, width: Array) -> Array:
     return jnp.where(jnp.abs(x) <= width, 0, grad)
 
@@ -201,7 +201,7 @@ def glu(x: Array, dim: int) -> Array:
 @lowering("glu_backward")
 def glu_backward(ctx: Context, grad: Array, x: Array, dim: int) -> Array:
     value, gate = jnp.split(widen(x), 2, dim)
-    grad, opened = widen(grad), rounded(sigmoid(gate), x.dtype)
+    grad, opened = widen(grad), rounded_to(sigmoid(gate), x.dtype)
     return jnp.concatenate([grad * opened, sigmoid_backward(grad * value, opened)], dim)
 
 

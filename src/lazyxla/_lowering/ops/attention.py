@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.algorithms.normalizing import layer_norm, safe_softmax_terms, softmax
+from lazyxla._lowering.algorithms.products import keep_transpose, linear, threaded_einsum
 from lazyxla._lowering.axes import is_symbolic, pad_axis, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
 from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.ops.activations import relu
-from lazyxla._lowering.ops.matmul import batched, linear, row_major
-from lazyxla._lowering.ops.norms import layer_norm
-from lazyxla._lowering.ops.softmax import safe_softmax_terms, softmax
 from lazyxla._lowering.registry import lowering
 
 # The `mask_type` of a [batch, key] mask. The other types broadcast against the scores as they are.
@@ -49,7 +48,7 @@ def _by_key_head(x: Array, key: Array) -> Array:
 def _match(ctx: Context, query: Array, key: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:
     """`then` of the dot product of each query's row with each key's."""
     shape = (*query.shape[:3], key.shape[2])
-    return batched(ctx, "bhqe,bhke->bhqk", _by_key_head(query, key), key, lambda y: then(y.reshape(shape)))
+    return threaded_einsum(ctx, "bhqe,bhke->bhqk", _by_key_head(query, key), key, lambda y: then(y.reshape(shape)))
 
 
 def _scores(
@@ -68,19 +67,19 @@ def _mix(ctx: Context, weights: Array, rows: Array, total: Array | float = 1.0) 
     """For each query, the weighted sum of the keys' rows, over its `total`."""
     shape = (*weights.shape[:3], rows.shape[3])
     weights = _by_key_head(cast(weights, rows.dtype), rows)
-    return batched(ctx, "bhqk,bhke->bhqe", weights, rows, lambda y: y.reshape(shape) / total)
+    return threaded_einsum(ctx, "bhqk,bhke->bhqe", weights, rows, lambda y: y.reshape(shape) / total)
 
 
 def _mix_transposed(ctx: Context, weights: Array, rows: Array, key: Array) -> Array:
     """For each key, the weighted sum of the queries' rows."""
     # Transposing the rows and the result moves less than transposing the weights.
-    columns = row_major(ctx, _by_key_head(rows, key).mT)
-    sums = batched(ctx, "bheq,bhqk->bhek", columns, _by_key_head(cast(weights, rows.dtype), key))
+    columns = keep_transpose(ctx, _by_key_head(rows, key).mT)
+    sums = threaded_einsum(ctx, "bheq,bhqk->bhek", columns, _by_key_head(cast(weights, rows.dtype), key))
     # Past a barrier, XLA:CPU makes the transpose the product's layout, which its loops for thin matrices abort on.
     return (
         sums
         if any(surely_at_most(size, _THIN) for size in (*sums.shape[2:], columns.shape[3]))
-        else row_major(ctx, sums)
+        else keep_transpose(ctx, sums)
     ).mT
 
 

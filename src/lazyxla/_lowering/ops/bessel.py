@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lazyxla._lowering.elementwise import in_double, pointwise
+from lazyxla._lowering.elementwise import in_float64, pointwise
 
 #: Power series serve below this argument, and `scaled_k` above it.
 SERIES_LIMIT = 2
@@ -41,20 +41,20 @@ def hankel(order: int, x: Array) -> Array:
     return 2 / math.pi * (-1j) ** (order + 1) * lax.complex(jnp.cos(x), jnp.sin(x)) * scaled_k(order, -1j * x)
 
 
-@in_double
+@in_float64
 def bessel_j(order: int, x: Array) -> Array:
     size = jnp.abs(x)
     value = jnp.where(size < SERIES_LIMIT, power_series(order, size, -1)[0], hankel(order, size).real)
     return jnp.where(x < 0, -value, value) if order else value
 
 
-@in_double
+@in_float64
 def bessel_y(order: int, x: Array) -> Array:
     near = 2 / math.pi * (power_series(order, x, -1)[1] - order / x)
     return jnp.where(x == 0, -math.inf, jnp.where(x < SERIES_LIMIT, near, hankel(order, x).imag))
 
 
-@in_double
+@in_float64
 def bessel_k(order: int, scaled: bool, x: Array) -> Array:
     regular = power_series(order, x, 1)[1]
     near, far = regular + 1 / x if order else -regular, scaled_k(order, x)
@@ -88,7 +88,7 @@ def spherical_bessel_j0(x: Array) -> Array:
 
 
 @pointwise("special_airy_ai")
-@in_double
+@in_float64
 def airy_ai(x: Array) -> Array:
     """DLMF 9.4.1 near zero, and 9.7.5 and 9.7.9 where that series cancels. They meet with an error of 1e-11."""
     even, odd, asymptotic = [3 ** (-2 / 3) / math.gamma(2 / 3)], [3 ** (-1 / 3) / math.gamma(1 / 3)], [1.0]

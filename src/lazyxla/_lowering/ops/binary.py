@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, widen
-from lazyxla._lowering.elementwise import arctan2, operand, pointwise, quotient, rounded
+from lazyxla._lowering.elementwise import arctan2, exact_divide, pointwise, rounded_to, to_opmath
 from lazyxla._lowering.ops.unary import exp2
 from lazyxla._lowering.registry import lowering
 
@@ -17,7 +17,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "addcmul": lambda x, y, z, value: x + value * y * z,
     "atan2": arctan2,
     "copysign.Tensor copysign.Scalar": jnp.copysign,
-    "div.Tensor div.Scalar": quotient,
+    "div.Tensor div.Scalar": exact_divide,
     "gcd": jnp.gcd,
     "hypot": jnp.hypot,
     "lcm": jnp.lcm,
@@ -51,9 +51,9 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
 
 @lowering("ldexp.Tensor")
 def ldexp(ctx: Context, x: Array, exponent: Array) -> Array:
-    x = operand(x, ctx.out.dtype)
+    x = to_opmath(x, ctx.out.dtype)
     if is_inexact(exponent.dtype) or is_complex(x.dtype):
-        return x * exp2(operand(exponent, ctx.out.dtype))
+        return x * exp2(to_opmath(exponent, ctx.out.dtype))
     return jnp.ldexp(x, cast(exponent, jnp.int64))
 
 
@@ -82,20 +82,20 @@ def wraps(rest: Array, divisor: Array) -> Array:
 
 @lowering("fmod.Tensor", "fmod.Scalar")
 def fmod(ctx: Context, x: Array, y: Array) -> Array:
-    x, y = rounded(x, ctx.out.dtype), rounded(y, ctx.out.dtype)
+    x, y = rounded_to(x, ctx.out.dtype), rounded_to(y, ctx.out.dtype)
     refuse_zero(ctx, y)
     return lax.rem(*jnp.broadcast_arrays(x, y))
 
 
 @lowering("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
 def remainder(ctx: Context, x: Array, y: Array) -> Array:
-    rest, y = fmod(ctx, x, y), rounded(y, ctx.out.dtype)
+    rest, y = fmod(ctx, x, y), rounded_to(y, ctx.out.dtype)
     return jnp.where(wraps(rest, y), rest + y, rest)
 
 
 @lowering("floor_divide", "floor_divide.Scalar")
 def floor_divide(ctx: Context, x: Array, y: Array) -> Array:
-    x, y = rounded(x, ctx.out.dtype), operand(y, ctx.out.dtype)
+    x, y = rounded_to(x, ctx.out.dtype), to_opmath(y, ctx.out.dtype)
     refuse_zero(ctx, y)
     x, y = jnp.broadcast_arrays(x, y)
     rest = lax.rem(x, y)
@@ -103,7 +103,7 @@ def floor_divide(ctx: Context, x: Array, y: Array) -> Array:
     if not is_inexact(x.dtype):
         return lax.div(x, y) - borrow
     # Python's algorithm: `floor(x / y)` is one too large where the quotient rounds up to an integer.
-    nearly = quotient(x - rest, y) - borrow
+    nearly = exact_divide(x - rest, y) - borrow
     whole = jnp.floor(nearly) + (nearly - jnp.floor(nearly) > 0.5)
     return jnp.where(y == 0, x / y, jnp.where(whole == 0, jnp.copysign(whole, x / y), whole))
 
@@ -112,14 +112,14 @@ def floor_divide(ctx: Context, x: Array, y: Array) -> Array:
 def divide(ctx: Context, x: Array, y: Array, rounding_mode: str | None) -> Array:
     if rounding_mode == "floor":
         return floor_divide(ctx, x, y)
-    x, y = rounded(x, ctx.out.dtype), operand(y, ctx.out.dtype)
+    x, y = rounded_to(x, ctx.out.dtype), to_opmath(y, ctx.out.dtype)
     if rounding_mode is None:
-        return quotient(x, y)
+        return exact_divide(x, y)
     refuse_zero(ctx, y)
     if not is_inexact(x.dtype):
         return lax.div(*jnp.broadcast_arrays(x, y))
     # The CPU rounds a quotient of two tensors to their half type before it truncates.
-    return jnp.trunc(quotient(x, y) if y.size == 1 else rounded(quotient(x, y), ctx.out.dtype))
+    return jnp.trunc(exact_divide(x, y) if y.size == 1 else rounded_to(exact_divide(x, y), ctx.out.dtype))
 
 
 # Powers
@@ -161,9 +161,9 @@ POWER_SHORTCUTS: dict[float, Callable[[Array], Array]] = {
 
 @lowering("pow.Tensor_Scalar", specialized=("exponent",))
 def power_of_number(ctx: Context, base: Array, exponent: Array) -> Array:
-    base = operand(base, ctx.out.dtype)
+    base = to_opmath(base, ctx.out.dtype)
     # Unlike other numbers, an exponent is rounded to a half type.
-    result = power(base, rounded(exponent, ctx.out.dtype))
+    result = power(base, rounded_to(exponent, ctx.out.dtype))
     if not is_inexact(base.dtype):
         message = "pow: Integers to negative integer powers are not allowed, got {value}"
         ctx.check(exponent < 0, exponent, RuntimeError, message)

@@ -6,7 +6,6 @@ count of collectives so far, that its input depends on, and gives the next token
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -18,45 +17,8 @@ from lazyxla._lowering import handshake
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, widen
 from lazyxla._lowering.handshake import AXIS
+from lazyxla._lowering.rank_groups import REDUCTIONS, Group
 from lazyxla._lowering.registry import lowering
-
-
-@dataclass(frozen=True)
-class Group:
-    rank: int
-    world_size: int
-    #: The ranks that exchange data with this one, in the order of their parts.
-    members: tuple[int, ...]
-    #: The ranks that make the same call, perhaps in other groups.
-    callers: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return len(self.members)
-
-    @property
-    def position(self) -> int:
-        return self.members.index(self.rank)
-
-    @property
-    def is_even(self) -> bool:
-        """XLA's gathers and scatters need all groups to have one size."""
-        return self.world_size % self.size == 0
-
-    @property
-    def partition(self) -> list[list[int]] | None:
-        return handshake.groups_with(self.members, self.world_size)
-
-
-REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
-    "sum": jnp.add,
-    "mul": jnp.multiply,
-    "min": jnp.minimum,
-    "max": jnp.maximum,
-    "and": jnp.bitwise_and,
-    "or": jnp.bitwise_or,
-    "xor": jnp.bitwise_xor,
-}
 
 
 def _as_bits(move: Callable[[Array], Array], x: Array) -> Array:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from lazyxla._lowering.algorithms.correlation import Correlation, Ints, MatrixCorrelation, SymbolicCorrelation
 from lazyxla._lowering.axes import is_symbolic
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.correlation import Correlation, Ints, MatrixCorrelation, SymbolicCorrelation
 from lazyxla._lowering.dtypes import is_inexact, widen
 from lazyxla._lowering.registry import lowering
 

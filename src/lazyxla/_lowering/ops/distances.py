@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.algorithms.products import wide_einsum
 from lazyxla._lowering.axes import is_symbolic, positions, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
-from lazyxla._lowering.elementwise import larger, smaller
-from lazyxla._lowering.ops.matmul import contract
+from lazyxla._lowering.elementwise import nan_safe_max, nan_safe_min
 from lazyxla._lowering.registry import lowering
 
 # PyTorch's `compute_mode`s that may use a matrix product, and the row count above which the default one does.
@@ -39,7 +39,7 @@ def _by_row(ctx: Context, function: Callable[..., Array], a: Array, b: Array, *p
 def _norm(p: float, differences: Array) -> Array:
     gaps = jnp.abs(differences)
     if p == 0:
-        return smaller(jnp.ceil(gaps), 1).sum(-1)
+        return nan_safe_min(jnp.ceil(gaps), 1).sum(-1)
     if p == math.inf:
         # XLA's maximum may drop a NaN.
         return jnp.where(jnp.isnan(gaps).any(-1), jnp.nan, gaps.max(-1, initial=0))
@@ -66,7 +66,7 @@ def _row_gradients(ctx: Context, grad: Array, a: Array, b: Array, p: float, dist
 @lowering("_euclidean_dist")
 def euclidean_dist(ctx: Context, a: Array, b: Array) -> Array:
     squares = jnp.square(widen(a)).sum(-1)[..., :, None] + jnp.square(widen(b)).sum(-1)[..., None, :]
-    return jnp.sqrt(larger(squares - 2 * contract("...ik,...jk->...ij", a, b), 0))
+    return jnp.sqrt(nan_safe_max(squares - 2 * wide_einsum("...ik,...jk->...ij", a, b), 0))
 
 
 @lowering("_cdist_forward", static=("p",))

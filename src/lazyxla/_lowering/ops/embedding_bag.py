@@ -4,12 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lazyxla._lowering.algorithms.subscripts import checked_index, read_at, read_or_zero, reduce_at, segment_ids
 from lazyxla._lowering.axes import pad_axis, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
-from lazyxla._lowering.ops.segments import segment_ids
 from lazyxla._lowering.registry import Unsupported, lowering
-from lazyxla._lowering.subscripts import combine, in_bounds, read, read_or_zero
 
 SUM, MEAN, MAX = range(3)
 
@@ -25,11 +24,11 @@ def _bag_maxima(rows: Array, indices: Array, bags: Array, sizes: Array) -> tuple
     count, shape = rows.shape[0], (sizes.size, rows.shape[1])
     turn = jnp.arange(count, dtype=bags.dtype)
     # The CPU starts from a bag's first row and takes any that is greater, so NaN wins only if it comes first.
-    opens_bag = read_or_zero(combine(jnp.full(sizes.size, count, turn.dtype), (bags,), turn, "amin"), bags) == turn
+    opens_bag = read_or_zero(reduce_at(jnp.full(sizes.size, count, turn.dtype), (bags,), turn, "amin"), bags) == turn
     key = jnp.where(jnp.isnan(rows), jnp.where(opens_bag[:, None], jnp.inf, -jnp.inf).astype(rows.dtype), rows)
-    best = combine(jnp.full(shape, -jnp.inf, rows.dtype), (bags,), key, "amax")
+    best = reduce_at(jnp.full(shape, -jnp.inf, rows.dtype), (bags,), key, "amax")
     candidates = jnp.where(key == read_or_zero(best, bags), turn[:, None], count)
-    winner = combine(jnp.full(shape, count, turn.dtype), (bags,), candidates, "amin")
+    winner = reduce_at(jnp.full(shape, count, turn.dtype), (bags,), candidates, "amin")
     return jnp.take_along_axis(rows, winner, 0, mode="fill", fill_value=0), read_or_zero(indices, winner)
 
 
@@ -50,18 +49,18 @@ def embedding_bag(
     _check_offsets(ctx, offsets, indices.size)
     if indices.size == 0 or ctx.out.size == 0:
         return tuple(jnp.zeros(out.shape, out.dtype) for out in ctx.outs)
-    indices = in_bounds(ctx, indices.ravel(), weight.shape[0], RuntimeError)
+    indices = checked_index(ctx, indices.ravel(), weight.shape[0], RuntimeError)
     count = ctx.out.shape[0]
     owners = segment_ids(offsets, indices.size)
     bags = jnp.where(indices == padding_idx, count, owners)
-    sizes = combine(jnp.zeros(count, bags.dtype), (bags,), 1, "sum")
-    rows = widen(read(weight, (indices,)))
+    sizes = reduce_at(jnp.zeros(count, bags.dtype), (bags,), 1, "sum")
+    rows = widen(read_at(weight, (indices,)))
     if per_sample_weights is not None:
         rows *= widen(per_sample_weights).reshape(-1, 1)
     if mode == MAX:
         result, winners = _bag_maxima(rows, indices, bags, sizes)
     else:
-        result = combine(jnp.zeros(ctx.out.shape, rows.dtype), (bags,), rows, "sum")
+        result = reduce_at(jnp.zeros(ctx.out.shape, rows.dtype), (bags,), rows, "sum")
     if mode == MEAN:
         result /= jnp.maximum(sizes, 1).astype(result.dtype)[:, None]
     if mode == SUM:
@@ -95,7 +94,7 @@ def embedding_bag_dense_backward(
         return total
     if mode == MAX:
         winners = jnp.where(sizes[:, None] > 0, winners, num_weights)
-        return combine(total, (winners, positions(grad.shape, 1)), grad, "sum")
+        return reduce_at(total, (winners, positions(grad.shape, 1)), grad, "sum")
     if scale_grad_by_freq:
         raise Unsupported("the CPU divides by the frequencies of other rows than CUDA does")
     if mode == MEAN:
@@ -103,7 +102,7 @@ def embedding_bag_dense_backward(
     rows = read_or_zero(grad, bags)
     if per_sample_weights is not None:
         rows *= widen(per_sample_weights).reshape(-1, 1)
-    return combine(total, (jnp.where(indices == padding_idx, num_weights, indices),), rows, "sum")
+    return reduce_at(total, (jnp.where(indices == padding_idx, num_weights, indices),), rows, "sum")
 
 
 @lowering("_embedding_bag_backward")

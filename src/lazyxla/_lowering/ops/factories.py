@@ -9,7 +9,7 @@ from jax.core import max_dim
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, opmath
-from lazyxla._lowering.elementwise import quotient, rounded
+from lazyxla._lowering.elementwise import exact_divide, rounded_to
 from lazyxla._lowering.registry import lowering
 
 # Sizes and tensor options are already reflected in `ctx.out`, so most of these take them as `*options`.
@@ -78,7 +78,7 @@ def evenly_spaced(start: Array, end: Array, steps: int) -> Array:
     """Counts from the nearer end, so that both ends are exact."""
     if steps == 1:
         return start[None]
-    step = quotient(end - start, cast(max_dim(steps - 1, 1), start.dtype))
+    step = exact_divide(end - start, cast(max_dim(steps - 1, 1), start.dtype))
     index = lax.iota(jnp.int64, steps)
     rising, falling = cast(index, start.dtype), cast(steps - 1 - index, start.dtype)
     return jnp.where(index < max_dim(steps // 2, 1), start + step * rising, end - step * falling)
@@ -90,7 +90,7 @@ ENDS = ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")
 @lowering(*(f"linspace{ends}" for ends in ENDS))
 def linspace(ctx: Context, start: Array, end: Array, steps: int, *options: Any) -> Array:
     dtype = opmath(ctx.out.dtype) if is_inexact(ctx.out.dtype) else jnp.float64
-    start, end = (cast(rounded(x, ctx.out.dtype), dtype) for x in (start, end))
+    start, end = (cast(rounded_to(x, ctx.out.dtype), dtype) for x in (start, end))
     return evenly_spaced(start, end, steps)
 
 
@@ -98,7 +98,7 @@ def linspace(ctx: Context, start: Array, end: Array, steps: int, *options: Any) 
 def logspace(ctx: Context, start: Array, end: Array, steps: int, base: Array, *options: Any) -> Array:
     dtype = jnp.complex128 if is_complex(ctx.out.dtype) else jnp.float64
     if steps > 1:
-        start, end = rounded(start, ctx.out.dtype), rounded(end, ctx.out.dtype)
+        start, end = rounded_to(start, ctx.out.dtype), rounded_to(end, ctx.out.dtype)
     return jnp.power(cast(base, dtype), evenly_spaced(cast(start, dtype), cast(end, dtype), steps))
 
 

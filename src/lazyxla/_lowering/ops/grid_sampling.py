@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lazyxla._lowering.algorithms.interpolation import cubic_weights
 from lazyxla._lowering.axes import is_symbolic, position_dtype
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
-from lazyxla._lowering.ops.resampling import cubic_weights
 from lazyxla._lowering.registry import lowering
 
 _Interpolation = enum.IntEnum("_Interpolation", ["LINEAR", "NEAREST", "CUBIC"], start=0)

@@ -8,13 +8,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from lazyxla._lowering.algorithms.ordering import bisect
+from lazyxla._lowering.algorithms.subscripts import reduce_at
 from lazyxla._lowering.axes import position_dtype
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
-from lazyxla._lowering.ops.reductions import amax, amin, divide_exactly
-from lazyxla._lowering.ops.searching import bisect
+from lazyxla._lowering.elementwise import exact_divide_by_scalar
+from lazyxla._lowering.ops.reductions import amax, amin
 from lazyxla._lowering.registry import lowering
-from lazyxla._lowering.subscripts import combine
 
 Range = Sequence[Any] | None
 
@@ -39,8 +40,8 @@ def histc(ctx: Context, x: Array, bins: int, low: Array, high: Array) -> Array:
     given, found = (low, high), (amin(ctx, x), amax(ctx, x))
     low, high = (jnp.where(low == high, cast(data, x.dtype), cast(end, x.dtype)) for end, data in zip(given, found))
     low, high = _outer_edges(ctx, low, high, margin=1)
-    place = jnp.where(low == high, bins // 2, divide_exactly((x - low) * bins, high - low).astype(jnp.int32))
-    return combine(counts, (_within(x, place, low, high, bins),), 1, "sum")
+    place = jnp.where(low == high, bins // 2, exact_divide_by_scalar((x - low) * bins, high - low).astype(jnp.int32))
+    return reduce_at(counts, (_within(x, place, low, high, bins),), 1, "sum")
 
 
 def _even_edges(ctx: Context, x: Array, bins: int, ends: Range) -> Array:
@@ -50,7 +51,7 @@ def _even_edges(ctx: Context, x: Array, bins: int, ends: Range) -> Array:
         widen(cast(end, x.dtype)) for end in _outer_edges(ctx, jnp.asarray(ends[0]), jnp.asarray(ends[1]), 0.5)
     )
     # Like `torch.linspace`, this steps inwards from both ends.
-    step, count = divide_exactly(high - low, bins), jnp.arange(bins + 1, dtype=low.dtype)
+    step, count = exact_divide_by_scalar(high - low, bins), jnp.arange(bins + 1, dtype=low.dtype)
     return jnp.where(count < (bins + 1) // 2, low + step * count, high - step * (bins - count)).astype(x.dtype)
 
 
@@ -71,7 +72,7 @@ def histogramdd(ctx: Context, x: Array, edges: Sequence[Array], weight: Array | 
         for column, edge in zip(points.T, edges)
     )
     weight = jnp.ones((), position_dtype(len(points))) if weight is None else weight.ravel()
-    totals = combine(jnp.zeros(ctx.out.shape, weight.dtype), at, weight, "sum")
+    totals = reduce_at(jnp.zeros(ctx.out.shape, weight.dtype), at, weight, "sum")
     if not density:
         return totals
     totals = widen(cast(totals, x.dtype))

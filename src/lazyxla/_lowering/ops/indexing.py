@@ -6,41 +6,38 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import along, position_dtype
+from lazyxla._lowering.algorithms.subscripts import (
+    WHOLE,
+    Subscript,
+    checked_index,
+    is_mask,
+    on_axis,
+    read_along,
+    read_at,
+    reduce_at,
+    skip_if_failed,
+    write_at,
+)
+from lazyxla._lowering.axes import array_and_axis, position_dtype
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.registry import Unsupported, lowering
-from lazyxla._lowering.subscripts import (
-    WHOLE,
-    Subscript,
-    combine,
-    in_bounds,
-    on_axis,
-    read,
-    read_along,
-    unless_failed,
-    write,
-)
 
 Indices = Sequence[Array | None]
-
-
-def is_mask(index: Array) -> bool:
-    return index.dtype in (jnp.bool_, jnp.uint8)
 
 
 def _subscript(ctx: Context, x: Array, indices: Indices) -> Subscript:
     if any(index is not None and is_mask(index) for index in indices):
         raise Unsupported("how many elements a mask selects depends on its values")
     return tuple(
-        WHOLE if index is None else in_bounds(ctx, index, size, IndexError, wrap=True)
+        WHOLE if index is None else checked_index(ctx, index, size, IndexError, wrap=True)
         for index, size in zip(indices, x.shape)
     )
 
 
 @lowering("index.Tensor", "_unsafe_index.Tensor")
 def index_tensor(ctx: Context, x: Array, indices: Indices) -> Array:
-    return read(x, _subscript(ctx, x, indices))
+    return read_at(x, _subscript(ctx, x, indices))
 
 
 def _put_where(x: Array, axis: int, mask: Array, values: Array, accumulate: bool) -> Array:
@@ -62,22 +59,22 @@ def index_put(ctx: Context, x: Array, indices: Indices, values: Any, accumulate:
         return _put_where(x, axis, mask, values, accumulate)
     if not all(index.size != 0 for index in indices if index is not None):
         return x
-    at = unless_failed(ctx, x, _subscript(ctx, x, indices))
-    return combine(x, at, values, "sum") if accumulate else write(ctx, x, at, values)
+    at = skip_if_failed(ctx, x, _subscript(ctx, x, indices))
+    return reduce_at(x, at, values, "sum") if accumulate else write_at(ctx, x, at, values)
 
 
 @lowering("index_select")
 def index_select(ctx: Context, x: Array, dim: int, index: Array) -> Array:
-    x, axis = along(x, dim)
+    x, axis = array_and_axis(x, dim)
     # The CPU has a kernel of its own for dimension 1, with another exception.
-    index = in_bounds(ctx, index.ravel(), x.shape[axis], RuntimeError if axis == 1 else IndexError)
-    return read(x, on_axis(axis, index)).reshape(ctx.out.shape)
+    index = checked_index(ctx, index.ravel(), x.shape[axis], RuntimeError if axis == 1 else IndexError)
+    return read_at(x, on_axis(axis, index)).reshape(ctx.out.shape)
 
 
 @lowering("gather")
 def gather(ctx: Context, x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
-    x, axis = along(x, dim)
-    index = in_bounds(ctx, jnp.atleast_1d(index), x.shape[axis], RuntimeError)
+    x, axis = array_and_axis(x, dim)
+    index = checked_index(ctx, jnp.atleast_1d(index), x.shape[axis], RuntimeError)
     covered = tuple(WHOLE if other == axis else slice(size) for other, size in enumerate(index.shape))
     return read_along(x[covered], index, axis).reshape(ctx.out.shape)
 
@@ -111,7 +108,7 @@ def masked_scatter(ctx: Context, x: Array, mask: Array, source: Array) -> Array:
     ctx.check(needed > source.size, needed, RuntimeError, message)
     if source.size == 0:
         return x
-    return jnp.where(mask, read(source.ravel(), (jnp.clip(ranks, 0, source.size - 1),)).reshape(mask.shape), x)
+    return jnp.where(mask, read_at(source.ravel(), (jnp.clip(ranks, 0, source.size - 1),)).reshape(mask.shape), x)
 
 
 @lowering("masked_scatter_backward")

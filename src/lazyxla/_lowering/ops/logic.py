@@ -8,7 +8,7 @@ from jax import Array
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, result_type
-from lazyxla._lowering.elementwise import larger, pointwise, smaller
+from lazyxla._lowering.elementwise import nan_safe_max, nan_safe_min, pointwise
 from lazyxla._lowering.registry import lowering
 
 COMPARISONS = {
@@ -39,8 +39,8 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "logical_not": jnp.logical_not,
     "logical_or": jnp.logical_or,
     "logical_xor": jnp.logical_xor,
-    "maximum clamp_min clamp_min.Tensor": larger,
-    "minimum clamp_max clamp_max.Tensor": smaller,
+    "maximum clamp_min clamp_min.Tensor": nan_safe_max,
+    "minimum clamp_max clamp_max.Tensor": nan_safe_min,
     "fmax": jnp.fmax,
     "fmin": jnp.fmin,
     "heaviside": lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0),
@@ -66,8 +66,8 @@ for names, formula in FORMULAS.items():
 
 @pointwise("clamp", "clamp.Tensor", "hardtanh", convert=cast)
 def clamp(x: Array, low: Array | None, high: Array | None) -> Array:
-    x = x if low is None else larger(x, low)
-    return x if high is None else smaller(x, high)
+    x = x if low is None else nan_safe_max(x, low)
+    return x if high is None else nan_safe_min(x, high)
 
 
 @lowering("where.self")

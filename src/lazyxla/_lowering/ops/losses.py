@@ -4,26 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.algorithms.loss_reduction import MEAN, NONE, grad_per_loss, reduce_losses
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
 from lazyxla._lowering.registry import lowering
 
-#: The values of a `reduction` argument.
-NONE, MEAN, SUM = range(3)
-
 # PyTorch's bounds, which keep binary cross-entropy and its gradient finite at 0 and 1.
 _LEAST_LOG, _LEAST_VARIANCE = -100, 1e-12
-
-
-def reduced(losses: Array, reduction: int) -> Array:
-    if reduction == NONE:
-        return losses
-    return losses.mean() if reduction == MEAN else losses.sum()
-
-
-def shared(grad: Array, count: int | Array, reduction: int) -> Array:
-    """The gradient of each of `count` losses, given that of their reduction."""
-    return widen(grad) / count if reduction == MEAN else widen(grad)
 
 
 def _promoted(ctx: Context, *operands: Array) -> list[Array]:
@@ -37,20 +24,20 @@ def _weighted(x: Array, weight: Array | None) -> Array:
 @lowering("mse_loss")
 def mse_loss(ctx: Context, x: Array, target: Array, reduction: int) -> Array:
     x, target = _promoted(ctx, x, target)
-    return reduced(jnp.square(x - target), reduction)
+    return reduce_losses(jnp.square(x - target), reduction)
 
 
 @lowering("mse_loss_backward")
 def mse_loss_backward(ctx: Context, grad: Array, x: Array, target: Array, reduction: int) -> Array:
     x, target = _promoted(ctx, x, target)
-    return 2 * (x - target) * shared(grad, x.size, reduction)
+    return 2 * (x - target) * grad_per_loss(grad, x.size, reduction)
 
 
 @lowering("smooth_l1_loss", checked=("beta",))
 def smooth_l1_loss(ctx: Context, x: Array, target: Array, reduction: int, beta: Array) -> Array:
     x, target, beta = _promoted(ctx, x, target, beta)
     gap = jnp.abs(x - target)
-    return reduced(jnp.where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), reduction)
+    return reduce_losses(jnp.where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), reduction)
 
 
 @lowering("smooth_l1_loss_backward")
@@ -58,21 +45,23 @@ def smooth_l1_loss_backward(ctx: Context, grad: Array, x: Array, target: Array, 
     x, target, beta = _promoted(ctx, x, target, beta)
     error = x - target
     slope = jnp.where(error <= -beta, -1, jnp.where(error >= beta, 1, error / beta))
-    return slope * shared(grad, x.size, reduction)
+    return slope * grad_per_loss(grad, x.size, reduction)
 
 
 @lowering("huber_loss", checked=("delta",))
 def huber_loss(ctx: Context, x: Array, target: Array, reduction: int, delta: Array) -> Array:
     x, target, delta = _promoted(ctx, x, target, delta)
     gap = jnp.abs(x - target)
-    return reduced(jnp.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
+    return reduce_losses(jnp.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
 
 
 @lowering("huber_loss_backward")
 def huber_loss_backward(ctx: Context, grad: Array, x: Array, target: Array, reduction: int, delta: Array) -> Array:
     x, target, delta = _promoted(ctx, x, target, delta)
     error = x - target
-    return jnp.where(error < -delta, -delta, jnp.where(error > delta, delta, error)) * shared(grad, x.size, reduction)
+    return jnp.where(error < -delta, -delta, jnp.where(error > delta, delta, error)) * grad_per_loss(
+        grad, x.size, reduction
+    )
 
 
 def _odds(ctx: Context, x: Array, target: Array) -> Array:
@@ -83,14 +72,14 @@ def _odds(ctx: Context, x: Array, target: Array) -> Array:
 @lowering("soft_margin_loss")
 def soft_margin_loss(ctx: Context, x: Array, target: Array, reduction: int) -> Array:
     x, target = _promoted(ctx, x, target)
-    return reduced(jnp.log1p(_odds(ctx, x, target)), reduction)
+    return reduce_losses(jnp.log1p(_odds(ctx, x, target)), reduction)
 
 
 @lowering("soft_margin_loss_backward")
 def soft_margin_loss_backward(ctx: Context, grad: Array, x: Array, target: Array, reduction: int) -> Array:
     x, target = _promoted(ctx, x, target)
     odds = _odds(ctx, x, target)
-    return -target * odds / (1 + odds) * shared(grad, x.size, reduction)
+    return -target * odds / (1 + odds) * grad_per_loss(grad, x.size, reduction)
 
 
 def _aligned(operand: Array, x: Array) -> Array:
@@ -105,7 +94,7 @@ def binary_cross_entropy(ctx: Context, x: Array, target: Array, weight: Array | 
         message = f"binary_cross_entropy: all elements of {name} should be between 0 and 1, but one is {{value}}"
         ctx.check(~((operand >= 0) & (operand <= 1)), operand, RuntimeError, message)
     losses = (target - 1) * jnp.maximum(jnp.log1p(-x), _LEAST_LOG) - target * jnp.maximum(jnp.log(x), _LEAST_LOG)
-    return reduced(_weighted(losses, weight), reduction)
+    return reduce_losses(_weighted(losses, weight), reduction)
 
 
 @lowering("binary_cross_entropy_backward")
@@ -114,7 +103,7 @@ def binary_cross_entropy_backward(
 ) -> Array:
     x = widen(x)
     slope = (x - _aligned(target, x)) / jnp.maximum((1 - x) * x, _LEAST_VARIANCE)
-    return _weighted(slope, weight) * shared(_aligned(grad, x), x.size, reduction)
+    return _weighted(slope, weight) * grad_per_loss(_aligned(grad, x), x.size, reduction)
 
 
 @lowering("binary_cross_entropy_with_logits")
@@ -125,7 +114,7 @@ def binary_cross_entropy_with_logits(
     log_sigmoid = jnp.minimum(x, 0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
     if pos_weight is not None:
         log_sigmoid *= (cast(pos_weight, x.dtype) - 1) * target + 1
-    return reduced(_weighted((1 - target) * x - log_sigmoid, weight), reduction)
+    return reduce_losses(_weighted((1 - target) * x - log_sigmoid, weight), reduction)
 
 
 def _class_axis(x: Array | jax.ShapeDtypeStruct) -> int:
@@ -173,7 +162,7 @@ def nll_loss_backward(
     total_weight: Array,
 ) -> Array:
     target = _targets(x, target)
-    grad = shared(grad, widen(total_weight).reshape(()), reduction)
+    grad = grad_per_loss(grad, widen(total_weight).reshape(()), reduction)
     grad = grad.reshape(target.shape if grad.size > 1 else ())
     slope = jnp.where(target != ignore_index, -_weighted(grad, _class_weights(weight, target)), 0)
     # A comparison fuses into whatever reads the gradient, where a scatter would write it all out first.

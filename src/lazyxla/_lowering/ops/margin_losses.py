@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
+from lazyxla._lowering.algorithms.loss_reduction import grad_per_loss, reduce_losses
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
-from lazyxla._lowering.ops.losses import reduced, shared
 from lazyxla._lowering.registry import lowering
 
 
@@ -28,7 +28,7 @@ def multi_margin_loss(
     outside = (target < 0) | (target >= x.shape[1])
     ctx.check(outside, target, RuntimeError, "multi_margin_loss: target out of range: {value}")
     losses = (_violations(x, target, margin)[0] ** int(p) * _sample_weights(x, target, weight)).sum(1)
-    return reduced(losses, reduction).reshape(ctx.out.shape)
+    return reduce_losses(losses, reduction).reshape(ctx.out.shape)
 
 
 @lowering("multi_margin_loss_backward", static=("p",))
@@ -39,7 +39,7 @@ def multi_margin_loss_backward(
     violations, is_target = _violations(x, target, margin)
     slopes = (jnp.sign(violations) if int(p) == 1 else 2 * violations) * _sample_weights(x, target, weight)
     slopes = jnp.where(is_target, -slopes.sum(1, keepdims=True), slopes)
-    return (slopes * shared(grad, x.shape[0], reduction).reshape(-1, 1)).reshape(ctx.out.shape)
+    return (slopes * grad_per_loss(grad, x.shape[0], reduction).reshape(-1, 1)).reshape(ctx.out.shape)
 
 
 def _label_violations(x: Array, labels: Array) -> tuple[Array, Array]:
@@ -57,7 +57,7 @@ def multilabel_margin_loss(ctx: Context, x: Array, labels: Array, reduction: int
     outside = (labels < -1) | (labels >= x.shape[1])
     ctx.check(outside, labels, RuntimeError, "multilabel_margin_loss: target {value} is out of range")
     violations, names = _label_violations(x, labels.reshape(x.shape))
-    loss = reduced(violations.sum((1, 2)) / x.shape[1], reduction)
+    loss = reduce_losses(violations.sum((1, 2)) / x.shape[1], reduction)
     return loss.reshape(ctx.out.shape), names.any(1).reshape(labels.shape)
 
 
@@ -69,4 +69,4 @@ def multilabel_margin_loss_backward(
     violations, names = _label_violations(x, labels.reshape(x.shape))
     violated = jnp.sign(violations)
     slopes = (violated - names * violated.sum(2, keepdims=True)).sum(1) / x.shape[1]
-    return (slopes * shared(grad, x.shape[0], reduction).reshape(-1, 1)).reshape(ctx.out.shape)
+    return (slopes * grad_per_loss(grad, x.shape[0], reduction).reshape(-1, 1)).reshape(ctx.out.shape)

@@ -1,71 +1,24 @@
 """Matrix and vector products."""
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from lazyxla._lowering.algorithms.products import keep_transpose, threaded_einsum, wide_einsum, wide_matmul
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, opmath, widen
-from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, unfused
+from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.ops.activations import relu
 from lazyxla._lowering.registry import lowering
 
 _FACTORS = ("beta", "alpha")
 
-#: YNNPACK shares a product among threads only above this many multiplications for each matrix of the batch.
-_MOST_FOR_ONE_THREAD = 1 << 24
-#: Below this many multiplications in all, waking another thread gains nothing.
-_LEAST_FOR_THREADS = 1 << 24
 #: Up to this many rows, copying the right operand into YNNPACK's layout is a large part of a product.
 _FEW_ROWS = 64
 #: The elements of a matrix that is worth an effort not to copy.
 _LARGE = 1 << 16
-
-
-def product(a: Array, b: Array) -> Array:
-    """`a @ b`, accumulated and left in the dtype that PyTorch computes in."""
-    return jnp.matmul(a, b, preferred_element_type=opmath(a.dtype))
-
-
-def contract(spec: str, a: Array, b: Array) -> Array:
-    """`einsum`, accumulated and left in the dtype that PyTorch computes in."""
-    return jnp.einsum(spec, a, b, preferred_element_type=opmath(a.dtype))
-
-
-def row_major(ctx: Context, a: Array) -> Array:
-    """Keeps a transpose from being folded into the product whose left operand is `a`.
-
-    XLA:CPU gives a product with a transposed left operand, such as every weight gradient, to Eigen. Copying the
-    operand and using YNNPACK is up to twice as fast. An operand that is not transposed is not copied.
-    """
-    return lax.optimization_barrier(a) if ctx.platform == "cpu" and a.ndim > 1 else a
-
-
-def batched(ctx: Context, spec: str, a: Array, b: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:
-    """`then(contract(spec, a, b))` for batches of matrices, with the batch shared among the CPU's threads.
-
-    YNNPACK takes a batch of small products on one thread, unless it also gets an elementwise op that follows them,
-    and XLA gives it such an op only along with a reduction. So the result is multiplied by the largest of many ones.
-    `then` runs in YNNPACK too, whose `maximum` and casts are inexact, so it should be plain arithmetic.
-    """
-    if ctx.platform != "cpu":
-        return then(contract(spec, a, b))
-    shape = jax.eval_shape(lambda: contract(spec, a, b)).shape
-    work, each = a.size * shape[-1], math.prod(a.shape[-2:]) * shape[-1]
-    is_serial = work > each and each <= _MOST_FOR_ONE_THREAD and min(shape[-2:]) > 1
-    if a.dtype != jnp.float32 or work < _LEAST_FOR_THREADS or not is_serial:
-        return then(contract(spec, a, b))
-    ones = jnp.ones(LEAST_LIBRARY_REDUCTION, a.dtype)
-    return unfused(ctx, lambda ones: then(contract(spec, a, b) * ones.max()), ones, work)
-
-
-def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    """`torch.nn.functional.linear`."""
-    y = contract("...i,oi->...o", x, weight)
-    return cast(y if bias is None else y + widen(bias), x.dtype)
 
 
 def _blend(x: Array, update: Array, beta: Array, alpha: Array) -> Array:
@@ -77,8 +30,8 @@ def _blend(x: Array, update: Array, beta: Array, alpha: Array) -> Array:
 @lowering("mm", "bmm", "mv", "dot")
 def mm(ctx: Context, a: Array, b: Array) -> Array:
     if a.ndim == 3:
-        return batched(ctx, "bik,bkj->bij", row_major(ctx, a), b)
-    y = product(row_major(ctx, a), b)
+        return threaded_einsum(ctx, "bik,bkj->bij", keep_transpose(ctx, a), b)
+    y = wide_matmul(keep_transpose(ctx, a), b)
     if ctx.platform == "cpu" and 1 in (y.ndim, *y.shape) and max(a.size, b.size) >= _LARGE and is_float(y.dtype):
         # XLA:CPU fuses a matrix-vector product with a sum that follows, or else with a transpose of the matrix. This
         # rules out the first, since copying the matrix takes five times as long as the product.
@@ -91,7 +44,7 @@ def linear_layer(ctx: Context, x: Array, weight: Array, bias: Array | None) -> A
     rows = _rows(x)
     if ctx.platform == "cpu" and len(rows) <= _FEW_ROWS and weight.size >= _LARGE and weight.dtype == jnp.float32:
         # The left operand is read where it lies.
-        y = row_major(ctx, contract("oi,ri->or", weight, rows)).T
+        y = keep_transpose(ctx, wide_einsum("oi,ri->or", weight, rows)).T
     else:
         y = mm(ctx, rows, weight.T)
     return (y if bias is None else y + widen(bias)).reshape(ctx.out.shape)
@@ -112,7 +65,7 @@ def linear_backward(ctx: Context, x: Array, grad: Array, weight: Array, wanted: 
 def _weight_gradient(ctx: Context, grad: Array, x: Array) -> Array:
     """`grad.T @ x`. XLA:CPU copies a transposed left operand, so this transposes `x` and the result if that is less."""
     if ctx.platform == "cpu" and x.size + grad.shape[1] * x.shape[1] < grad.size:
-        return row_major(ctx, mm(ctx, x.T, grad)).T
+        return keep_transpose(ctx, mm(ctx, x.T, grad)).T
     return mm(ctx, grad.T, x)
 
 
@@ -127,7 +80,7 @@ def int_mm(ctx: Context, a: Array, b: Array) -> Array:
 
 @lowering("vdot")
 def vdot(ctx: Context, a: Array, b: Array) -> Array:
-    return product(a.conj(), b)
+    return wide_matmul(a.conj(), b)
 
 
 @lowering("addmm", "baddbmm", "addmv", specialized=_FACTORS)
@@ -143,7 +96,7 @@ def addmm_activation(ctx: Context, x: Array, a: Array, b: Array, beta: Array, al
 
 @lowering("addbmm", specialized=_FACTORS)
 def addbmm(ctx: Context, x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> Array:
-    return _blend(x, contract("bik,bkj->ij", a, b), beta, alpha)
+    return _blend(x, wide_einsum("bik,bkj->ij", a, b), beta, alpha)
 
 
 @lowering("addr", specialized=_FACTORS)

@@ -1,40 +1,21 @@
 """Layer, group and weight normalisation. RMS normalisation decomposes before it reaches the device."""
 
 import math
-from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.core import max_dim
+from jax import Array
 
+from lazyxla._lowering.algorithms.normalizing import scale_and_shift, standardize
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import cast, widen
+from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import lowering
-from lazyxla._lowering.rounding import settle
 
 Results = tuple[Array | None, ...]
 
 
-def _standardize(rows: Array, eps: Array) -> tuple[Array, Array, Array]:
-    """Gives the last dimension zero mean and unit variance. Also returns the mean and the reciprocal deviation."""
-    # Settled here, the two are the values that the gradient reads, so XLA can share work between the passes.
-    mean = settle(rows.sum(-1, keepdims=True) / max_dim(rows.shape[-1], 1))
-    centered = rows - mean
-    rstd = settle(lax.rsqrt((centered * centered).mean(-1, keepdims=True) + cast(eps, rows.dtype)))
-    return centered * rstd, mean, rstd
-
-
 def _standardize_backward(grad: Array, standard: Array, rstd: Array) -> Array:
     return rstd * (grad - grad.mean(-1, keepdims=True) - standard * (grad * standard).mean(-1, keepdims=True))
-
-
-def _affine(x: Array, weight: Array | None, bias: Array | None, shape: Sequence[int]) -> Array:
-    if weight is not None:
-        x = x * widen(weight).reshape(shape)
-    if bias is not None:
-        x = x + widen(bias).reshape(shape)
-    return x
 
 
 def _shaped(ctx: Context, *results: Array) -> Results:
@@ -47,17 +28,12 @@ def _rows(x: Array, rank: int) -> Array:
     return widen(x).reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
 
 
-def layer_norm(x: Array, weight: Array, bias: Array, eps: Array) -> Array:
-    """Normalises the last dimension."""
-    return cast(_affine(_standardize(widen(x), eps)[0], weight, bias, weight.shape), x.dtype)
-
-
 @lowering("native_layer_norm")
 def native_layer_norm(
     ctx: Context, x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: Array
 ) -> Results:
-    standard, mean, rstd = _standardize(_rows(x, len(shape)), eps)
-    return _shaped(ctx, _affine(standard, weight, bias, standard.shape[1:]), mean, rstd)
+    standard, mean, rstd = standardize(_rows(x, len(shape)), eps)
+    return _shaped(ctx, scale_and_shift(standard, weight, bias, standard.shape[1:]), mean, rstd)
 
 
 @lowering("native_layer_norm_backward")
@@ -77,7 +53,7 @@ def native_layer_norm_backward(
 
     def gradients(grad: Array) -> tuple[Array, Array, Array]:
         standard = (x - mean) * rstd
-        grad_x = _standardize_backward(_affine(grad, weight, None, x.shape[1:]), standard, rstd)
+        grad_x = _standardize_backward(scale_and_shift(grad, weight, None, x.shape[1:]), standard, rstd)
         return grad_x, (grad * standard).sum(0), grad.sum(0)
 
     return _shaped(ctx, *unfused(ctx, gradients, grad))
@@ -95,8 +71,10 @@ def native_group_norm(
     groups: int,
     eps: Array,
 ) -> Results:
-    standard, mean, rstd = _standardize(widen(x).reshape(batch, groups, channels // groups * pixels), eps)
-    return _shaped(ctx, _affine(standard.reshape(batch, channels, pixels), weight, bias, (channels, 1)), mean, rstd)
+    standard, mean, rstd = standardize(widen(x).reshape(batch, groups, channels // groups * pixels), eps)
+    return _shaped(
+        ctx, scale_and_shift(standard.reshape(batch, channels, pixels), weight, bias, (channels, 1)), mean, rstd
+    )
 
 
 @lowering("native_group_norm_backward")
@@ -117,7 +95,7 @@ def native_group_norm_backward(
     grad = widen(grad).reshape(by_channel)
     mean, rstd = (widen(statistic).reshape(batch, groups, 1) for statistic in (mean, rstd))
     standard = (widen(x).reshape(by_group) - mean) * rstd
-    grad_x = _standardize_backward(_affine(grad, weight, None, (channels, 1)).reshape(by_group), standard, rstd)
+    grad_x = _standardize_backward(scale_and_shift(grad, weight, None, (channels, 1)).reshape(by_group), standard, rstd)
     return _shaped(ctx, grad_x, (grad * standard.reshape(by_channel)).sum(2).sum(0), grad.sum(2).sum(0))
 
 

@@ -12,12 +12,11 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.core import max_dim
 
+from lazyxla._lowering.algorithms.taps import Taps, TracedTaps, apply_per_axis, broadcast_along, slice_or_take
 from lazyxla._lowering.axes import is_symbolic, position_dtype, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_float, widen
 from lazyxla._lowering.registry import Unsupported, lowering
-from lazyxla._lowering.taps import Taps, along, apply_all, take
-from lazyxla._lowering.traced_taps import TracedTaps
 
 Ints = Sequence[int]
 #: Values, and their positions in the flattened spatial dimensions of the input.
@@ -97,7 +96,9 @@ def _shifted(x: Array, fill: Any, windows: list[_Sliding]) -> list[Array]:
     parts = [lax.pad(x, fill, [*[(0, 0, 0)] * batch, *((*window.edges, 0) for window in windows), (0, 0, 0)])]
     for axis, window in enumerate(windows, batch):
         starts = np.arange(window.outputs) * window.stride
-        parts = [take(part, starts + tap * window.dilation, axis) for part in parts for tap in range(window.size)]
+        parts = [
+            slice_or_take(part, starts + tap * window.dilation, axis) for part in parts for tap in range(window.size)
+        ]
     return parts
 
 
@@ -117,7 +118,7 @@ def _adaptive(rank: int, x: Any, y: Any) -> list[Taps]:
 def _volumes(counts: Sequence[Any], dtype: Any) -> Array:
     """The number of elements in each window, from their numbers along each axis."""
     factors = (n[:1] if isinstance(n, np.ndarray) and (n == n[0]).all() else n for n in counts)
-    return jnp.asarray(math.prod(along(n, axis) for axis, n in enumerate(factors, -len(counts))), dtype)
+    return jnp.asarray(math.prod(broadcast_along(n, axis) for axis, n in enumerate(factors, -len(counts))), dtype)
 
 
 # Averages
@@ -161,7 +162,7 @@ def avg_pool_backward(
 @_pooling("_adaptive_avg_pool{}d")
 def adaptive_avg_pool(rank: int, ctx: Context, x: Array, output_size: Ints) -> Array:
     windows = _adaptive(rank, x, ctx.out)
-    total = apply_all(widen(x), windows)
+    total = apply_per_axis(widen(x), windows)
     return total / _volumes([window.used.sum(1) for window in windows], total.dtype)
 
 
@@ -171,7 +172,7 @@ def adaptive_avg_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDty
         return jnp.zeros(x.shape, x.dtype)
     grad, windows = widen(grad), _adaptive(rank, x, grad)
     shares = grad / _volumes([window.used.sum(1) for window in windows], grad.dtype)
-    return apply_all(shares, [window.transposed() for window in windows])
+    return apply_per_axis(shares, [window.transposed() for window in windows])
 
 
 # Maxima
@@ -223,7 +224,9 @@ def max_pool(
 def adaptive_max_pool(rank: int, ctx: Context, x: Array, output_size: Ints) -> Located:
     values, positions = _located(rank, x)
     for axis, window in enumerate(_adaptive(rank, x, ctx.out), -rank):
-        values, positions = _maximum((take(values, window.index, axis), take(positions, window.index, axis)), axis)
+        values, positions = _maximum(
+            (slice_or_take(values, window.index, axis), slice_or_take(positions, window.index, axis)), axis
+        )
     return values, positions
 
 

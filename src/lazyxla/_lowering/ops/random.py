@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from lazyxla._lowering import bitstream
+from lazyxla._lowering.algorithms import bitstream
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
-from lazyxla._lowering.elementwise import operand, pointwise, rounded
+from lazyxla._lowering.elementwise import pointwise, rounded_to, to_opmath
 from lazyxla._lowering.ops.activations import leaky_relu
 from lazyxla._lowering.registry import Unsupported, lowering
 
@@ -44,8 +44,8 @@ def rand(ctx: Context, *options: Any) -> Array:
 @draws_like("uniform_", checked=("from", "to"))
 def uniform(ctx: Context, template: ShapeDtypeStruct, low: Array, high: Array, generator: None) -> Array:
     def draw(seed: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-        start, stop = rounded(low, dtype), rounded(high, dtype)
-        values = rounded(start + (stop - start) * bitstream.uniform(seed, shape, opmath(dtype)), dtype)
+        start, stop = rounded_to(low, dtype), rounded_to(high, dtype)
+        values = rounded_to(start + (stop - start) * bitstream.uniform(seed, shape, opmath(dtype)), dtype)
         return jnp.where(values >= stop, start, values)
 
     return by_parts(ctx, draw)
@@ -60,7 +60,7 @@ def randn(ctx: Context, *options: Any) -> Array:
 
 @draws("normal.Tensor_float", "normal.float_float", checked=("std",))
 def normal(ctx: Context, mean: Array, std: Array, *options: Any) -> Array:
-    return operand(mean, ctx.out.dtype) + operand(std, ctx.out.dtype) * randn(ctx)
+    return to_opmath(mean, ctx.out.dtype) + to_opmath(std, ctx.out.dtype) * randn(ctx)
 
 
 @draws("normal.Tensor_Tensor", "normal.float_Tensor")
@@ -81,13 +81,13 @@ def log_normal(ctx: Context, template: ShapeDtypeStruct, mean: Array, std: Array
 
 @draws_like("exponential_", checked=("lambd",))
 def exponential(ctx: Context, template: ShapeDtypeStruct, rate: Array, generator: None) -> Array:
-    return by_parts(ctx, bitstream.exponential) / operand(rate, template.dtype)
+    return by_parts(ctx, bitstream.exponential) / to_opmath(rate, template.dtype)
 
 
 @draws_like("cauchy_", checked=("sigma",))
 def cauchy(ctx: Context, template: ShapeDtypeStruct, median: Array, sigma: Array, generator: None) -> Array:
     standard = jnp.tan(math.pi * (by_parts(ctx, bitstream.open_uniform) - 0.5))
-    return operand(median, template.dtype) + operand(sigma, template.dtype) * standard
+    return to_opmath(median, template.dtype) + to_opmath(sigma, template.dtype) * standard
 
 
 # Integers

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.algorithms.products import keep_transpose, linear, wide_matmul
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
-from lazyxla._lowering.ops.matmul import linear, product, row_major
 from lazyxla._lowering.registry import lowering
 
 #: The hidden state, followed for an LSTM by the cell state.
@@ -103,7 +103,7 @@ def recurrence(
 
     def step(state: State, inputs: tuple[Array, Array | None]) -> tuple[State, tuple[State, Array]]:
         input_gates, active = inputs
-        hidden_gates = product(state[0], transposed) + widen(bias)
+        hidden_gates = wide_matmul(state[0], transposed) + widen(bias)
         new = _CELLS[cell](widen(input_gates), hidden_gates, [widen(part) for part in state])
         new = [cast(part, weight.dtype) for part in new]
         if projection:
@@ -117,7 +117,7 @@ def recurrence(
 
 def _weight_gradient(ctx: Context, grad: Array, x: Array) -> Array:
     """One large product over all steps, which is much faster than a small one added up in the loop."""
-    return product(row_major(ctx, lax.collapse(grad, 0, 2).T), lax.collapse(x, 0, 2))
+    return wide_matmul(keep_transpose(ctx, lax.collapse(grad, 0, 2).T), lax.collapse(x, 0, 2))
 
 
 @lowering("lazyxla::recurrence_backward", traced_shapes=True)
@@ -145,10 +145,10 @@ def recurrence_backward(
         own, input_gates, hidden_gates, state, active = inputs
         total = [later + widen(now) for later, now in zip(carried, own)]
         grad_new = _select(active, total, [jnp.zeros_like(part) for part in total])
-        grad_cell = [product(grad_new[0], *projection), grad_new[1]] if projection else grad_new
+        grad_cell = [wide_matmul(grad_new[0], *projection), grad_new[1]] if projection else grad_new
         new, pull_back = jax.vjp(_CELLS[cell], widen(input_gates), hidden_gates, state)
         grad_input_gates, grad_hidden_gates, grad_state = pull_back(grad_cell)
-        grad_state[0] += product(grad_hidden_gates, weight)
+        grad_state[0] += wide_matmul(grad_hidden_gates, weight)
         return _select(active, grad_state, total), (grad_input_gates, grad_hidden_gates, grad_new[0], new[0])
 
     grad_initial, stacked = lax.scan(

@@ -7,17 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import Dims, along, extent, other_axes, reduced_axes
+from lazyxla._lowering.algorithms.ordering import first_true
+from lazyxla._lowering.axes import Dims, array_and_axis, other_axes, reduced_axes, reduced_count
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
-from lazyxla._lowering.ordering import first_true
+from lazyxla._lowering.elementwise import exact_divide_by_scalar
 from lazyxla._lowering.registry import lowering
-
-
-def divide_exactly(x: Array, divisor: Any) -> Array:
-    """Divides by a scalar. XLA would multiply by its reciprocal, and the mean of 41 ones would not be 1."""
-    divisor = lax.optimization_barrier(jnp.broadcast_to(cast(divisor, x.real.dtype), x.shape))
-    return lax.complex(x.real / divisor, x.imag / divisor) if is_complex(x.dtype) else x / divisor
 
 
 def _squared_magnitude(x: Array) -> Array:
@@ -69,7 +64,7 @@ def hash_tensor(ctx: Context, x: Array, dims: Dims, keepdim: bool, mode: int) ->
 
 
 def _mean(x: Array, axes: Sequence[int], keepdim: bool) -> Array:
-    return divide_exactly(jnp.sum(x, axes, keepdims=keepdim), extent(x, axes))
+    return exact_divide_by_scalar(jnp.sum(x, axes, keepdims=keepdim), reduced_count(x, axes))
 
 
 @lowering("mean.dim")
@@ -124,7 +119,7 @@ def aminmax(ctx: Context, x: Array, dim: int | None = None, keepdim: bool = Fals
 
 def _first_extreme(ctx: Context, x: Array, dim: int | None, largest: bool) -> tuple[Array, Array]:
     """The extreme and its first position, where NaN beats every number."""
-    x, axis = along(widen(x), dim)
+    x, axis = array_and_axis(widen(x), dim)
     extreme = _extreme(x, axis, True, largest)
     if ctx.platform == "cpu":
         # Plain reductions are vectorised on XLA:CPU, and four times as fast as one over pairs.
@@ -165,12 +160,12 @@ def logsumexp(ctx: Context, x: Array, dims: Dims, keepdim: bool) -> Array:
 @lowering("var.correction")
 def var(ctx: Context, x: Array, dims: Dims, correction: Array | None, keepdim: bool) -> Array:
     x, axes = widen(x), reduced_axes(x, dims)
-    count = extent(x, axes)
+    count = reduced_count(x, axes)
     # Measured from its first element, a constant slice has a variance of exactly zero, however its mean rounds.
     x = x - x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
     squares = _squared_magnitude(x - jnp.mean(x, axes, keepdims=True))
     freedom = jnp.maximum(count - (1 if correction is None else correction), 0)
-    return divide_exactly(jnp.sum(squares, axes, keepdims=keepdim), freedom)
+    return exact_divide_by_scalar(jnp.sum(squares, axes, keepdims=keepdim), freedom)
 
 
 @lowering("std.correction")
@@ -202,7 +197,7 @@ def vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool,
     if order == 0:
         return jnp.sum(x != 0, axes, x.real.dtype, keepdims=keepdim)
     # The norm of one element is its magnitude, even if its power overflows.
-    if order == 1 or extent(x, axes) == 1:
+    if order == 1 or reduced_count(x, axes) == 1:
         return jnp.sum(jnp.abs(x), axes, keepdims=keepdim)
     if math.isinf(order):
         return _extreme(jnp.abs(x), axes, keepdim, largest=order > 0)
@@ -215,13 +210,8 @@ def norm(ctx: Context, x: Array, p: float | None, dims: Dims = None, keepdim: bo
     return vector_norm(ctx, x, 2 if p is None else p, dims, keepdim, dtype)
 
 
-def limit_norm(ctx: Context, x: Array, order: float, axes: Sequence[int], limit: Array) -> Array:
-    """Scales down each slice over `axes` whose norm is above `limit`."""
-    x = widen(x)
-    size = vector_norm(ctx, x, order, axes, keepdim=True)
-    return jnp.where(size > limit, x * (limit / (size + 1e-7)), x)
-
-
 @lowering("renorm", static=("p",), checked=("maxnorm",))
 def renorm(ctx: Context, x: Array, p: float, dim: int, maxnorm: Array) -> Array:
-    return limit_norm(ctx, x, p, other_axes(x, dim), maxnorm)
+    x = widen(x)
+    size = vector_norm(ctx, x, p, other_axes(x, dim), keepdim=True)
+    return jnp.where(size > maxnorm, x * (maxnorm / (size + 1e-7)), x)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lazyxla._lowering.elementwise import in_double, pointwise
+from lazyxla._lowering.elementwise import in_float64, pointwise
 from lazyxla._lowering.ops.special import digamma
 
 GAMMA_FIT = (
@@ -109,7 +109,7 @@ def gamma_saddle_point(alpha: Array, x: Array) -> Array:
 
 
 @pointwise("_standard_gamma_grad")
-@in_double
+@in_float64
 def gamma_gradient(alpha: Array, x: Array) -> Array:
     middle = jnp.exp(fitted(GAMMA_FIT, jnp.log(x / alpha), jnp.log(alpha)))
     return jnp.where(x < 0.8, gamma_near_zero(alpha, x), jnp.where(alpha > 8, gamma_saddle_point(alpha, x), middle))
@@ -153,7 +153,7 @@ def beta_saddle_point(x: Array, alpha: Array, beta: Array) -> Array:
 
 
 @pointwise("_dirichlet_grad")
-@in_double
+@in_float64
 def dirichlet_gradient(x: Array, alpha: Array, total: Array) -> Array:
     beta, boundary, digamma_gap = total - alpha, total * x * (1 - x), digamma(total) - digamma(alpha)
     log_ratio = jnp.log(alpha / x)

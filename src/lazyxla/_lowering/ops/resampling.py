@@ -1,212 +1,45 @@
 """Every mode of `interpolate`, as constant taps along each axis in turn."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import max_dim
 
-from lazyxla._lowering import cpu_habits
-from lazyxla._lowering.axes import is_symbolic
+from lazyxla._lowering.algorithms.interpolation import MODES, NEAREST_MODES, ResampledAxis
+from lazyxla._lowering.algorithms.taps import Taps, apply_per_axis
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import cast, is_float, widen
-from lazyxla._lowering.ops.reductions import divide_exactly
+from lazyxla._lowering.dtypes import is_float, widen
 from lazyxla._lowering.registry import Unsupported, lowering
-from lazyxla._lowering.taps import Taps, apply_all
-from lazyxla._lowering.traced_taps import TracedTaps
 
 Ints = Sequence[int]
-#: NumPy's constants, or JAX's values if a size is symbolic.
-Numbers = Any
 
 
-@dataclass(frozen=True)
-class _Axis:
-    """One axis of a resampling. Positions are rounded as PyTorch rounds them, since they are then floored."""
-
-    inputs: int
-    outputs: int
-    align_corners: bool
-    scale_factor: float | None
-    real: type[np.floating[Any]]
-    backward: bool
-    ctx: Context
-
-    @property
-    def is_traced(self) -> bool:
-        return is_symbolic(self.inputs, self.outputs)
-
-    @property
-    def xp(self) -> Any:
-        return jnp if self.is_traced else np
-
-    @property
-    def keeps_size(self) -> Any:
-        return self.xp.asarray(self.inputs) == self.xp.asarray(self.outputs)
-
-    def _ratio(self, above: int, below: int) -> Any:
-        return divide_exactly(cast(above, self.real), below) if self.is_traced else self.real(above) / self.real(below)
-
-    @property
-    def step(self) -> Any:
-        if self.align_corners:
-            return self._ratio(self.inputs - 1, max_dim(self.outputs - 1, 1)) * (self.xp.asarray(self.outputs) > 1)
-        if self.scale_factor and self.scale_factor > 0:
-            return self.real(1 / self.scale_factor)
-        return self._ratio(self.inputs, self.outputs)
-
-    def positions(self, offset: float = 0.0, shift: float = 0.0) -> Numbers:
-        return ((self.xp.arange(self.outputs, dtype=np.float64) + offset) * self.step + shift).astype(self.real)
-
-    def sources(self) -> Numbers:
-        """Where each output lies among the inputs."""
-        if self.align_corners:
-            return self.positions()
-        if cpu_habits.fuses_resampling_positions():
-            return self.positions(0.5, -0.5)
-        return self.positions(0.5) - self.real(0.5)
-
-    def floor(self, positions: Numbers) -> Numbers:
-        return self.xp.minimum(self.xp.floor(positions.astype(np.float32)).astype(np.int64), self.inputs - 1)
-
-    def split(self, positions: Numbers) -> tuple[Numbers, Numbers]:
-        whole = self.floor(positions)
-        return whole, (positions - whole).clip(0, 1)
-
-    def taps(self, first: Numbers, *weights: Numbers) -> Taps:
-        """Consecutive inputs, with the border repeated."""
-        index = (first[:, None] + np.arange(len(weights))).clip(0, self.inputs - 1)
-        form = TracedTaps if self.is_traced else Taps
-        return form(self.inputs, index, self.xp.stack(weights, 1), self.xp.ones(index.shape, bool))
-
-    def pick(self, index: Numbers) -> Taps:
-        return self.taps(index, self.xp.ones(self.outputs))
-
-
-def _cubic_inner(distance: Any, a: float) -> Any:
-    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
-
-
-def _cubic_outer(distance: Any, a: float) -> Any:
-    return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-
-
-def cubic_weights(fraction: Any) -> tuple[Any, ...]:
-    """The weights of the four inputs around a point that lies `fraction` past the second."""
-    a, rest = -0.75, 1 - fraction
-    return _cubic_outer(fraction + 1, a), _cubic_inner(fraction, a), _cubic_inner(rest, a), _cubic_outer(rest + 1, a)
-
-
-def _nearest(axis: _Axis) -> Taps:
-    index = axis.floor(axis.positions())
-    if axis.is_traced:
-        inputs, outputs = jnp.asarray(axis.inputs), jnp.asarray(axis.outputs)
-        is_repeat, repeated = (
-            (outputs == inputs) | (outputs == 2 * inputs),
-            jnp.arange(axis.outputs) * inputs // outputs,
-        )
-        if not axis.backward:
-            axis.ctx.fail_if(is_repeat & (index != repeated).any(), [], RuntimeError, str)
-        return axis.pick(jnp.where(is_repeat, repeated, index))
-    if axis.outputs not in (axis.inputs, 2 * axis.inputs):
-        return axis.pick(index)
-    copies = np.arange(axis.outputs) * axis.inputs // axis.outputs
-    if not axis.backward and not np.array_equal(index, copies):
-        raise Unsupported("only some of the CPU's kernels ignore a scale factor that is close to 1 or 2")
-    return axis.pick(copies)
-
-
-def _nearest_exact(axis: _Axis) -> Taps:
-    return axis.pick(axis.floor(axis.positions(0.5)))
-
-
-def _unless_copied(axis: _Axis, taps: Taps) -> Taps:
-    """The CPU copies an axis whose size stays, whatever its scale factor."""
-    if isinstance(taps, TracedTaps):
-        return taps.identity_if(axis.keeps_size)
-    return axis.pick(np.arange(axis.outputs)) if axis.keeps_size else taps
-
-
-def _linear(axis: _Axis) -> Taps:
-    whole, fraction = axis.split(axis.sources().clip(0))
-    return _unless_copied(axis, axis.taps(whole, 1 - fraction, fraction))
-
-
-def _cubic(axis: _Axis) -> Taps:
-    whole, fraction = axis.split(axis.sources())
-    return axis.taps(whole - 1, *cubic_weights(fraction))
-
-
-def _antialiased(radius: int, kernel: Callable[[Any, Numbers], Numbers], axis: _Axis) -> Taps:
-    """Stretches the kernel over as many inputs as an output covers."""
-    xp = axis.xp
-    stretch, centre = xp.maximum(axis.step, 1), axis.positions(0.5)
-    start, stop = ((centre + side * radius * stretch + 0.5).astype(np.int64) for side in (-1, 1))
-    first, stop = start.clip(0, axis.inputs - 1), xp.minimum(stop, axis.inputs)
-    if axis.is_traced:
-        by_factor = axis.scale_factor and not axis.align_corners
-        step = math.ceil(1 / (axis.scale_factor or 1)) if by_factor else axis.inputs // max_dim(axis.outputs - 1, 1) + 1
-        span: Taps = TracedTaps.bounded_spans(axis.inputs, first, stop, 2 * radius * step + 1)
-    else:
-        span = Taps.spans(axis.inputs, first, stop)
-    used = span.used & (start < axis.inputs)[:, None]
-    weight = xp.where(used, kernel(xp, abs(span.index - centre[:, None] + 0.5) / stretch), 0)
-    total = weight.sum(1, keepdims=True)
-    taps = replace(span, weight=weight / xp.where(total == 0, 1, total), used=used)
-    return taps if axis.backward else _unless_copied(axis, taps)
-
-
-def _triangle(xp: Any, distance: Numbers) -> Numbers:
-    return xp.maximum(1 - distance, 0)
-
-
-def _keys(xp: Any, distance: Numbers) -> Numbers:
-    return xp.select([distance < 1, distance < 2], [_cubic_inner(distance, -0.5), _cubic_outer(distance, -0.5)])
-
-
-def _lanczos(xp: Any, distance: Numbers) -> Numbers:
-    return xp.where(distance < 3, xp.sinc(distance) * xp.sinc(distance / 3), 0)
-
-
-MODES: dict[str, Callable[[_Axis], Taps]] = {
-    **{f"upsample_nearest{rank}d": _nearest for rank in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{rank}d": _nearest_exact for rank in (1, 2, 3)},
-    "upsample_linear1d": _linear,
-    "upsample_bilinear2d": _linear,
-    "upsample_trilinear3d": _linear,
-    "upsample_bicubic2d": _cubic,
-    "_upsample_bilinear2d_aa": functools.partial(_antialiased, 1, _triangle),
-    "_upsample_bicubic2d_aa": functools.partial(_antialiased, 2, _keys),
-    "_upsample_lanczos2d_aa": functools.partial(_antialiased, 3, _lanczos),
-}
-
-
-def _axes(ctx: Context, inputs: Ints, outputs: Ints, dtype: Any, options: Sequence[Any], backward: bool) -> list[_Axis]:
+def _axes(
+    ctx: Context, inputs: Ints, outputs: Ints, dtype: Any, options: Sequence[Any], backward: bool
+) -> list[ResampledAxis]:
     """`options` are `align_corners`, which the nearest modes lack, and a scale factor for each axis."""
     rank = len(inputs) - 2
     align_corners = len(options) > rank and options[0]
     real = np.float64 if dtype == jnp.float64 else np.float32
     axes = zip(inputs[2:], outputs[2:], options[-rank:])
-    return [_Axis(before, after, align_corners, scale, real, backward, ctx) for before, after, scale in axes]
+    return [ResampledAxis(before, after, align_corners, scale, real, backward, ctx) for before, after, scale in axes]
 
 
-def upsample(mode: Callable[[_Axis], Taps], ctx: Context, x: Array, output_size: Ints, *options: Any) -> Array:
-    if not is_float(x.dtype) and mode not in (_nearest, _nearest_exact):
+def upsample(mode: Callable[[ResampledAxis], Taps], ctx: Context, x: Array, output_size: Ints, *options: Any) -> Array:
+    if not is_float(x.dtype) and mode not in NEAREST_MODES:
         raise Unsupported("the CPU blends bytes in a fixed-point arithmetic that depends on the processor")
     axes = _axes(ctx, x.shape, ctx.out.shape, x.dtype, options, backward=False)
-    return apply_all(widen(x), [mode(axis) for axis in axes])
+    return apply_per_axis(widen(x), [mode(axis) for axis in axes])
 
 
 def upsample_backward(
-    mode: Callable[[_Axis], Taps], ctx: Context, grad: Array, output_size: Ints, input_size: Ints, *options: Any
+    mode: Callable[[ResampledAxis], Taps], ctx: Context, grad: Array, output_size: Ints, input_size: Ints, *options: Any
 ) -> Array:
     axes = _axes(ctx, input_size, grad.shape, grad.dtype, options, backward=True)
-    return apply_all(widen(grad), [mode(axis).transposed() for axis in axes])
+    return apply_per_axis(widen(grad), [mode(axis).transposed() for axis in axes])
 
 
 _SCALES = {"1d": ("scales",), "2d": ("scales_h", "scales_w"), "3d": ("scales_d", "scales_h", "scales_w")}

@@ -5,24 +5,32 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import along, positions
+from lazyxla._lowering.algorithms.subscripts import (
+    Subscript,
+    checked_index,
+    identity_of,
+    on_axis,
+    reduce_at,
+    skip_if_failed,
+    write_at,
+)
+from lazyxla._lowering.axes import array_and_axis, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_inexact, widen
 from lazyxla._lowering.registry import lowering
-from lazyxla._lowering.subscripts import Subscript, combine, identity, in_bounds, on_axis, unless_failed, write
 
 _ALIASES = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
 
 
 def _update(ctx: Context, x: Array, at: Subscript, values: Array, reduction: str | None, include_self: bool) -> Array:
     """Writes `values`, or reduces them into `x`. Places that `at` does not name keep their value."""
-    at = unless_failed(ctx, x, at)
+    at = skip_if_failed(ctx, x, at)
     if reduction is None:
-        return write(ctx, x, at, values).reshape(ctx.out.shape)
+        return write_at(ctx, x, at, values).reshape(ctx.out.shape)
     fold = "sum" if reduction == "mean" else _ALIASES.get(reduction, reduction)
-    result = combine(x if include_self else write(ctx, x, at, identity(fold, x.dtype)), at, values, fold)
+    result = reduce_at(x if include_self else write_at(ctx, x, at, identity_of(fold, x.dtype)), at, values, fold)
     if reduction == "mean":
-        count = jnp.maximum(combine(jnp.full(x.shape, include_self, jnp.int32), at, 1, "sum"), 1)
+        count = jnp.maximum(reduce_at(jnp.full(x.shape, include_self, jnp.int32), at, 1, "sum"), 1)
         result = result / count.astype(result.dtype) if is_inexact(x.dtype) else result // count
     return result.reshape(ctx.out.shape)
 
@@ -35,8 +43,8 @@ def scatter(
 ) -> Array:
     if index.size == 0:
         return x
-    x, axis = along(x, dim)
-    index = in_bounds(ctx, jnp.atleast_1d(index), x.shape[axis], RuntimeError)
+    x, axis = array_and_axis(x, dim)
+    index = checked_index(ctx, jnp.atleast_1d(index), x.shape[axis], RuntimeError)
     source = cast(source, x.dtype)
     if source.ndim:
         source = lax.slice(source, (0,) * source.ndim, index.shape)
@@ -60,8 +68,8 @@ def index_update(
     include_self: bool = True,
     error: type[Exception] = IndexError,
 ) -> Array:
-    x, axis = along(x, dim)
-    at = on_axis(axis, in_bounds(ctx, index.ravel(), x.shape[axis], error))
+    x, axis = array_and_axis(x, dim)
+    at = on_axis(axis, checked_index(ctx, index.ravel(), x.shape[axis], error))
     return _update(ctx, x, at, source, reduction, include_self)
 
 
@@ -76,6 +84,6 @@ def index_add(ctx: Context, x: Array, dim: int, index: Array, source: Array, alp
 
 @lowering("index_fill.int_Scalar", "index_fill.int_Tensor", skips_itself=True)
 def index_fill(ctx: Context, x: Array, dim: int, index: Array, value: Array) -> Array:
-    x, axis = along(x, dim)
-    at = on_axis(axis, in_bounds(ctx, index.ravel(), x.shape[axis], IndexError, wrap=True))
-    return write(ctx, x, unless_failed(ctx, x, at), value).reshape(ctx.out.shape)
+    x, axis = array_and_axis(x, dim)
+    at = on_axis(axis, checked_index(ctx, index.ravel(), x.shape[axis], IndexError, wrap=True))
+    return write_at(ctx, x, skip_if_failed(ctx, x, at), value).reshape(ctx.out.shape)

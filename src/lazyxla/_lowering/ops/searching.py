@@ -1,36 +1,17 @@
 """Finding values in a sequence."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from lazyxla._lowering.axes import is_symbolic, position_dtype, surely_at_most
+from lazyxla._lowering.algorithms.ordering import argsort, bisect
+from lazyxla._lowering.algorithms.subscripts import checked_index, identity_of, read_along
+from lazyxla._lowering.axes import surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, result_type
-from lazyxla._lowering.ordering import argsort
 from lazyxla._lowering.registry import lowering
-from lazyxla._lowering.subscripts import identity, in_bounds, read_along
 
 #: Up to this many candidates, comparing with each is faster than sorting and searching them.
 _FEW = 128
-
-
-def bisect(sequence: Array, values: Array, right: bool) -> Array:
-    """The CPU's binary search, probe for probe, so that NaN and unsorted sequences give its answers too."""
-    size = sequence.shape[-1]
-    if size == 0:
-        return jnp.zeros(values.shape, jnp.int32)
-    wanted = values.reshape(*sequence.shape[:-1], -1)
-
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        start, end = bounds
-        middle = start + ((end - start) >> 1)
-        probe = read_along(sequence, jnp.minimum(middle, size - 1), -1)
-        before = (probe > wanted if right else probe >= wanted) | (start == end)
-        return jnp.where(before, start, middle + 1), jnp.where(before, middle, end)
-
-    start = jnp.zeros(wanted.shape, position_dtype(size))
-    probes = 64 - lax.clz(cast(size, jnp.int64)) if is_symbolic(size) else size.bit_length()
-    return lax.fori_loop(0, probes, halve, (start, start + size))[0].reshape(values.shape)
 
 
 def _promoted(ctx: Context, *operands: Array) -> list[Array]:
@@ -44,7 +25,7 @@ def searchsorted(
 ) -> Array:
     sequence, values = _promoted(ctx, sequence, values)
     if sorter is not None and sorter.size:
-        sequence = read_along(sequence, in_bounds(ctx, sorter, sequence.shape[-1], RuntimeError), -1)
+        sequence = read_along(sequence, checked_index(ctx, sorter, sequence.shape[-1], RuntimeError), -1)
     return bisect(sequence, values, right or side == "right")
 
 
@@ -61,5 +42,5 @@ def isin(ctx: Context, values: Array, candidates: Array, assume_unique: bool, in
         return (values[..., None] == candidates).any(-1) != invert
     # NaN sorts last, where the search would take it for a small number.
     ascending = candidates[argsort(ctx, candidates, 0)]
-    place = bisect(jnp.where(jnp.isnan(ascending), identity("amin", values.dtype), ascending), values, right=False)
+    place = bisect(jnp.where(jnp.isnan(ascending), identity_of("amin", values.dtype), ascending), values, right=False)
     return (ascending.at[place].get(mode="clip") == values) != invert

@@ -1,22 +1,15 @@
 """Ops on runs of consecutive elements, whose lengths are known only at run time."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from lazyxla._lowering.axes import pad_axis, position_dtype, positions
+from lazyxla._lowering.algorithms.subscripts import Subscript, identity_of, read_or_zero, reduce_at, segment_ids
+from lazyxla._lowering.axes import pad_axis, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
-from lazyxla._lowering.subscripts import Subscript, combine, identity, read_or_zero
 
 _FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "max": "amax", "min": "amin", "amax": "amax", "amin": "amin"}
-
-
-def segment_ids(starts: Array, size: int) -> Array:
-    """The segment of each of `size` elements, for each row of `starts`. Those before the first segment get -1."""
-    rows = tuple(positions(starts.shape, axis) for axis in range(starts.ndim - 1))
-    opened = jnp.zeros((*starts.shape[:-1], size), position_dtype(starts.shape[-1]))
-    return lax.cumsum(combine(opened, (*rows, starts), 1, "sum"), starts.ndim - 1) - 1
 
 
 def _offsets(ctx: Context, lengths: Array, size: int | None) -> Array:
@@ -59,8 +52,8 @@ def segment_reduce(
         offsets = _offsets(ctx, lengths, None if unsafe else data.shape[axis])
     at, lengths = _segments(offsets, data)
     fold = _FOLDS[reduction]
-    start = identity(fold, data.dtype) if initial is None else cast(initial, data.dtype)
-    result = combine(jnp.full(ctx.out.shape, start), at, data, fold)
+    start = identity_of(fold, data.dtype) if initial is None else cast(initial, data.dtype)
+    result = reduce_at(jnp.full(ctx.out.shape, start), at, data, fold)
     if reduction == "mean":
         return result / (lengths if initial is None else jnp.maximum(lengths, 1)).astype(result.dtype)
     return result
@@ -88,7 +81,7 @@ def segment_reduce_backward(
         return read_or_zero(per_segment, at)
 
     def count(mask: Array) -> Array:
-        return combine(jnp.zeros_like(grad), at, mask, "sum")
+        return reduce_at(jnp.zeros_like(grad), at, mask, "sum")
 
     if reduction == "sum":
         return spread(grad)
@@ -98,7 +91,7 @@ def segment_reduce_backward(
         # Dividing the product by a zero or NaN factor would not give the product of the others.
         zero, nan = data == 0, jnp.isnan(data)
         start = jnp.full_like(grad, 1 if initial is None else initial)
-        others = spread(grad * combine(start, at, jnp.where(zero | nan, 1, data), "prod"))
+        others = spread(grad * reduce_at(start, at, jnp.where(zero | nan, 1, data), "prod"))
         others = jnp.where(spread(count(zero)) > zero, others * 0, others)
         others = jnp.where(spread(count(nan)) > nan, jnp.nan, others)
         return jnp.where(zero | nan, others, spread(grad * result) / data)

@@ -3,10 +3,8 @@
 from jax import Array, lax
 
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.placement import Placement
+from lazyxla._lowering.placement import SHARD, Placement
 from lazyxla._lowering.registry import lowering
-
-SHARD = "xla::shard"
 
 
 @lowering(SHARD)

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import along, positions
+from lazyxla._lowering.algorithms.ordering import argsort, first_true, order_key
+from lazyxla._lowering.algorithms.subscripts import identity_of, read_along
+from lazyxla._lowering.axes import array_and_axis, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_float
-from lazyxla._lowering.ordering import argsort, first_true, order_key
 from lazyxla._lowering.registry import lowering
-from lazyxla._lowering.subscripts import identity, read_along
 
 
 def _picked(ctx: Context, x: Array, position: Array, axis: int) -> tuple[Array, Array]:
@@ -18,7 +18,7 @@ def _picked(ctx: Context, x: Array, position: Array, axis: int) -> tuple[Array, 
 
 @lowering("sort")
 def sort(ctx: Context, x: Array, dim: int, descending: bool) -> tuple[Array, Array]:
-    x, axis = along(x, dim)
+    x, axis = array_and_axis(x, dim)
     return _picked(ctx, x, argsort(ctx, x, axis, descending), axis)
 
 
@@ -29,7 +29,7 @@ def sort_stable(ctx: Context, x: Array, stable: bool | None, dim: int, descendin
 
 @lowering("topk")
 def topk(ctx: Context, x: Array, k: int, dim: int, largest: bool, ordered: bool) -> tuple[Array, Array]:
-    x, axis = along(x, dim)
+    x, axis = array_and_axis(x, dim)
     if x.ndim != ctx.out.ndim:
         k = 1
     key = order_key(x, descending=not largest)
@@ -42,13 +42,13 @@ def topk(ctx: Context, x: Array, k: int, dim: int, largest: bool, ordered: bool)
 
 @lowering("kthvalue", checked=("k",))
 def kthvalue(ctx: Context, x: Array, k: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
-    x, axis = along(x, dim)
+    x, axis = array_and_axis(x, dim)
     return _picked(ctx, x, lax.dynamic_slice_in_dim(argsort(ctx, x, axis), k - 1, 1, axis), axis)
 
 
 @lowering("median.dim")
 def median(ctx: Context, x: Array, dim: int | None, keepdim: bool = False) -> tuple[Array, Array]:
-    x, axis = along(x, dim)
+    x, axis = array_and_axis(x, dim)
     middle = lax.index_in_dim(argsort(ctx, x, axis), (x.shape[axis] - 1) // 2, axis)
     nan = jnp.isnan(x)
     return _picked(ctx, x, jnp.where(nan.any(axis, keepdims=True), first_true(nan, axis), middle), axis)
@@ -56,7 +56,7 @@ def median(ctx: Context, x: Array, dim: int | None, keepdim: bool = False) -> tu
 
 @lowering("nanmedian.dim")
 def nanmedian(ctx: Context, x: Array, dim: int | None, keepdim: bool = False) -> tuple[Array, Array]:
-    x, axis = along(x, dim)
+    x, axis = array_and_axis(x, dim)
     numbers = jnp.sum(~jnp.isnan(x), axis, keepdims=True)
     return _picked(ctx, x, read_along(argsort(ctx, x, axis), jnp.maximum(numbers - 1, 0) // 2, axis), axis)
 
@@ -65,7 +65,7 @@ def _median_of_nothing(x: Array) -> Array:
     """NaN, as the CPU converts it to the dtype."""
     if is_float(x.dtype):
         return jnp.asarray(jnp.nan, x.dtype)
-    return identity("amax" if x.dtype.itemsize >= 4 else "sum", x.dtype)
+    return identity_of("amax" if x.dtype.itemsize >= 4 else "sum", x.dtype)
 
 
 @lowering("median")
@@ -81,7 +81,7 @@ def nanmedian_all(ctx: Context, x: Array) -> Array:
 @lowering("mode")
 def mode(ctx: Context, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
     """The smallest of the commonest values, at its last position."""
-    x, axis = along(x, dim)
+    x, axis = array_and_axis(x, dim)
     order = argsort(ctx, x, axis)
     ascending, rank = read_along(x, order, axis), positions(x.shape, axis)
     run_length = rank - lax.cummax(jnp.where(ascending != jnp.roll(ascending, 1, axis), rank, 0), axis)

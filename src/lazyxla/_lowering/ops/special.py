@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from lazyxla._lowering.elementwise import in_double, pointwise
+from lazyxla._lowering.elementwise import in_float64, pointwise
 
 
 def weighted_log(weight: Array, argument: Array, log: Array) -> Array:
@@ -54,7 +54,7 @@ def logit_backward(grad: Array, x: Array, eps: Array | None) -> Array:
 
 
 @pointwise("lgamma")
-@in_double
+@in_float64
 def lgamma(x: Array) -> Array:
     return jnp.where((x == 1) | (x == 2), 0, lax.lgamma(x))
 
@@ -65,7 +65,7 @@ def mvlgamma(x: Array, order: int) -> Array:
 
 
 @pointwise("digamma")
-@in_double
+@in_float64
 def digamma(x: Array) -> Array:
     return jnp.where(x == 0, jnp.copysign(math.inf, -x), jnp.where(x == math.inf, x, lax.digamma(x)))
 
@@ -75,7 +75,7 @@ EULER_MACLAURIN = (12, -720, 30240, -1209600, 47900160, -1307674368000 / 691, 74
 
 
 @pointwise("special_zeta", "special_zeta.self_scalar", "special_zeta.other_scalar")
-@in_double
+@in_float64
 def zeta(s: Array, q: Array) -> Array:
     """Hurwitz's: a direct sum up to where the Euler-Maclaurin formula is good for the rest."""
     s, q = jnp.broadcast_arrays(s, q)
@@ -130,7 +130,7 @@ def temme(upper: bool, a: Array, x: Array) -> Array:
     return lax.erfc(side * eta * jnp.sqrt(a / 2)) / 2 + side * rest / jnp.sqrt(2 * math.pi * a)
 
 
-@in_double
+@in_float64
 def incomplete_gamma(upper: bool, a: Array, x: Array) -> Array:
     undefined = ~((a >= 0) & (x >= 0)) | ((a == 0) & (x == 0)) | (jnp.isinf(a) & jnp.isinf(x))
     empty, complete, large = (x == 0) | jnp.isinf(a), (a == 0) | jnp.isinf(x), a > LARGE_SHAPE

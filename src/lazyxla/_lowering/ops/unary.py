@@ -10,7 +10,7 @@ from jax import Array, lax
 from lazyxla._lowering import cpu_habits
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, widen
-from lazyxla._lowering.elementwise import arctan2, pointwise, quotient
+from lazyxla._lowering.elementwise import arctan2, exact_divide, pointwise
 from lazyxla._lowering.registry import lowering
 
 
@@ -107,7 +107,7 @@ def round_decimals(x: Array, decimals: int) -> Array:
     if decimals == 0:
         return jnp.round(x)
     scale = cast(10.0 ** abs(decimals), x.dtype)
-    return quotient(jnp.round(x * scale), scale) if decimals > 0 else jnp.round(quotient(x, scale)) * scale
+    return exact_divide(jnp.round(x * scale), scale) if decimals > 0 else jnp.round(exact_divide(x, scale)) * scale
 
 
 @lowering("frexp.Tensor")

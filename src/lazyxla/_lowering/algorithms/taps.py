@@ -1,9 +1,10 @@
 """Linear maps along one axis in which each output reads a few inputs, as pooling and resampling do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,12 +14,12 @@ from numpy.typing import NDArray
 _MAX_UNROLLED = 8
 
 
-def along(values: Any, axis: int) -> Any:
+def broadcast_along(values: Any, axis: int) -> Any:
     """`values` with trailing dimensions of 1, so that its last dimension broadcasts along the negative `axis`."""
     return values.reshape(*values.shape, *[1] * (-axis - 1))
 
 
-def take(x: Array, index: NDArray[np.int64], axis: int) -> Array:
+def slice_or_take(x: Array, index: NDArray[np.int64], axis: int) -> Array:
     """The elements at constant positions along an axis: a slice where they are evenly spaced."""
     if index.ndim == 1:
         step = int(index[1] - index[0]) if len(index) > 1 else 1
@@ -59,10 +60,10 @@ class Taps:
         """Maps the negative `axis` of `x`."""
 
         def terms(tap: int | slice) -> Array:
-            result = take(x, self.index[:, tap], axis)
+            result = slice_or_take(x, self.index[:, tap], axis)
             if (self.weight != 1).any():
-                result *= along(self.weight[:, tap].astype(x.dtype), axis)
-            return result if self.used[:, tap].all() else jnp.where(along(self.used[:, tap], axis), result, 0)
+                result *= broadcast_along(self.weight[:, tap].astype(x.dtype), axis)
+            return result if self.used[:, tap].all() else jnp.where(broadcast_along(self.used[:, tap], axis), result, 0)
 
         (outputs, width), flat = self.index.shape, self.index.ravel()
         plain = self.used.all() and (self.weight == 1).all()
@@ -75,8 +76,37 @@ class Taps:
         return terms(slice(None)).sum(axis)
 
 
-def apply_all(x: Array, taps: Sequence[Taps]) -> Array:
+def apply_per_axis(x: Array, taps: Sequence[Taps]) -> Array:
     """Maps each of the trailing axes of `x`, the last one first as PyTorch does."""
     for axis in range(-1, -len(taps) - 1, -1):
         x = taps[axis].apply(x, axis)
     return x
+
+
+@dataclass(frozen=True)
+class TracedTaps(Taps):
+    index: Any
+    weight: Any
+    used: Any
+    is_transposed: bool = False
+
+    @classmethod
+    def bounded_spans(cls, inputs: int, start: Array, stop: Array, width: int) -> "TracedTaps":
+        """As `Taps.spans`, where no span is longer than `width`."""
+        index = start[:, None] + jnp.arange(width)
+        return cls(inputs, jnp.minimum(index, stop[:, None] - 1), jnp.ones(index.shape), index < stop[:, None])
+
+    def identity_if(self, condition: Array) -> "TracedTaps":
+        own, first = jnp.arange(self.index.shape[0])[:, None], jnp.arange(self.index.shape[1]) == 0
+        pairs = (own, self.index), (1, self.weight), (first, self.used)
+        return TracedTaps(self.inputs, *(jnp.where(condition, *pair) for pair in pairs))  # type: ignore[arg-type]
+
+    def transposed(self) -> "TracedTaps":
+        return replace(self, is_transposed=not self.is_transposed)
+
+    def apply(self, x: Array, axis: int) -> Array:
+        if self.is_transposed:
+            zeros = jnp.zeros((*x.shape[:axis], self.inputs, *x.shape[axis:][1:]), x.dtype)
+            return jax.vjp(lambda x: self.transposed().apply(x, axis), zeros)[1](x)[0]
+        terms = jnp.take(x, self.index, axis, mode="clip") * broadcast_along(self.weight.astype(x.dtype), axis)
+        return jnp.where(broadcast_along(self.used, axis), terms, 0).sum(axis, x.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering import bitstream
+from lazyxla._lowering.algorithms import bitstream
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath
 from lazyxla._lowering.registry import lowering

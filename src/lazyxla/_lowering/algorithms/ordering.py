@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import positions
+from lazyxla._lowering.algorithms.subscripts import read_along
+from lazyxla._lowering.axes import is_symbolic, position_dtype, positions
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import is_float, widen
+from lazyxla._lowering.dtypes import cast, is_float, widen
 
 
 def order_key(x: Array, descending: bool = False) -> Array:
@@ -34,3 +35,22 @@ def argsort(ctx: Context, x: Array, axis: int, descending: bool = False) -> Arra
 def first_true(mask: Array, axis: int) -> Array:
     """The first position along `axis` at which `mask` holds, or the last if none does. Keeps the axis."""
     return jnp.where(mask, positions(mask.shape, axis), mask.shape[axis] - 1).min(axis, keepdims=True)
+
+
+def bisect(sequence: Array, values: Array, right: bool) -> Array:
+    """The CPU's binary search, probe for probe, so that NaN and unsorted sequences give its answers too."""
+    size = sequence.shape[-1]
+    if size == 0:
+        return jnp.zeros(values.shape, jnp.int32)
+    wanted = values.reshape(*sequence.shape[:-1], -1)
+
+    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        start, end = bounds
+        middle = start + ((end - start) >> 1)
+        probe = read_along(sequence, jnp.minimum(middle, size - 1), -1)
+        before = (probe > wanted if right else probe >= wanted) | (start == end)
+        return jnp.where(before, start, middle + 1), jnp.where(before, middle, end)
+
+    start = jnp.zeros(wanted.shape, position_dtype(size))
+    probes = 64 - lax.clz(cast(size, jnp.int64)) if is_symbolic(size) else size.bit_length()
+    return lax.fori_loop(0, probes, halve, (start, start + size))[0].reshape(values.shape)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.algorithms.subscripts import on_axis, reduce_at
 from lazyxla._lowering.axes import pad_axis, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.registry import lowering
-from lazyxla._lowering.subscripts import combine, on_axis
 
 Pair = Sequence[int]
 
@@ -50,4 +50,4 @@ def unfold_backward(ctx: Context, grad: Array, sizes: Sequence[int], dim: int, s
     grad = jnp.moveaxis(grad, -1, axis + 1)
     windows = grad.shape[axis : axis + 2]
     at = on_axis(axis, positions(windows, 0).astype(jnp.int64) * step + positions(windows, 1))
-    return combine(jnp.zeros(sizes, grad.dtype), at, grad, "sum")
+    return reduce_at(jnp.zeros(sizes, grad.dtype), at, grad, "sum")

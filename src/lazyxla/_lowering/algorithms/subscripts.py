@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from lazyxla._lowering.axes import position_dtype, surely_at_most
+from lazyxla._lowering.axes import position_dtype, positions, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_inexact, widen
 
@@ -16,7 +16,11 @@ Subscript = tuple[slice | Array, ...]
 WHOLE = slice(None)
 
 
-def in_bounds(ctx: Context, index: Array, size: int, error: type[Exception], *, wrap: bool = False) -> Array:
+def is_mask(index: Array) -> bool:
+    return index.dtype in (jnp.bool_, jnp.uint8)
+
+
+def checked_index(ctx: Context, index: Array, size: int, error: type[Exception], *, wrap: bool = False) -> Array:
     """Checks `index` against `size`, and returns it within [0, size). With `wrap`, it may count from the end."""
     index = cast(index, jnp.int64)
     bad = (index < (-size if wrap else 0)) | (index >= size)
@@ -30,7 +34,7 @@ def on_axis(axis: int, index: Array) -> Subscript:
     return (*[WHOLE] * axis, index)
 
 
-def unless_failed(ctx: Context, x: Array, at: Subscript) -> Subscript:
+def skip_if_failed(ctx: Context, x: Array, at: Subscript) -> Subscript:
     """For an op that writes a part of `x`: `at`, moved past the end of `x` if the write must be skipped."""
     if ctx.stop is None:
         return at
@@ -38,12 +42,12 @@ def unless_failed(ctx: Context, x: Array, at: Subscript) -> Subscript:
     return (*at[:axis], jnp.where(ctx.has_failed(), x.shape[axis], index), *at[axis + 1 :])
 
 
-def read(x: Array, at: Subscript) -> Array:
+def read_at(x: Array, at: Subscript) -> Array:
     return x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def read_or_zero(x: Array, at: Subscript | Array) -> Array:
-    """Reads zero for places past the end, which `combine` skips."""
+    """Reads zero for places past the end, which `reduce_at` skips."""
     return x.at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
@@ -52,7 +56,7 @@ def read_along(x: Array, index: Array, axis: int) -> Array:
     return jnp.take_along_axis(x, index, axis, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def write(ctx: Context, x: Array, at: Subscript, values: Any) -> Array:
+def write_at(ctx: Context, x: Array, at: Subscript, values: Any) -> Array:
     """`x` with `values` at `at`. Of several writes to one place, the last wins."""
     values = cast(values, x.dtype)
     # XLA:CPU applies updates in order; the other platforms race.
@@ -70,25 +74,32 @@ def _without_overwritten(x: Array, at: Subscript) -> Subscript:
         return at
     places = tuple(indices.values())
     turn = jnp.arange(count, dtype=position_dtype(count)).reshape(shape)
-    last_turn = combine(jnp.zeros([x.shape[axis] for axis in indices], turn.dtype), places, turn, "amax")
+    last_turn = reduce_at(jnp.zeros([x.shape[axis] for axis in indices], turn.dtype), places, turn, "amax")
     axis = min(indices)
-    return (*at[:axis], jnp.where(read(last_turn, places) == turn, indices[axis], x.shape[axis]), *at[axis + 1 :])
+    return (*at[:axis], jnp.where(read_at(last_turn, places) == turn, indices[axis], x.shape[axis]), *at[axis + 1 :])
 
 
 _COMBINERS = {"sum": "add", "prod": "multiply", "amax": "max", "amin": "min"}
 _BOOLEAN_COMBINERS = _COMBINERS | {"sum": "max", "prod": "min"}
 
 
-def combine(x: Array, at: Subscript, values: Any, reduction: str) -> Array:
+def reduce_at(x: Array, at: Subscript, values: Any, reduction: str) -> Array:
     """`x` with `values` folded in at `at`, in the dtype that PyTorch computes in. Places past the end are skipped."""
     x = widen(x)
     method = (_BOOLEAN_COMBINERS if x.dtype == jnp.bool_ else _COMBINERS)[reduction]
     return getattr(x.at[at], method)(cast(values, x.dtype), mode="drop", wrap_negative_indices=False)
 
 
-def identity(reduction: str, dtype: Any) -> Array:
+def identity_of(reduction: str, dtype: Any) -> Array:
     """The value that `reduction` leaves others unchanged by."""
     if reduction in ("sum", "prod") or dtype == jnp.bool_:
         return jnp.asarray(reduction in ("prod", "amin"), dtype)
     lowest, highest = (-jnp.inf, jnp.inf) if is_inexact(dtype) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
     return jnp.asarray(lowest if reduction == "amax" else highest, dtype)
+
+
+def segment_ids(starts: Array, size: int) -> Array:
+    """The segment of each of `size` elements, for each row of `starts`. Those before the first segment get -1."""
+    rows = tuple(positions(starts.shape, axis) for axis in range(starts.ndim - 1))
+    opened = jnp.zeros((*starts.shape[:-1], size), position_dtype(starts.shape[-1]))
+    return lax.cumsum(reduce_at(opened, (*rows, starts), 1, "sum"), starts.ndim - 1) - 1

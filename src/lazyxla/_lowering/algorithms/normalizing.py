@@ -1,0 +1,68 @@
+"""Softmax and layer normalisation, which are ops of their own and also parts of attention."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import max_dim
+
+from lazyxla._lowering.axes import surely_at_most
+from lazyxla._lowering.dtypes import cast, widen
+from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION
+from lazyxla._lowering.rounding import settle
+
+
+def sum_along(x: Array, dim: int) -> Array:
+    return x.sum(dim if x.ndim else None, keepdims=True)
+
+
+def _peak(x: Array, dim: int) -> Array:
+    # XLA's maximum may drop a NaN, which is harmless here: the NaN still spreads through the sum that follows.
+    return x.max(dim if x.ndim else None, keepdims=True)
+
+
+def minus_peak(x: Array, dim: int) -> Array:
+    peak = _peak(x, dim)
+    if x.dtype == jnp.float32 and surely_at_most(LEAST_LIBRARY_REDUCTION, x.size):
+        # YNNPACK takes the whole softmax, unless it has a select.
+        return x - peak
+    # If `x` is a product, XLA's own loop fuses it with the subtraction, and the peak is left with its rounding error.
+    # That overflows the exponential at a temperature near zero.
+    return jnp.where(x == peak, peak - peak, x - peak)
+
+
+def softmax(x: Array, dim: int) -> Array:
+    weights = jnp.exp(minus_peak(x, dim))
+    return weights / sum_along(weights, dim)
+
+
+def safe_softmax_terms(x: Array, dim: int) -> tuple[Array, Array, Array]:
+    """Softmax's numerator and denominator, and the logsumexp. A row that is all minus infinity gets 0, 1 and 0."""
+    peak = _peak(x, dim)
+    peak = jnp.where(peak == -jnp.inf, 0, peak)
+    weights = jnp.exp(x - peak)
+    total = sum_along(weights, dim)
+    total = jnp.where(total == 0, 1, total)
+    return weights, total, peak + jnp.log(total)
+
+
+def standardize(rows: Array, eps: Array) -> tuple[Array, Array, Array]:
+    """Gives the last dimension zero mean and unit variance. Also returns the mean and the reciprocal deviation."""
+    # Settled here, the two are the values that the gradient reads, so XLA can share work between the passes.
+    mean = settle(rows.sum(-1, keepdims=True) / max_dim(rows.shape[-1], 1))
+    centered = rows - mean
+    rstd = settle(lax.rsqrt((centered * centered).mean(-1, keepdims=True) + cast(eps, rows.dtype)))
+    return centered * rstd, mean, rstd
+
+
+def scale_and_shift(x: Array, weight: Array | None, bias: Array | None, shape: Sequence[int]) -> Array:
+    if weight is not None:
+        x = x * widen(weight).reshape(shape)
+    if bias is not None:
+        x = x + widen(bias).reshape(shape)
+    return x
+
+
+def layer_norm(x: Array, weight: Array, bias: Array, eps: Array) -> Array:
+    """Normalises the last dimension."""
+    return cast(scale_and_shift(standardize(widen(x), eps)[0], weight, bias, weight.shape), x.dtype)

@@ -1,0 +1,60 @@
+"""Matrix products that accumulate as PyTorch's do, in the forms that XLA:CPU runs fastest."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lazyxla._lowering.context import Context
+from lazyxla._lowering.dtypes import cast, opmath, widen
+from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, unfused
+
+#: YNNPACK shares a product among threads only above this many multiplications for each matrix of the batch.
+_MOST_FOR_ONE_THREAD = 1 << 24
+#: Below this many multiplications in all, waking another thread gains nothing.
+_LEAST_FOR_THREADS = 1 << 24
+
+
+def wide_matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, accumulated and left in the dtype that PyTorch computes in."""
+    return jnp.matmul(a, b, preferred_element_type=opmath(a.dtype))
+
+
+def wide_einsum(spec: str, a: Array, b: Array) -> Array:
+    """`einsum`, accumulated and left in the dtype that PyTorch computes in."""
+    return jnp.einsum(spec, a, b, preferred_element_type=opmath(a.dtype))
+
+
+def keep_transpose(ctx: Context, a: Array) -> Array:
+    """Keeps a transpose from being folded into the product whose left operand is `a`.
+
+    XLA:CPU gives a product with a transposed left operand, such as every weight gradient, to Eigen. Copying the
+    operand and using YNNPACK is up to twice as fast. An operand that is not transposed is not copied.
+    """
+    return lax.optimization_barrier(a) if ctx.platform == "cpu" and a.ndim > 1 else a
+
+
+def threaded_einsum(ctx: Context, spec: str, a: Array, b: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:
+    """`then(contract(spec, a, b))` for batches of matrices, with the batch shared among the CPU's threads.
+
+    YNNPACK takes a batch of small products on one thread, unless it also gets an elementwise op that follows them,
+    and XLA gives it such an op only along with a reduction. So the result is multiplied by the largest of many ones.
+    `then` runs in YNNPACK too, whose `maximum` and casts are inexact, so it should be plain arithmetic.
+    """
+    if ctx.platform != "cpu":
+        return then(wide_einsum(spec, a, b))
+    shape = jax.eval_shape(lambda: wide_einsum(spec, a, b)).shape
+    work, each = a.size * shape[-1], math.prod(a.shape[-2:]) * shape[-1]
+    is_serial = work > each and each <= _MOST_FOR_ONE_THREAD and min(shape[-2:]) > 1
+    if a.dtype != jnp.float32 or work < _LEAST_FOR_THREADS or not is_serial:
+        return then(wide_einsum(spec, a, b))
+    ones = jnp.ones(LEAST_LIBRARY_REDUCTION, a.dtype)
+    return unfused(ctx, lambda ones: then(wide_einsum(spec, a, b) * ones.max()), ones, work)
+
+
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`torch.nn.functional.linear`."""
+    y = wide_einsum("...i,oi->...o", x, weight)
+    return cast(y if bias is None else y + widen(bias), x.dtype)
