@@ -145,7 +145,7 @@ class Dims:
 
     def _value(self, expression: Any) -> Any:
         if expression in self._symbols:
-            return cast(self._symbols[expression], jnp.int64)
+            return cast(jnp.asarray(self._symbols[expression]), jnp.int64)
         if expression.is_Atom:
             return (int if expression.is_Integer else bool if expression.is_Boolean else float)(expression)
         return _function(_ON_VALUES, expression)(*map(self._value, expression.args))

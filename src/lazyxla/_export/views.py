@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._export.forms import form
-from lazyxla._lowering.algorithms.subscripts import write_at
-from lazyxla._lowering.axes import assume_shape, pad_axis, surely_at_most
+from lazyxla._lowering.algorithms.subscripts import strided_positions, write_at
+from lazyxla._lowering.axes import assume_shape, from_order, pad_axis, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.ops import view_scatter
@@ -139,8 +139,7 @@ def resize(ctx: Context, x: Array, *_: Any) -> Array:
 
 
 def _places(ctx: Context, storage: Array, shape: Sequence[Any], stride: Sequence[Any], offset: Any) -> Array:
-    terms = (lax.broadcasted_iota(jnp.int64, tuple(shape), dim) * step for dim, step in enumerate(stride))
-    places = sum(terms, cast(offset, jnp.int64))
+    places = strided_positions(tuple(shape), stride, cast(offset, jnp.int64))
     ctx.fail_if((places >= jnp.asarray(storage.size)).any(), [], RuntimeError, str)
     return places
 
@@ -155,6 +154,6 @@ def as_strided(ctx: Context, base: Array, order: Sequence[int], stride: Sequence
 def as_strided_scatter(
     ctx: Context, base: Array, order: Sequence[int], source: Array, shape: Any, stride: Any, offset: Any
 ) -> Array:
-    ordered = base.transpose(order)
-    storage = write_at(ctx, ordered.reshape(base.size), (_places(ctx, base, shape, stride, offset or 0),), source)
-    return storage.reshape(ordered.shape).transpose(sorted(range(base.ndim), key=order.__getitem__))
+    flat = base.transpose(order).reshape(base.size)
+    storage = write_at(ctx, flat, (_places(ctx, base, shape, stride, offset or 0),), source)
+    return from_order(storage, base.shape, order)

@@ -1,8 +1,7 @@
-"""PyTorch's `dim` arguments, as axes of an array."""
+"""Axes, sizes and positions: PyTorch's `dim` arguments, the symbolic sizes of an export, and small reshapes."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +10,23 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 
-Dims = int | Sequence[int] | None
+Ints = Sequence[int]
+#: The `dim` argument of a reduction.
+Dims = int | Ints | None
 
 
 def reduced_axes(x: Array, dims: Dims) -> tuple[int, ...]:
-    """The axes that a reduction over `dims` removes: all of them if it names none."""
+    """The axes that a reduction over `dims` removes. None and an empty list both stand for all axes."""
     named = [dims] if isinstance(dims, int) else dims
     return tuple(sorted(dim % x.ndim for dim in named) if named and x.ndim else range(x.ndim))
 
 
 def other_axes(x: Array, dim: int) -> tuple[int, ...]:
+    """Every axis of `x` but `dim`, which may be negative."""
     return tuple(axis for axis in range(x.ndim) if axis != dim % x.ndim)
 
 
-def reduced_count(x: Array, axes: Sequence[int]) -> int:
+def reduced_count(x: Array, axes: Ints) -> int:
     """How many elements a reduction over `axes` combines."""
     return math.prod(x.shape[axis] for axis in axes)
 
@@ -36,20 +38,24 @@ def array_and_axis(x: Array, dim: int | None) -> tuple[Array, int]:
     return x, dim % x.ndim
 
 
-def is_symbolic(*sizes: Any) -> bool:
-    """Whether a size is one of an export's dynamic ones, which `==` takes for unequal unless it can prove otherwise."""
+def is_symbolic(*sizes: int) -> bool:
+    """Whether any size is a dynamic size of an export. `==` on such a size is False unless JAX can prove it True."""
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
-def surely_at_most(size: Any, limit: Any) -> bool:
+def surely_at_most(size: int, limit: int) -> bool:
+    """`size <= limit`, or False if symbolic sizes leave the answer open."""
     try:
         return bool(size <= limit)
     except jax.errors.InconclusiveDimensionOperation:
         return False
 
 
-def assume_shape(ctx: Context, x: Array, shape: Sequence[Any]) -> Array:
-    """`x` with symbolic sizes that equal its own, although JAX cannot prove it, as `n // 2 // 2` equals `n // 4`."""
+def assume_shape(ctx: Context, x: Array, shape: Ints) -> Array:
+    """Gives `x` symbolic sizes that JAX cannot prove equal to its own, such as `n // 4` for `n // 2 // 2`.
+
+    The program checks that the sizes are equal when it runs.
+    """
     for axis, (old, new) in enumerate(zip(x.shape, shape)):
         if x.ndim == len(shape) and old not in (new, 1) and is_symbolic(old, new):
             ctx.fail_if(jnp.asarray(old) != jnp.asarray(new), [], ValueError, str)
@@ -57,12 +63,12 @@ def assume_shape(ctx: Context, x: Array, shape: Sequence[Any]) -> Array:
     return x
 
 
-def position_dtype(size: int) -> np.dtype[Any]:
+def position_dtype(size: int) -> np.dtype:
     """The narrowest dtype for positions up to `size`: accelerators emulate 64-bit integers."""
     return jnp.dtype(jnp.int32 if surely_at_most(size, 2**31 - 1) else jnp.int64)
 
 
-def positions(shape: Sequence[int], axis: int) -> Array:
+def positions(shape: Ints, axis: int) -> Array:
     """Each element's position along `axis`."""
     return lax.broadcasted_iota(position_dtype(shape[axis]), shape, axis % len(shape))
 
@@ -72,3 +78,23 @@ def pad_axis(x: Array, axis: int, before: int, after: int, between: int = 0) -> 
     widths = [(0, 0, 0)] * x.ndim
     widths[axis] = (before, after, between)
     return lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def per_axis(values: Ints, rank: int) -> tuple[int, ...]:
+    """An option such as `stride` for each of `rank` axes. PyTorch lets a single value stand for all axes."""
+    return tuple(values) * rank if len(values) == 1 else tuple(values)
+
+
+def as_rows(x: Array, rank: int = 1) -> Array:
+    """`x` as a matrix whose rows hold its last `rank` dimensions."""
+    return x.reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
+
+
+def channels_last(x: Array, channel_axis: int = 1) -> Array:
+    """Moves the channels to the end. XLA cancels the move back against the next op's, so a network transposes once."""
+    return jnp.moveaxis(x, channel_axis, -1)
+
+
+def from_order(elements: Array, shape: Ints, order: Ints) -> Array:
+    """The array of `shape` whose elements these are, if they are listed with its dimensions in `order`."""
+    return elements.reshape([shape[dim] for dim in order]).transpose([order.index(dim) for dim in range(len(order))])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import JaxprEqn
 
 from lazyxla._lowering.context import Context
 
@@ -15,18 +16,18 @@ Results = TypeVar("Results")
 
 #: Below this many elements, one more kernel costs more than a slow loop does.
 _LARGE = 1 << 18
-
-#: XLA:CPU gives a reduction of this many elements to YNNPACK, along with the elementwise ops around it.
+#: XLA:CPU gives a reduction of this many elements to its library YNNPACK, along with the elementwise ops around it.
 LEAST_LIBRARY_REDUCTION = 4096
+#: The attribute that tells XLA:CPU to leave a call alone.
+_NOT_INLINED = {"inlineable": "false"}
 
 
 def unfused(ctx: Context, function: Callable[[Array], Results], x: Array, size: int | None = None) -> Results:
-    """`function(x)`, as a call that XLA:CPU does not inline, if `size` or else `x` is large.
+    """`function(x)`, as a call that XLA:CPU does not inline if the work is large. `size` defaults to `x.size`.
 
     XLA:CPU drops barriers before it fuses, but leaves such a call alone, which has three uses:
 
-    - A transpose or a mask that is fused with a reshape becomes a scalar loop with divisions, several times slower
-      than the two apart.
+    - A transpose or a mask stays apart from a reshape. Fused, the two become a slow scalar loop with divisions.
     - What a gradient recomputes is neither shared with the forward pass nor computed early, so it holds no memory
       between the two.
     - The results appear together. An optimizer can then overwrite a weight without a copy, since whatever else reads
@@ -40,8 +41,13 @@ def unfused(ctx: Context, function: Callable[[Array], Results], x: Array, size: 
     def call(x: Array) -> Results:
         return jax.tree.map(_in_row_major_order, function(x))
 
-    # As a context manager this would also mark every call inside the function.
-    return set_xla_metadata(call(x), inlineable="false")
+    # As a context manager, `set_xla_metadata` would also mark every call inside the function.
+    return set_xla_metadata(call(x), **_NOT_INLINED)
+
+
+def marks_unfused_result(equation: JaxprEqn) -> bool:
+    """Whether `equation` marks a result of `unfused`. Such a result is in memory before any op reads it."""
+    return any(item in equation.params.get("xla_metadata_kvs", ()) for item in _NOT_INLINED.items())
 
 
 def computed_once(flag: Array) -> Array:

@@ -6,25 +6,27 @@ deadlock. The exchange has one shape whatever follows it, so it always completes
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import NDArray
 
+#: The axis of the mesh that has one device for each rank.
 AXIS = "ranks"
 
-#: Words of 4 bytes, which every platform sums exactly and a float64 holds.
+#: The length of a message, in words of 4 bytes, which every platform sums exactly and a float64 holds.
 WORDS = 64
 _DIGEST_BYTES = 8
 _TEXT_BYTES = 4 * WORDS - _DIGEST_BYTES
 #: One bit of the digest says instead that a failed check has left the rank with junk to send.
 _JUNK_FLAG = (np.arange(WORDS) == 0).astype("<u4")
-
+#: What a rank says in place of a collective when it exits.
 END = "the end of its program"
 
 
-def encode(description: str) -> np.ndarray[Any, Any]:
+def encode(description: str) -> NDArray[np.uint32]:
+    """A rank's message: a digest of `description` to compare, and as much of the text as fits, to show in an error."""
     text = description.encode()
     digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
     shown = text if len(text) <= _TEXT_BYTES else text[: _TEXT_BYTES - 3] + b"..."
@@ -33,20 +35,22 @@ def encode(description: str) -> np.ndarray[Any, Any]:
 
 
 def with_junk_flag(words: Array, has_junk: Array) -> Array:
+    """The message, flagged if `has_junk` holds."""
     return jnp.where(has_junk, words | _JUNK_FLAG, words)
 
 
 def without_junk_flags(rows: Array) -> tuple[Array, Array]:
-    """Each rank's words, and whether its flag was set."""
+    """Each rank's message, and whether that message was flagged."""
     return rows & ~_JUNK_FLAG, (rows & _JUNK_FLAG).any(1)
 
 
-def decode(words: Any) -> str:
+def decode(words: Sequence[float] | NDArray[np.uint32]) -> str:
+    """The text of a message."""
     return np.asarray(words).astype("<u4").tobytes()[_DIGEST_BYTES:].rstrip(b"\0").decode(errors="replace")
 
 
 def groups_with(members: Sequence[int], world_size: int) -> list[list[int]] | None:
-    """A partition of all ranks, as XLA wants one. Only this rank's own group takes part."""
+    """A partition of all ranks that has `members` as a group, since XLA wants one. The other groups are never run."""
     if list(members) == list(range(world_size)):
         return None
     others, size = [rank for rank in range(world_size) if rank not in members], len(members)
@@ -60,6 +64,7 @@ def gather_by_sum(x: Array, rank: int, members: Sequence[int], world_size: int) 
 
 
 def disagreement(number: int, rank: int, ours: str, other: int, theirs: str) -> str:
+    """The error for two ranks that are at different collectives, worded the same on both."""
     sides = sorted([(rank, ours), (other, theirs)])
     return f"Ranks disagree on collective number {number}: " + ", but ".join(
         f"rank {who} is at {what}" for who, what in sides

@@ -15,16 +15,21 @@ SHARD = "xla::shard"
 
 @dataclass(frozen=True)
 class Placement:
-    """Meshes are split into axes of prime size, so that those of different shapes are one mesh to XLA."""
+    """Which part of a value each device holds.
+
+    A mesh is split into axes of prime size, so that meshes of shapes (2, 4) and (8,) are both (2, 2, 2) to XLA.
+    """
 
     #: The devices' ids, in the mesh's row-major order.
     devices: tuple[int, ...]
+    #: The size of each axis of the split mesh.
     factors: tuple[int, ...]
     #: For each dimension of the value, the axes of `factors` that divide it.
     axes: tuple[tuple[int, ...], ...]
 
     @property
     def tiles(self) -> tuple[int, ...]:
+        """Into how many parts each dimension is divided."""
         return tuple(math.prod(self.factors[axis] for axis in axes) for axes in self.axes)
 
     @property
@@ -39,7 +44,7 @@ class Placement:
         return Placement(self.devices, self.factors, ((),) * rank)
 
     def buffer_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """JAX takes only even shards in and out of a program, so a buffer may end in padding."""
+        """`shape`, rounded up to even shards, since JAX takes no others in and out of a program."""
         return tuple(-(-size // count) * count for size, count in zip(shape, self.tiles, strict=True))
 
     def pad(self, x: Array) -> Array:
@@ -55,24 +60,22 @@ class Placement:
         return lax.with_sharding_constraint(x, NamedSharding(mesh, self.partition_spec))
 
     def grid(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
-        """The devices by tile, with a last dimension for those that hold the same one."""
+        """The devices by tile, with a last dimension for the devices that hold the same tile."""
         used = [axis for axes in self.axes for axis in axes]
         order = used + [axis for axis in range(len(self.factors)) if axis not in used]
         return np.reshape(self.devices, self.factors).transpose(order).reshape(*self.tiles, -1)
 
     def text(self) -> str:
-        """As XLA writes a sharding."""
+        """The placement as XLA writes a sharding, such as `{devices=[2,1]0,1}`."""
         grid = self.grid()
         if grid.shape[-1] == grid.size:
             return "{replicated}"
-        is_partial = grid.shape[-1] > 1
-        shape, devices = (
-            ",".join(map(str, numbers)) for numbers in (grid.shape if is_partial else self.tiles, grid.flat)
-        )
-        return f"{{devices=[{shape}]{devices}{' last_tile_dim_replicate' * is_partial}}}"
+        shape, suffix = (grid.shape, " last_tile_dim_replicate") if grid.shape[-1] > 1 else (self.tiles, "")
+        return f"{{devices=[{','.join(map(str, shape))}]{','.join(map(str, grid.flat))}{suffix}}}"
 
 
 @functools.cache
 def prime_factors(number: int) -> tuple[int, ...]:
+    """The prime factors in ascending order: (2, 2, 3) for 12."""
     first = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
     return () if first is None else (first, *prime_factors(number // first))

@@ -1,14 +1,14 @@
 """What a platform's compiler lacks, although JAX lowers it. An op that needs such a thing runs on the CPU."""
 
 from collections.abc import Iterable
-from typing import Any
 
+import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from lazyxla._lowering.registry import Unsupported
 
 _MISSING_DTYPES = {"tpu": {"complex128"}}
-#: By primitive. A TPU computes a 64-bit number as a pair of 32-bit ones, but not in these.
+#: By primitive. A TPU computes a 64-bit number as a pair of 32-bit ones, but not in these primitives.
 _MISSING_OPERANDS = {
     "tpu": {
         "bitcast_convert_type": {"float64"},
@@ -19,20 +19,23 @@ _MISSING_OPERANDS = {
 }
 
 
-def _dtypes(values: Iterable[Any]) -> set[str]:
+def _dtypes(values: Iterable[object]) -> set[str]:
     return {str(getattr(value, "dtype", None)) for value in values}
 
 
-def lacks(platform: str, dtype: Any) -> bool:
+def lacks(platform: str, dtype: np.dtype) -> bool:
+    """Whether the platform cannot even hold an array of `dtype`."""
     return str(dtype) in _MISSING_DTYPES.get(platform, ())
 
 
-def check_types(platform: str, values: Iterable[Any]) -> None:
+def check_types(platform: str, values: Iterable[object]) -> None:
+    """Raises `Unsupported` if any of these arrays or abstract values has a dtype that the platform lacks."""
     if platform in _MISSING_DTYPES and (missing := _dtypes(values) & _MISSING_DTYPES[platform]):
         raise Unsupported(f"a {platform.upper()} has no {min(missing)}")
 
 
 def check_program(platform: str, program: Jaxpr) -> None:
+    """Raises `Unsupported` if `program` uses a dtype, or a primitive on a dtype, that the platform lacks."""
     if platform not in _MISSING_OPERANDS:
         return
     for equation in program.eqns:

@@ -8,6 +8,7 @@ from jax import Array
 
 from lazyxla._lowering import handshake
 
+#: How a reduction combines the values of two ranks.
 REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "sum": jnp.add,
     "mul": jnp.multiply,
@@ -21,9 +22,11 @@ REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
 
 @dataclass(frozen=True)
 class Group:
+    """One rank's view of the ranks that take part in a collective."""
+
     rank: int
     world_size: int
-    #: The ranks that exchange data with this one, in the order of their parts.
+    #: The ranks that exchange data with `rank`, itself included, in the order of their parts.
     members: tuple[int, ...]
     #: The ranks that make the same call, perhaps in other groups.
     callers: tuple[int, ...]
@@ -38,7 +41,7 @@ class Group:
 
     @property
     def is_even(self) -> bool:
-        """XLA's gathers and scatters need all groups to have one size."""
+        """Whether all groups can have this size, as XLA's gathers and scatters need."""
         return self.world_size % self.size == 0
 
     @property

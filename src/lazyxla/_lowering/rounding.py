@@ -2,7 +2,7 @@
 
 XLA sees no border between two ops. It fuses a product into the next sum without rounding the product, and it rewrites
 `a / b / c` as `a / (b * c)` and `log(exp(x))` as `x`. A tensor with two readers can then have two values, so that
-`y - y.min()` is negative. No option turns this off, and XLA:CPU drops its barriers before it fuses. A choice that
+`y - y.min()` is negative. No option turns this off, and XLA:CPU drops its barriers before it fuses. A select that
 depends on the value hides the arithmetic behind it from XLA and from LLVM alike.
 """
 
@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from lazyxla._lowering.dtypes import is_complex, is_inexact
+from lazyxla._lowering.fusion import marks_unfused_result
 
 #: Primitives that only move, choose or negate their operands' values. XLA's rewrites can look through them.
 _EXACT_NAMES = """abs bitcast_convert_type broadcast_in_dim complex concatenate conj copy dynamic_slice
@@ -29,7 +30,7 @@ class _Kind(enum.Enum):
     SETTLED = enum.auto()
     #: The result of arithmetic.
     OPEN = enum.auto()
-    #: `x != x`. A choice on it is what `settle` makes.
+    #: `x != x`. A select on this test is what `settle` makes.
     NAN_TEST = enum.auto()
 
 
@@ -38,7 +39,7 @@ def settle(x: Array) -> Array:
     """`x`, in a form that the compiler cannot regroup with the arithmetic that follows."""
     if is_complex(x.dtype):
         return lax.complex(settle(x.real), settle(x.imag))
-    # Twice a NaN is the same NaN. With a constant here, LLVM could move the next op into the choice.
+    # Twice a NaN is the same NaN. With a constant here, LLVM could move the next op into the select.
     return lax.select(x != x, x + x, x)
 
 
@@ -66,7 +67,7 @@ def _kind(equation: JaxprEqn, operands: Sequence[_Kind], result: Var) -> _Kind:
     name, dtype = equation.primitive.name, getattr(result.aval, "dtype", jnp.bool_)
     if name == "ne" and equation.invars[0] is equation.invars[1]:
         return _Kind.NAN_TEST
-    if not is_inexact(dtype) or _is_sum_of_products(equation) or _leaves_a_call(equation):
+    if not is_inexact(dtype) or _is_sum_of_products(equation) or marks_unfused_result(equation):
         return _Kind.SETTLED
     if name == "select_n" and operands[0] is _Kind.NAN_TEST:
         return _Kind.SETTLED
@@ -76,17 +77,13 @@ def _kind(equation: JaxprEqn, operands: Sequence[_Kind], result: Var) -> _Kind:
 
 
 def _narrows(conversion: JaxprEqn) -> bool:
+    """Whether a cast rounds a float. XLA may merge that rounding with the arithmetic that follows."""
     before, after = _type(conversion.invars[0]).dtype, _type(conversion.outvars[0]).dtype
     return is_inexact(before) and before != after and after.itemsize <= before.itemsize
 
 
-def _leaves_a_call(equation: JaxprEqn) -> bool:
-    """Whether it marks a result of `fusion.unfused`, which is in memory before anything reads it."""
-    return ("inlineable", "false") in equation.params.get("xla_metadata_kvs", ())
-
-
 def _is_sum_of_products(equation: JaxprEqn) -> bool:
-    """Whether it is a product or a convolution that stays a kernel of its own. One with a single term does not."""
+    """Whether `equation` is a matrix product or a convolution of several terms, which stays a kernel of its own."""
     if equation.primitive.name == "dot_general":
         (summed, _), _ = equation.params["dimension_numbers"]
         return math.prod(_type(equation.invars[0]).shape[axis] for axis in summed) != 1

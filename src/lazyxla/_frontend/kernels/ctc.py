@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lazyxla._frontend.kernel_table import composite
-from lazyxla._lowering.algorithms.loss_reduction import MEAN, SUM
+from lazyxla._lowering.loss_reduction import MEAN, SUM
 
 
 def _lengths(lengths: Tensor | Sequence[int], name: str, log_probs: Tensor) -> Tensor:

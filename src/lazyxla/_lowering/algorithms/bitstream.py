@@ -1,7 +1,7 @@
 """Random bits, and the uniform and normal numbers that every distribution starts from.
 
 The generator is SplitMix64 (Steele, Lea and Flood, 2014), which passes BigCrush. An element is a hash of its
-position, so XLA fuses a draw into the op that uses it, where JAX's Threefry is a loop of its own on the CPU.
+position, so XLA fuses a draw into the op that uses it. JAX's Threefry would be a loop of its own on the CPU.
 """
 
 import math
@@ -14,10 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from lazyxla._lowering.dtypes import cast, opmath
 
-GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
-def mix(state: Array) -> Array:
+def _mix(state: Array) -> Array:
     state = (state ^ (state >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> 27)) * np.uint64(0x94D049BB133111EB)
     return state ^ (state >> 31)
@@ -25,16 +25,16 @@ def mix(state: Array) -> Array:
 
 def fork(seed: Array, branch: ArrayLike) -> Array:
     """The seed of an unrelated stream, for an op that draws more than once."""
-    return mix(mix(~cast(seed, jnp.uint64)) + cast(branch, jnp.uint64))
+    return _mix(_mix(~cast(seed, jnp.uint64)) + cast(branch, jnp.uint64))
 
 
 def bits(seed: Array, shape: Sequence[int]) -> Array:
     """64 random bits for each element."""
     position = lax.iota(jnp.uint64, math.prod(shape)).reshape(shape)
-    return mix(mix(cast(seed, jnp.uint64) + GOLDEN_GAMMA) + position * GOLDEN_GAMMA)
+    return _mix(_mix(cast(seed, jnp.uint64) + _GOLDEN_GAMMA) + position * _GOLDEN_GAMMA)
 
 
-def fraction(seed: Array, shape: Sequence[int], digits: int, dtype: DTypeLike) -> Array:
+def _fraction(seed: Array, shape: Sequence[int], digits: int, dtype: DTypeLike) -> Array:
     """Multiples of `2 ** -digits` in [0, 1)."""
     # Signed and as narrow as possible: that is the conversion to float that every CPU has a vector form of.
     whole = cast(bits(seed, shape) >> (64 - digits), jnp.int32 if digits < 32 else jnp.int64)
@@ -43,18 +43,20 @@ def fraction(seed: Array, shape: Sequence[int], digits: int, dtype: DTypeLike) -
 
 def uniform(seed: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
     """Numbers in [0, 1) that `dtype` holds exactly, in the dtype that PyTorch computes in."""
-    return fraction(seed, shape, jnp.finfo(dtype).nmant + 1, opmath(dtype))
+    return _fraction(seed, shape, jnp.finfo(dtype).nmant + 1, opmath(dtype))
 
 
 def open_uniform(seed: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
     """Numbers in (0, 1), symmetric about one half, in the dtype that PyTorch computes in."""
     digits = jnp.finfo(opmath(dtype)).nmant
-    return fraction(seed, shape, digits, opmath(dtype)) + 2.0 ** -(digits + 1)
+    return _fraction(seed, shape, digits, opmath(dtype)) + 2.0 ** -(digits + 1)
 
 
 def exponential(seed: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """Exponentially distributed numbers with a rate of 1."""
     return -jnp.log(open_uniform(seed, shape, dtype))
 
 
 def normal(seed: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """Normally distributed numbers with a mean of 0 and a variance of 1."""
     return math.sqrt(2) * lax.erf_inv(2 * open_uniform(seed, shape, dtype) - 1)

@@ -1,6 +1,8 @@
-"""The three bilinear maps of a convolution, between its input, its kernel and its output.
+"""The three bilinear maps of a convolution: any two of its input, its kernel and its output give the third.
 
+`output` is the forward pass. `input` and `kernel` are its gradients, and `input` is also the transposed convolution.
 Channels come last: an input is `[batch, *space, channels]` and a kernel `[*taps, inputs / groups, outputs]`.
+A tap is one position within the kernel.
 """
 
 import functools
@@ -15,14 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from lazyxla._lowering.axes import Ints, as_rows
 from lazyxla._lowering.dtypes import is_inexact
 
-Ints = Sequence[int]
+#: The padding before and after each spatial axis.
 Edges = Sequence[tuple[int, int]]
 
 #: The most taps, and the most phases of a stride, that are written out one by one.
 _MAX_TAPS, _MAX_PHASES = 64, 16
-#: XLA:CPU's convolution vectorises over channels, and wants this many. In a kernel's gradient they are the batch.
+#: XLA:CPU's convolution vectorises over channels, and wants this many. A kernel's gradient has the batch for channels.
 _MIN_DEPTH = 4
 
 
@@ -35,22 +38,18 @@ def _space(x: Array) -> tuple[int, ...]:
     return x.shape[1:-1]
 
 
-def _rows(x: Array) -> Array:
-    return x.reshape(-1, x.shape[-1])
-
-
 def _channel_sums(terms: list[Array]) -> Array:
     """The sum of each term over all but its channels, stacked.
 
-    XLA:CPU writes out the operand of a plain sum, but fuses those of a joint one. That is vectorised along one axis.
+    XLA:CPU writes out the operand of a plain sum, but fuses the operands of a joint sum along one axis.
     """
     zeros = [np.zeros((), term.dtype) for term in terms]
     lines = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 2,))
-    return jnp.stack([_rows(line).sum(0) for line in lines])
+    return jnp.stack([as_rows(line).sum(0) for line in lines])
 
 
 def _filters(kernel: Array) -> Array:
-    """The kernel as PyTorch stores it, with a row for each output. XLA cancels this against the move to taps first."""
+    """The kernel as PyTorch stores it, with a row for each output. XLA cancels the transposes there and back."""
     return lax.collapse(jnp.moveaxis(kernel, (-1, -2), (0, 1)), 1)
 
 
@@ -110,14 +109,14 @@ class SymbolicCorrelation(Correlation):
 class MatrixCorrelation(Correlation):
     """Sums and matrix products of shifted inputs, for the convolutions that XLA:CPU runs badly.
 
-    Its kernels are good for dense float32 work only. They take tens to hundreds of times too long on a depthwise
-    convolution or on the gradient of a grouped kernel, and they multiply all the zeros between a stride's steps.
+    XLA:CPU's kernels are good for dense float32 work only. They are very slow on a depthwise convolution and on the
+    gradient of a grouped kernel, and they multiply all the zeros between a stride's steps.
     """
 
     def output(self, x: Array, kernel: Array) -> Array:
         count, (inputs, outputs) = math.prod(self.taps), kernel.shape[-2:]
-        shape = (len(x), *self._positions(x), outputs)
-        if self.groups == count == 1 or self._by_windows(inputs, shape):
+        shape = (len(x), *self._output_space(x), outputs)
+        if self.groups == count == 1 or self._prefers_windows(inputs, shape):
             return jnp.inner(self._windows(x), _filters(kernel)).reshape(shape)
         if count > _MAX_TAPS:
             return super().output(x, kernel)
@@ -128,7 +127,7 @@ class MatrixCorrelation(Correlation):
             return super().output(x, kernel)
         patches = self._patches(x)
         if self.groups == 1:
-            y = _rows(patches) @ _rows(kernel)
+            y = as_rows(patches) @ as_rows(kernel)
         else:
             grouped = patches.reshape(-1, count, self.groups, inputs)
             y = jnp.einsum("ptgi,tigo->pgo", grouped, kernel.reshape(count, inputs, self.groups, -1))
@@ -138,9 +137,9 @@ class MatrixCorrelation(Correlation):
         inputs = kernel.shape[-2]
         # With so few inputs the windows are small. Summing them back is slow where a stride leaves gaps.
         shallow = self.groups == max(self.stride) == 1 and inputs < _MIN_DEPTH and math.prod(self.taps) <= _MAX_TAPS
-        if (shallow or self._by_windows(inputs, y.shape)) and is_inexact(y.dtype):
+        if (shallow or self._prefers_windows(inputs, y.shape)) and is_inexact(y.dtype):
             x = ShapeDtypeStruct((y.shape[0], *space, inputs), y.dtype)
-            return jax.linear_transpose(self._windows, x)(_rows(y) @ _filters(kernel))[0]
+            return jax.linear_transpose(self._windows, x)(as_rows(y) @ _filters(kernel))[0]
         swapped = kernel.reshape(*kernel.shape[:-1], self.groups, -1).swapaxes(-1, -3)
         swapped = swapped.reshape(*self.taps, -1, self.groups * inputs)
         dilated = any(stride > 1 and dilation > 1 for stride, dilation in zip(self.stride, self.dilation))
@@ -164,8 +163,8 @@ class MatrixCorrelation(Correlation):
 
     def kernel(self, x: Array, y: Array) -> Array:
         count, inputs, outputs = math.prod(self.taps), x.shape[-1] // self.groups, y.shape[-1]
-        if (self.groups == count == 1 and outputs <= inputs) or self._by_windows(inputs, y.shape):
-            filters = _rows(y).T @ self._windows(x)
+        if (self.groups == count == 1 and outputs <= inputs) or self._prefers_windows(inputs, y.shape):
+            filters = as_rows(y).T @ self._windows(x)
             return jnp.moveaxis(filters.reshape(outputs, inputs, *self.taps), (0, 1), (-1, -2))
         if count > _MAX_TAPS:
             return super().kernel(x, y)
@@ -179,35 +178,35 @@ class MatrixCorrelation(Correlation):
             return super().kernel(x, y)
         elif count * inputs < outputs:
             # A product over the rows of both operands is faster with the narrower one on the left.
-            result = _rows(self._patches(x)).T @ _rows(y)
+            result = as_rows(self._patches(x)).T @ as_rows(y)
         else:
-            result = (_rows(y).T @ _rows(self._patches(x))).T
+            result = (as_rows(y).T @ as_rows(self._patches(x))).T
         return result.reshape(*self.taps, inputs, outputs)
 
     @property
-    def _tiles(self) -> bool:
+    def _is_tiling(self) -> bool:
         """Whether the windows lie side by side, as in a patch embedding."""
         return tuple(self.stride) == tuple(self.taps) and max(self.dilation) == 1
 
-    def _by_windows(self, inputs: int, output: Ints) -> bool:
-        """Whether to bring the input into the kernel's order, where the other forms transpose the kernel at each run.
+    def _prefers_windows(self, inputs: int, output: Ints) -> bool:
+        """Whether to bring the input into the kernel's order. The other forms transpose the kernel at each run instead.
 
-        That pays when the windows are smaller than the kernel, or are tiles that the other forms are slow on.
+        Reordering pays when the windows are smaller than the kernel, or are tiles that the other forms are slow on.
         """
         count = math.prod(self.taps)
         few = math.prod(output[:-1]) < output[-1]
-        if self._tiles:
+        if self._is_tiling:
             return self.groups == 1 and (few or count > _MAX_TAPS or inputs < _MIN_DEPTH)
         return self.groups == 1 and few and count <= _MAX_TAPS
 
-    def _positions(self, x: Array) -> list[int]:
+    def _output_space(self, x: Array) -> list[int]:
         axes = zip(_space(x), self.padding, self.taps, self.dilation, self.stride)
         return [(size + sum(edges) - (taps - 1) * gap - 1) // stride + 1 for size, edges, taps, gap, stride in axes]
 
     def _windows(self, x: Array) -> Array:
         """A row for each position of the output, in the order of `_filters`."""
-        if self._tiles:
-            split = list(zip(self._positions(x), self.taps))
+        if self._is_tiling:
+            split = list(zip(self._output_space(x), self.taps))
             x = _pad(x, self.padding)[:, *(slice(positions * taps) for positions, taps in split)]
             x = x.reshape(len(x), *itertools.chain(*split), x.shape[-1])
             windows = jnp.moveaxis(x, range(2, x.ndim, 2), range(-len(split), 0))

@@ -4,22 +4,20 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.core import max_dim
 
 from lazyxla._lowering import cpu_habits
-from lazyxla._lowering.algorithms.taps import Taps, TracedTaps
+from lazyxla._lowering.algorithms.taps import Table, Taps, TracedTaps
 from lazyxla._lowering.axes import is_symbolic
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.elementwise import exact_divide_by_scalar
 from lazyxla._lowering.registry import Unsupported
-
-#: NumPy's constants, or JAX's values if a size is symbolic.
-Numbers = Any
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,8 @@ class ResampledAxis:
     outputs: int
     align_corners: bool
     scale_factor: float | None
-    real: type[np.floating[Any]]
+    #: The dtype that the CPU computes positions in.
+    real: type[np.float32 | np.float64]
     backward: bool
     ctx: Context
 
@@ -39,32 +38,32 @@ class ResampledAxis:
         return is_symbolic(self.inputs, self.outputs)
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> ModuleType:
+        """The module that makes the tables: NumPy, or `jax.numpy` if the program must compute them."""
         return jnp if self.is_traced else np
 
     @property
-    def keeps_size(self) -> Any:
+    def keeps_size(self) -> Table:
         return self.xp.asarray(self.inputs) == self.xp.asarray(self.outputs)
 
-    def _ratio(self, above: int, below: int) -> Any:
-        return (
-            exact_divide_by_scalar(cast(above, self.real), below)
-            if self.is_traced
-            else self.real(above) / self.real(below)
-        )
+    def _ratio(self, above: int, below: int) -> np.floating | Array:
+        if self.is_traced:
+            return exact_divide_by_scalar(cast(above, self.real), below)
+        return self.real(above) / self.real(below)
 
     @property
-    def step(self) -> Any:
+    def step(self) -> np.floating | Array:
+        """The distance between two outputs, measured in inputs."""
         if self.align_corners:
             return self._ratio(self.inputs - 1, max_dim(self.outputs - 1, 1)) * (self.xp.asarray(self.outputs) > 1)
         if self.scale_factor and self.scale_factor > 0:
             return self.real(1 / self.scale_factor)
         return self._ratio(self.inputs, self.outputs)
 
-    def positions(self, offset: float = 0.0, shift: float = 0.0) -> Numbers:
+    def positions(self, offset: float = 0.0, shift: float = 0.0) -> Table:
         return ((self.xp.arange(self.outputs, dtype=np.float64) + offset) * self.step + shift).astype(self.real)
 
-    def sources(self) -> Numbers:
+    def sources(self) -> Table:
         """Where each output lies among the inputs."""
         if self.align_corners:
             return self.positions()
@@ -72,45 +71,44 @@ class ResampledAxis:
             return self.positions(0.5, -0.5)
         return self.positions(0.5) - self.real(0.5)
 
-    def floor(self, positions: Numbers) -> Numbers:
+    def floor(self, positions: Table) -> Table:
         return self.xp.minimum(self.xp.floor(positions.astype(np.float32)).astype(np.int64), self.inputs - 1)
 
-    def split(self, positions: Numbers) -> tuple[Numbers, Numbers]:
+    def split(self, positions: Table) -> tuple[Table, Table]:
         whole = self.floor(positions)
         return whole, (positions - whole).clip(0, 1)
 
-    def taps(self, first: Numbers, *weights: Numbers) -> Taps:
-        """Consecutive inputs, with the border repeated."""
+    def taps(self, first: Table, *weights: Table) -> Taps:
+        """Taps that weigh consecutive inputs, starting at `first`. Past the border, the edge is repeated."""
         index = (first[:, None] + np.arange(len(weights))).clip(0, self.inputs - 1)
         form = TracedTaps if self.is_traced else Taps
         return form(self.inputs, index, self.xp.stack(weights, 1), self.xp.ones(index.shape, bool))
 
-    def pick(self, index: Numbers) -> Taps:
+    def pick(self, index: Table) -> Taps:
         return self.taps(index, self.xp.ones(self.outputs))
 
 
-def _cubic_inner(distance: Any, a: float) -> Any:
+def _cubic_inner(distance: Table, a: float) -> Table:
     return ((a + 2) * distance - (a + 3)) * distance * distance + 1
 
 
-def _cubic_outer(distance: Any, a: float) -> Any:
+def _cubic_outer(distance: Table, a: float) -> Table:
     return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
 
 
-def cubic_weights(fraction: Any) -> tuple[Any, ...]:
+def cubic_weights(fraction: Table) -> tuple[Table, ...]:
     """The weights of the four inputs around a point that lies `fraction` past the second."""
     a, rest = -0.75, 1 - fraction
     return _cubic_outer(fraction + 1, a), _cubic_inner(fraction, a), _cubic_inner(rest, a), _cubic_outer(rest + 1, a)
 
 
 def _nearest(axis: ResampledAxis) -> Taps:
+    """Some of the CPU's kernels ignore the scale factor when the size stays or doubles, and repeat each input."""
     index = axis.floor(axis.positions())
     if axis.is_traced:
         inputs, outputs = jnp.asarray(axis.inputs), jnp.asarray(axis.outputs)
-        is_repeat, repeated = (
-            (outputs == inputs) | (outputs == 2 * inputs),
-            jnp.arange(axis.outputs) * inputs // outputs,
-        )
+        is_repeat = (outputs == inputs) | (outputs == 2 * inputs)
+        repeated = jnp.arange(axis.outputs) * inputs // outputs
         if not axis.backward:
             axis.ctx.fail_if(is_repeat & (index != repeated).any(), [], RuntimeError, str)
         return axis.pick(jnp.where(is_repeat, repeated, index))
@@ -143,7 +141,7 @@ def _cubic(axis: ResampledAxis) -> Taps:
     return axis.taps(whole - 1, *cubic_weights(fraction))
 
 
-def _antialiased(radius: int, kernel: Callable[[Any, Numbers], Numbers], axis: ResampledAxis) -> Taps:
+def _antialiased(radius: int, kernel: Callable[[ModuleType, Table], Table], axis: ResampledAxis) -> Taps:
     """Stretches the kernel over as many inputs as an output covers."""
     xp = axis.xp
     stretch, centre = xp.maximum(axis.step, 1), axis.positions(0.5)
@@ -162,18 +160,19 @@ def _antialiased(radius: int, kernel: Callable[[Any, Numbers], Numbers], axis: R
     return taps if axis.backward else _unless_copied(axis, taps)
 
 
-def _triangle(xp: Any, distance: Numbers) -> Numbers:
+def _triangle(xp: ModuleType, distance: Table) -> Table:
     return xp.maximum(1 - distance, 0)
 
 
-def _keys(xp: Any, distance: Numbers) -> Numbers:
+def _keys_cubic(xp: ModuleType, distance: Table) -> Table:
     return xp.select([distance < 1, distance < 2], [_cubic_inner(distance, -0.5), _cubic_outer(distance, -0.5)])
 
 
-def _lanczos(xp: Any, distance: Numbers) -> Numbers:
+def _lanczos(xp: ModuleType, distance: Table) -> Table:
     return xp.where(distance < 3, xp.sinc(distance) * xp.sinc(distance / 3), 0)
 
 
+#: For each upsampling op, the taps along one axis.
 MODES: dict[str, Callable[[ResampledAxis], Taps]] = {
     **{f"upsample_nearest{rank}d": _nearest for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d": _nearest_exact for rank in (1, 2, 3)},
@@ -182,7 +181,7 @@ MODES: dict[str, Callable[[ResampledAxis], Taps]] = {
     "upsample_trilinear3d": _linear,
     "upsample_bicubic2d": _cubic,
     "_upsample_bilinear2d_aa": functools.partial(_antialiased, 1, _triangle),
-    "_upsample_bicubic2d_aa": functools.partial(_antialiased, 2, _keys),
+    "_upsample_bicubic2d_aa": functools.partial(_antialiased, 2, _keys_cubic),
     "_upsample_lanczos2d_aa": functools.partial(_antialiased, 3, _lanczos),
 }
 #: The modes that only copy elements.

@@ -13,6 +13,7 @@ from lazyxla._lowering.rounding import settle
 
 
 def sum_along(x: Array, dim: int) -> Array:
+    """The sum along `dim`, which is kept. PyTorch lets a 0-d tensor have a `dim` too."""
     return x.sum(dim if x.ndim else None, keepdims=True)
 
 
@@ -22,16 +23,18 @@ def _peak(x: Array, dim: int) -> Array:
 
 
 def minus_peak(x: Array, dim: int) -> Array:
+    """`x` less its maximum along `dim`, so that its exponential cannot overflow."""
     peak = _peak(x, dim)
     if x.dtype == jnp.float32 and surely_at_most(LEAST_LIBRARY_REDUCTION, x.size):
-        # YNNPACK takes the whole softmax, unless it has a select.
+        # A select would keep XLA:CPU from giving the whole softmax to YNNPACK.
         return x - peak
-    # If `x` is a product, XLA's own loop fuses it with the subtraction, and the peak is left with its rounding error.
-    # That overflows the exponential at a temperature near zero.
+    # If `x` is a product, XLA fuses it with the subtraction, and the peak less itself is the product's rounding error.
+    # That error overflows the exponential at a temperature near zero.
     return jnp.where(x == peak, peak - peak, x - peak)
 
 
 def softmax(x: Array, dim: int) -> Array:
+    """The softmax of `x`, which must already be widened."""
     weights = jnp.exp(minus_peak(x, dim))
     return weights / sum_along(weights, dim)
 
@@ -47,8 +50,8 @@ def safe_softmax_terms(x: Array, dim: int) -> tuple[Array, Array, Array]:
 
 
 def standardize(rows: Array, eps: Array) -> tuple[Array, Array, Array]:
-    """Gives the last dimension zero mean and unit variance. Also returns the mean and the reciprocal deviation."""
-    # Settled here, the two are the values that the gradient reads, so XLA can share work between the passes.
+    """`rows` with zero mean and unit variance in the last dimension, the mean, and the reciprocal of the deviation."""
+    # The gradient reads the settled statistics. Using the same values here lets XLA share work between the passes.
     mean = settle(rows.sum(-1, keepdims=True) / max_dim(rows.shape[-1], 1))
     centered = rows - mean
     rstd = settle(lax.rsqrt((centered * centered).mean(-1, keepdims=True) + cast(eps, rows.dtype)))
@@ -56,6 +59,7 @@ def standardize(rows: Array, eps: Array) -> tuple[Array, Array, Array]:
 
 
 def scale_and_shift(x: Array, weight: Array | None, bias: Array | None, shape: Sequence[int]) -> Array:
+    """`x * weight + bias`, where either may be missing, and both are reshaped to `shape`."""
     if weight is not None:
         x = x * widen(weight).reshape(shape)
     if bias is not None:
@@ -64,5 +68,5 @@ def scale_and_shift(x: Array, weight: Array | None, bias: Array | None, shape: S
 
 
 def layer_norm(x: Array, weight: Array, bias: Array, eps: Array) -> Array:
-    """Normalises the last dimension."""
+    """`torch.nn.functional.layer_norm` over the last dimension."""
     return cast(scale_and_shift(standardize(widen(x), eps)[0], weight, bias, weight.shape), x.dtype)

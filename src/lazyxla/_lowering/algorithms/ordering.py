@@ -23,22 +23,22 @@ def order_key(x: Array, descending: bool = False) -> Array:
 
 
 def argsort(ctx: Context, x: Array, axis: int, descending: bool = False) -> Array:
-    """The positions that sort `x`, with ties in their first order."""
+    """The positions that sort `x`. Equal elements keep their order."""
     key, position = order_key(x, descending), positions(x.shape, axis)
     if ctx.platform == "cpu" and key.dtype == position.dtype == jnp.int32:
-        # XLA:CPU sorts one array over three times as fast as a pair.
+        # XLA:CPU sorts one array much faster than a pair.
         packed = key.astype(jnp.int64) << 32 | position.astype(jnp.int64)
         return lax.sort(packed, dimension=axis, is_stable=False).astype(jnp.int32)
     return lax.sort((key, position), dimension=axis, is_stable=True, num_keys=1)[1]
 
 
 def first_true(mask: Array, axis: int) -> Array:
-    """The first position along `axis` at which `mask` holds, or the last if none does. Keeps the axis."""
+    """The first position along `axis` at which `mask` holds, or the last position if there is none. Keeps the axis."""
     return jnp.where(mask, positions(mask.shape, axis), mask.shape[axis] - 1).min(axis, keepdims=True)
 
 
 def bisect(sequence: Array, values: Array, right: bool) -> Array:
-    """The CPU's binary search, probe for probe, so that NaN and unsorted sequences give its answers too."""
+    """`searchsorted`, with the same probes as the CPU's, so that NaN and unsorted sequences give the same answers."""
     size = sequence.shape[-1]
     if size == 0:
         return jnp.zeros(values.shape, jnp.int32)

@@ -30,14 +30,14 @@ def wide_einsum(spec: str, a: Array, b: Array) -> Array:
 def keep_transpose(ctx: Context, a: Array) -> Array:
     """Keeps a transpose from being folded into the product whose left operand is `a`.
 
-    XLA:CPU gives a product with a transposed left operand, such as every weight gradient, to Eigen. Copying the
-    operand and using YNNPACK is up to twice as fast. An operand that is not transposed is not copied.
+    XLA:CPU gives a product with a transposed left operand, such as every weight gradient, to Eigen. It is faster
+    to copy the operand and use YNNPACK, XLA:CPU's other library. An operand that is not transposed is not copied.
     """
     return lax.optimization_barrier(a) if ctx.platform == "cpu" and a.ndim > 1 else a
 
 
 def threaded_einsum(ctx: Context, spec: str, a: Array, b: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:
-    """`then(contract(spec, a, b))` for batches of matrices, with the batch shared among the CPU's threads.
+    """`then(wide_einsum(spec, a, b))` for batches of matrices, with the batch shared among the CPU's threads.
 
     YNNPACK takes a batch of small products on one thread, unless it also gets an elementwise op that follows them,
     and XLA gives it such an op only along with a reduction. So the result is multiplied by the largest of many ones.

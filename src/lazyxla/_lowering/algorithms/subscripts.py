@@ -1,12 +1,13 @@
-"""Reading and writing an array at run-time indices, which XLA would clamp in silence."""
+"""Reading and writing an array at indices that only the program knows. XLA would clamp a bad index in silence."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
-from lazyxla._lowering.axes import position_dtype, positions, surely_at_most
+from lazyxla._lowering.axes import Ints, position_dtype, positions, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_inexact, widen
 
@@ -17,11 +18,12 @@ WHOLE = slice(None)
 
 
 def is_mask(index: Array) -> bool:
+    """Whether PyTorch takes this index for a mask, and not for positions."""
     return index.dtype in (jnp.bool_, jnp.uint8)
 
 
 def checked_index(ctx: Context, index: Array, size: int, error: type[Exception], *, wrap: bool = False) -> Array:
-    """Checks `index` against `size`, and returns it within [0, size). With `wrap`, it may count from the end."""
+    """`index` within [0, size), with a check that raises `error` later if it was not. `wrap` allows negative ones."""
     index = cast(index, jnp.int64)
     bad = (index < (-size if wrap else 0)) | (index >= size)
     ctx.check(bad, index, error, f"{ctx.name}: index {{value}} is out of bounds for a dimension of size {size}")
@@ -31,11 +33,12 @@ def checked_index(ctx: Context, index: Array, size: int, error: type[Exception],
 
 
 def on_axis(axis: int, index: Array) -> Subscript:
+    """The subscript that takes all of the axes before `axis`: `[:, :, index]` for axis 2."""
     return (*[WHOLE] * axis, index)
 
 
 def skip_if_failed(ctx: Context, x: Array, at: Subscript) -> Subscript:
-    """For an op that writes a part of `x`: `at`, moved past the end of `x` if the write must be skipped."""
+    """`at`, moved past the end of `x` if a check has failed, so that a write at `at` leaves `x` unchanged."""
     if ctx.stop is None:
         return at
     axis, index = next((axis, index) for axis, index in enumerate(at) if not isinstance(index, slice))
@@ -43,11 +46,12 @@ def skip_if_failed(ctx: Context, x: Array, at: Subscript) -> Subscript:
 
 
 def read_at(x: Array, at: Subscript) -> Array:
+    """`x[at]`, for a subscript that is in bounds."""
     return x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def read_or_zero(x: Array, at: Subscript | Array) -> Array:
-    """Reads zero for places past the end, which `reduce_at` skips."""
+    """`x[at]`, with zeros for the places past the end. `reduce_at` skips the same places."""
     return x.at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
@@ -56,7 +60,7 @@ def read_along(x: Array, index: Array, axis: int) -> Array:
     return jnp.take_along_axis(x, index, axis, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def write_at(ctx: Context, x: Array, at: Subscript, values: Any) -> Array:
+def write_at(ctx: Context, x: Array, at: Subscript, values: ArrayLike) -> Array:
     """`x` with `values` at `at`. Of several writes to one place, the last wins."""
     values = cast(values, x.dtype)
     # XLA:CPU applies updates in order; the other platforms race.
@@ -79,19 +83,25 @@ def _without_overwritten(x: Array, at: Subscript) -> Subscript:
     return (*at[:axis], jnp.where(read_at(last_turn, places) == turn, indices[axis], x.shape[axis]), *at[axis + 1 :])
 
 
+#: PyTorch's other names for the four reductions below. A mean starts as a sum.
+_ALIASES = {"add": "sum", "mean": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
 _COMBINERS = {"sum": "add", "prod": "multiply", "amax": "max", "amin": "min"}
 _BOOLEAN_COMBINERS = _COMBINERS | {"sum": "max", "prod": "min"}
 
 
-def reduce_at(x: Array, at: Subscript, values: Any, reduction: str) -> Array:
-    """`x` with `values` folded in at `at`, in the dtype that PyTorch computes in. Places past the end are skipped."""
+def reduce_at(x: Array, at: Subscript, values: ArrayLike, reduction: str) -> Array:
+    """`x` with `values` reduced into it at `at`: `x[at] += values` for "sum". Places past the end are skipped.
+
+    The result has the dtype that PyTorch computes in.
+    """
     x = widen(x)
-    method = (_BOOLEAN_COMBINERS if x.dtype == jnp.bool_ else _COMBINERS)[reduction]
+    method = (_BOOLEAN_COMBINERS if x.dtype == jnp.bool_ else _COMBINERS)[_ALIASES.get(reduction, reduction)]
     return getattr(x.at[at], method)(cast(values, x.dtype), mode="drop", wrap_negative_indices=False)
 
 
-def identity_of(reduction: str, dtype: Any) -> Array:
-    """The value that `reduction` leaves others unchanged by."""
+def identity_of(reduction: str, dtype: DTypeLike) -> Array:
+    """The value that changes nothing in a `reduction`, such as 0 for "sum" and minus infinity for "amax"."""
+    reduction = _ALIASES.get(reduction, reduction)
     if reduction in ("sum", "prod") or dtype == jnp.bool_:
         return jnp.asarray(reduction in ("prod", "amin"), dtype)
     lowest, highest = (-jnp.inf, jnp.inf) if is_inexact(dtype) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
@@ -99,7 +109,12 @@ def identity_of(reduction: str, dtype: Any) -> Array:
 
 
 def segment_ids(starts: Array, size: int) -> Array:
-    """The segment of each of `size` elements, for each row of `starts`. Those before the first segment get -1."""
+    """The segment of each of `size` elements, for each row of `starts`: [-1, 0, 0, 1] for starts [1, 3] and size 4."""
     rows = tuple(positions(starts.shape, axis) for axis in range(starts.ndim - 1))
     opened = jnp.zeros((*starts.shape[:-1], size), position_dtype(starts.shape[-1]))
     return lax.cumsum(reduce_at(opened, (*rows, starts), 1, "sum"), starts.ndim - 1) - 1
+
+
+def strided_positions(shape: Ints, strides: Sequence[int | Array], offset: Array) -> Array:
+    """The position in its storage of each element of a strided view."""
+    return sum((lax.broadcasted_iota(jnp.int64, shape, dim) * stride for dim, stride in enumerate(strides)), offset)

@@ -1,26 +1,27 @@
-"""Linear maps along one axis in which each output reads a few inputs, as pooling and resampling do."""
+"""Linear maps along one axis in which each output reads a few inputs, its taps, as pooling and resampling do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpy.typing import NDArray
+
+#: A NumPy constant, or an array that the program computes because a size is symbolic.
+Table = np.ndarray | Array
 
 #: Up to this many taps are written out one by one, which XLA fuses into one loop. More are reduced.
 _MAX_UNROLLED = 8
 
 
-def broadcast_along(values: Any, axis: int) -> Any:
+def broadcast_along(values: Table, axis: int) -> Table:
     """`values` with trailing dimensions of 1, so that its last dimension broadcasts along the negative `axis`."""
     return values.reshape(*values.shape, *[1] * (-axis - 1))
 
 
-def slice_or_take(x: Array, index: NDArray[np.int64], axis: int) -> Array:
-    """The elements at constant positions along an axis: a slice where they are evenly spaced."""
+def slice_or_take(x: Array, index: Table, axis: int) -> Array:
+    """`jnp.take`, as a slice if the positions are evenly spaced. A vector of positions must be a constant."""
     if index.ndim == 1:
         step = int(index[1] - index[0]) if len(index) > 1 else 1
         if step > 0 and (np.diff(index) == step).all():
@@ -36,14 +37,14 @@ class Taps:
     """
 
     inputs: int
-    index: NDArray[np.int64]
-    weight: NDArray[Any]
-    used: NDArray[np.bool_]
+    index: Table
+    weight: Table
+    used: Table
 
     @classmethod
-    def spans(cls, inputs: int, start: NDArray[np.int64], stop: NDArray[np.int64]) -> "Taps":
-        """Sums of consecutive inputs. Unused taps repeat the last position of their span."""
-        index = start[:, None] + np.arange((stop - start).max())
+    def spans(cls, inputs: int, start: Table, stop: Table) -> "Taps":
+        """Taps that add up the inputs from each `start` to its `stop`. Unused taps repeat the span's last position."""
+        index = start[:, None] + np.arange(int((stop - start).max()))
         return cls(inputs, np.minimum(index, stop[:, None] - 1), np.ones(index.shape), index < stop[:, None])
 
     def transposed(self) -> "Taps":
@@ -77,7 +78,7 @@ class Taps:
 
 
 def apply_per_axis(x: Array, taps: Sequence[Taps]) -> Array:
-    """Maps each of the trailing axes of `x`, the last one first as PyTorch does."""
+    """Maps each of the trailing axes of `x` by its own taps. The last axis comes first, as in PyTorch."""
     for axis in range(-1, -len(taps) - 1, -1):
         x = taps[axis].apply(x, axis)
     return x
@@ -85,21 +86,21 @@ def apply_per_axis(x: Array, taps: Sequence[Taps]) -> Array:
 
 @dataclass(frozen=True)
 class TracedTaps(Taps):
-    index: Any
-    weight: Any
-    used: Any
+    """Taps along an axis whose size is symbolic, so that the program works out their positions and weights itself."""
+
     is_transposed: bool = False
 
     @classmethod
-    def bounded_spans(cls, inputs: int, start: Array, stop: Array, width: int) -> "TracedTaps":
+    def bounded_spans(cls, inputs: int, start: Table, stop: Table, width: int) -> "TracedTaps":
         """As `Taps.spans`, where no span is longer than `width`."""
         index = start[:, None] + jnp.arange(width)
         return cls(inputs, jnp.minimum(index, stop[:, None] - 1), jnp.ones(index.shape), index < stop[:, None])
 
-    def identity_if(self, condition: Array) -> "TracedTaps":
+    def identity_if(self, condition: Table) -> "TracedTaps":
+        """These taps, or taps that copy the input if `condition` holds when the program runs."""
         own, first = jnp.arange(self.index.shape[0])[:, None], jnp.arange(self.index.shape[1]) == 0
-        pairs = (own, self.index), (1, self.weight), (first, self.used)
-        return TracedTaps(self.inputs, *(jnp.where(condition, *pair) for pair in pairs))  # type: ignore[arg-type]
+        index, weight = jnp.where(condition, own, self.index), jnp.where(condition, 1, self.weight)
+        return TracedTaps(self.inputs, index, weight, jnp.where(condition, first, self.used))
 
     def transposed(self) -> "TracedTaps":
         return replace(self, is_transposed=not self.is_transposed)

@@ -10,8 +10,8 @@ from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.elementwise import pointwise, rounded_to
 from lazyxla._lowering.registry import lowering
 
-# Piecewise linear. Each comparison is turned so that NaN takes the CPU's branch.
-# None uses `maximum`, which drops NaN when XLA:CPU gives it to YNNPACK along with a reduction before it.
+# Piecewise linear. A comparison with NaN is False, so each is written the way round that gives the CPU's result.
+# `jnp.maximum` is avoided, for the reason that `nan_safe_max` gives.
 
 
 @pointwise("relu")
@@ -36,7 +36,7 @@ def leaky_relu(x: Array, slope: Array) -> Array:
 
 @pointwise("leaky_relu_backward", checked=("negative_slope",))
 def leaky_relu_backward(grad: Array, x: Array, slope: Array, x_is_result: bool) -> Array:
-    # The result has the sign of the input, since PyTorch refuses it with a negative slope.
+    # The result has the sign of the input, since PyTorch refuses `x_is_result` with a negative slope.
     return jnp.where(x > 0, grad, grad * slope)
 
 
@@ -180,7 +180,7 @@ def gelu(x: Array, approximate: str) -> Array:
 
 @pointwise("gelu_backward")
 def gelu_backward(grad: Array, x: Array, approximate: str) -> Array:
-    # Mirrored, so that XLA does not share it with the forward pass, which would write it out and keep it until now.
+    # Mirrored, or XLA would share the gate with the forward pass, and keep it in memory between the passes.
     gate = -gelu_gate(-x, approximate)
     if approximate == "tanh":
         gate_slope = (1 - gate * gate) * (GELU_SLOPE + 3 * GELU_SLOPE * GELU_CUBIC * (x * x))

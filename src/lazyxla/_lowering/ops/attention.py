@@ -18,7 +18,7 @@ from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.ops.activations import relu
 from lazyxla._lowering.registry import lowering
 
-# The `mask_type` of a [batch, key] mask. The other types broadcast against the scores as they are.
+#: The `mask_type` of a [batch, key] mask. The other types broadcast against the scores as they are.
 _KEY_PADDING = 1
 
 #: With more scores than this the CPU loops over the heads, which costs a copy of each operand.
@@ -33,11 +33,10 @@ Results = tuple[Array, ...]
 
 
 def _scale(query: Array, scale: Array | None) -> Array:
+    if scale is not None:
+        return cast(scale, opmath(query.dtype))
     size = query.shape[-1]
-    return cast(
-        (cast(size, jnp.float64) if is_symbolic(size) else size) ** -0.5 if scale is None else scale,
-        opmath(query.dtype),
-    )
+    return cast((cast(size, jnp.float64) if is_symbolic(size) else size) ** -0.5, opmath(query.dtype))
 
 
 def _by_key_head(x: Array, key: Array) -> Array:
@@ -45,8 +44,8 @@ def _by_key_head(x: Array, key: Array) -> Array:
     return x.reshape(*key.shape[:2], -1, x.shape[-1])
 
 
-def _match(ctx: Context, query: Array, key: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:
-    """`then` of the dot product of each query's row with each key's."""
+def _dots(ctx: Context, query: Array, key: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:
+    """The dot product of each query's row with each key's, passed through `then` as `threaded_einsum` does."""
     shape = (*query.shape[:3], key.shape[2])
     return threaded_einsum(ctx, "bhqe,bhke->bhqk", _by_key_head(query, key), key, lambda y: then(y.reshape(shape)))
 
@@ -54,33 +53,30 @@ def _match(ctx: Context, query: Array, key: Array, then: Callable[[Array], Array
 def _scores(
     ctx: Context, query: Array, key: Array, first: int | None, mask: Array | None, scale: Array | None
 ) -> Array:
-    """Causal attention gives the position of the `first` query."""
+    """The scaled and masked scores. `first` is the position of the first query in causal attention, or else None."""
     factor = _scale(query, scale)
     # There are usually fewer queries to scale than scores, but a narrow float would be rounded again.
-    scores = _match(ctx, query * factor, key) if factor.dtype == query.dtype else _match(ctx, query, key) * factor
+    scores = _dots(ctx, query * factor, key) if factor.dtype == query.dtype else _dots(ctx, query, key) * factor
     if first is not None:
         scores = jnp.where(jnp.tri(query.shape[2], key.shape[2], first, dtype=bool), scores, -jnp.inf)
     return scores if mask is None else scores + cast(mask, scores.dtype)
 
 
-def _mix(ctx: Context, weights: Array, rows: Array, total: Array | float = 1.0) -> Array:
-    """For each query, the weighted sum of the keys' rows, over its `total`."""
+def _sum_over_keys(ctx: Context, weights: Array, rows: Array, total: Array | float = 1.0) -> Array:
+    """For each query, the weighted sum of the keys' rows, divided by its `total`."""
     shape = (*weights.shape[:3], rows.shape[3])
     weights = _by_key_head(cast(weights, rows.dtype), rows)
     return threaded_einsum(ctx, "bhqk,bhke->bhqe", weights, rows, lambda y: y.reshape(shape) / total)
 
 
-def _mix_transposed(ctx: Context, weights: Array, rows: Array, key: Array) -> Array:
+def _sum_over_queries(ctx: Context, weights: Array, rows: Array, key: Array) -> Array:
     """For each key, the weighted sum of the queries' rows."""
     # Transposing the rows and the result moves less than transposing the weights.
     columns = keep_transpose(ctx, _by_key_head(rows, key).mT)
     sums = threaded_einsum(ctx, "bheq,bhqk->bhek", columns, _by_key_head(cast(weights, rows.dtype), key))
-    # Past a barrier, XLA:CPU makes the transpose the product's layout, which its loops for thin matrices abort on.
-    return (
-        sums
-        if any(surely_at_most(size, _THIN) for size in (*sums.shape[2:], columns.shape[3]))
-        else keep_transpose(ctx, sums)
-    ).mT
+    # Behind a barrier, XLA:CPU makes the transpose the product's layout, and its loops for thin matrices then abort.
+    is_thin = any(surely_at_most(size, _THIN) for size in (*sums.shape[2:], columns.shape[3]))
+    return (sums if is_thin else keep_transpose(ctx, sums)).mT
 
 
 def _largest_divisor(count: int, limit: int) -> int:
@@ -98,7 +94,7 @@ def _by_heads(
     fitting = _SCORES_AT_A_TIME * batch * heads // scores
     parts = batch // _largest_divisor(batch, fitting // heads), heads // _largest_divisor(heads, fitting)
 
-    def take(x: Array, index: Array) -> Array:
+    def part_of(x: Array, index: Array) -> Array:
         for axis, position in enumerate(divmod(index, parts[1])):
             if x.shape[axis] > 1:
                 size = x.shape[axis] // parts[axis]
@@ -106,13 +102,13 @@ def _by_heads(
         return x
 
     def for_part(index: Array) -> Results:
-        return function(*(None if x is None else take(x, index) for x in (query, key, *others)))
+        return function(*(None if x is None else part_of(x, index) for x in (query, key, *others)))
 
     return tuple(x.reshape(batch, -1, *x.shape[3:]) for x in lax.map(for_part, jnp.arange(math.prod(parts))))
 
 
-def _blocks(ctx: Context, query: Array, is_causal: bool, mask: Array | None) -> list[tuple[slice, slice]]:
-    """Runs of queries, each with the keys that it can see. Four causal blocks save 3/8 of the work."""
+def _query_blocks(ctx: Context, query: Array, is_causal: bool, mask: Array | None) -> list[tuple[slice, slice]]:
+    """Runs of queries, each with the keys that it can see. Causal attention then skips much of the masked half."""
     length = query.shape[2]
     count = min(length // _LEAST_BLOCK, _MOST_BLOCKS) if ctx.platform == "cpu" else 1
     if not is_causal or mask is not None or count < 2:
@@ -138,10 +134,10 @@ def attention(
 ) -> Results:
     def attend(query: Array, key: Array, value: Array, mask: Array | None) -> Results:
         outputs, logsumexps = [], []
-        for rows, seen in _blocks(ctx, query, is_causal, mask):
+        for rows, seen in _query_blocks(ctx, query, is_causal, mask):
             scores = _scores(ctx, query[:, :, rows], key[:, :, seen], rows.start if is_causal else None, mask, scale)
             weights, total, logsumexp = safe_softmax_terms(scores, -1)
-            outputs.append(_mix(ctx, weights, value[:, :, seen], total))
+            outputs.append(_sum_over_keys(ctx, weights, value[:, :, seen], total))
             logsumexps.append(logsumexp.squeeze(-1))
         return jnp.concatenate(outputs, 2), jnp.concatenate(logsumexps, 2)
 
@@ -165,26 +161,19 @@ def attention_backward(
     mask: Array | None,
     scale: Array | None,
 ) -> Results:
-    def of_block(
-        first: int,
-        mask: Array | None,
-        key: Array,
-        value: Array,
-        query: Array,
-        grad: Array,
-        output: Array,
-        logsumexp: Array,
-    ) -> Results:
+    def of_block(first: int, mask: Array | None, key: Array, value: Array, *by_query: Array) -> Results:
+        query, grad, output, logsumexp = by_query
         weights = jnp.exp(_scores(ctx, query, key, first if is_causal else None, mask, scale) - logsumexp[..., None])
         expected = (widen(grad) * widen(output)).sum(-1, keepdims=True)
-        grad_scores = _match(ctx, grad, value, lambda y: weights * (y - expected) * _scale(query, scale))
-        grad_key, grad_value = _mix_transposed(ctx, grad_scores, query, key), _mix_transposed(ctx, weights, grad, key)
-        return _mix(ctx, grad_scores, key), grad_key, grad_value
+        grad_scores = _dots(ctx, grad, value, lambda y: weights * (y - expected) * _scale(query, scale))
+        grad_key = _sum_over_queries(ctx, grad_scores, query, key)
+        grad_value = _sum_over_queries(ctx, weights, grad, key)
+        return _sum_over_keys(ctx, grad_scores, key), grad_key, grad_value
 
     def of_heads(query: Array, key: Array, value: Array, mask: Array | None, *by_query: Array) -> Results:
         blocks = [
             of_block(rows.start, mask, key[:, :, seen], value[:, :, seen], *(x[:, :, rows] for x in (query, *by_query)))
-            for rows, seen in _blocks(ctx, query, is_causal, mask)
+            for rows, seen in _query_blocks(ctx, query, is_causal, mask)
         ]
         grad_query, *by_key = zip(*blocks)
         padded = ([pad_axis(x, 2, 0, key.shape[2] - x.shape[2]) for x in parts] for parts in by_key)
@@ -222,7 +211,7 @@ def multi_head_attention(
         hidden = mask[:, None, None] if mask.ndim == 2 and mask_type == _KEY_PADDING else mask
         scores = jnp.where(cast(hidden, bool), -jnp.inf, scores)
     weights = softmax(scores, -1)
-    mixed = cast(_mix(ctx, weights, value), value.dtype).swapaxes(1, 2)
+    mixed = cast(_sum_over_keys(ctx, weights, value), value.dtype).swapaxes(1, 2)
     output = linear(mixed.reshape(*mixed.shape[:2], width), out_weight, out_bias)
     if not need_weights:
         return output, None

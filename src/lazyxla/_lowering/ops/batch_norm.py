@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.axes import channels_last
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
@@ -17,12 +18,8 @@ Results = tuple[Array | None, ...]
 _RUNNING = ("running_mean", "running_var")
 
 
-def _channels_last(x: Array) -> Array:
-    return jnp.moveaxis(widen(x), 1, -1)
-
-
 def _channels_first(x: Array) -> Array:
-    # Settled after the transpose, it would be computed again for each layout that a convolution reads it in.
+    # If `x` were settled after the transpose, XLA would compute it again for each layout that a convolution reads.
     return jnp.moveaxis(settle(x), -1, 1)
 
 
@@ -36,7 +33,7 @@ def _channel_sum(x: Array) -> Array:
 
 def _moments(x: Array) -> tuple[Array, Array]:
     """The mean and the biased variance, in two passes: E[x²] - E[x]² cancels when the mean is large."""
-    # Settled here, it is the value that the gradient reads, so XLA subtracts it once for both passes.
+    # The gradient reads the settled mean. With the same value here, XLA subtracts the mean once for both passes.
     mean = settle(_channel_sum(x) / _count(x))
     return mean, _channel_sum(jnp.square(x - mean)) / _count(x)
 
@@ -52,10 +49,6 @@ def _running_stats(
 
 def _scale(invstd: Array, weight: Array | None) -> Array:
     return invstd if weight is None else invstd * widen(weight)
-
-
-def _zeros(out: Any) -> Array:
-    return jnp.zeros(out.shape, out.dtype)
 
 
 def _in_mode(args: Sequence[Any], training: bool) -> tuple[Any, ...]:
@@ -77,7 +70,7 @@ def native_batch_norm(
     momentum: Array,
     eps: Array,
 ) -> Results:
-    x = _channels_last(x)
+    x = channels_last(widen(x))
     if training:
         mean, var = _moments(x)
         invstd = jnp.where((var == 0) & (eps == 0), 0, lax.rsqrt(var + eps))
@@ -86,8 +79,9 @@ def native_batch_norm(
         saved = cast(mean, ctx.outs[1].dtype), cast(settle(invstd), ctx.outs[2].dtype)
         mean, invstd = map(widen, saved)
     else:
+        assert running_mean is not None and running_var is not None
         mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)
-        saved, running = (_zeros(ctx.outs[1]), _zeros(ctx.outs[2])), (None, None)
+        saved, running = (jnp.zeros_like(ctx.outs[1]), jnp.zeros_like(ctx.outs[2])), (None, None)
     y = (x - mean) * _scale(invstd, weight)
     return _channels_first(y if bias is None else y + widen(bias)), *saved, *running
 
@@ -100,8 +94,8 @@ def batch_norm_without_stats(ctx: Context, x: Array, weight: Array | None, bias:
 @lowering("_native_batch_norm_legit_functional")
 def batch_norm_functional(ctx: Context, *args: Any) -> Results:
     results = native_batch_norm(ctx, *args)
-    training, unchanged = args[5], args[3:5]
-    return results if training else (*results[:3], *unchanged)
+    _, _, _, running_mean, running_var, training, _, _ = args
+    return results if training else (*results[:3], running_mean, running_var)
 
 
 @lowering("_native_batch_norm_legit_no_training")
@@ -112,20 +106,20 @@ def batch_norm_no_training(ctx: Context, *args: Any) -> Results:
 @lowering("_batch_norm_with_update", "_batch_norm_with_update_functional")
 def batch_norm_with_update(ctx: Context, *args: Any) -> Results:
     results = native_batch_norm(ctx, *_in_mode(args, training=True))
-    cudnn_reserve = _zeros(ctx.outs[3])
+    cudnn_reserve = jnp.zeros_like(ctx.outs[3])
     return *results[:3], cudnn_reserve, *results[3:]
 
 
 @lowering("_batch_norm_no_update")
 def batch_norm_no_update(ctx: Context, *args: Any) -> Results:
-    return *batch_norm_no_training(ctx, *args), _zeros(ctx.outs[3])
+    return *batch_norm_no_training(ctx, *args), jnp.zeros_like(ctx.outs[3])
 
 
 @lowering("batch_norm_update_stats", mutates=_RUNNING)
 def batch_norm_update_stats(
     ctx: Context, x: Array, running_mean: Array | None, running_var: Array | None, momentum: Array
 ) -> Results:
-    x = _channels_last(x)
+    x = channels_last(widen(x))
     mean, var = _moments(x)
     return mean, var, *_running_stats(running_mean, running_var, mean, var, _count(x), momentum)
 
@@ -145,10 +139,12 @@ def native_batch_norm_backward(
     output_mask: Sequence[bool],
     cudnn_reserve: Array | None = None,
 ) -> Results:
-    grad, x = _channels_last(grad), _channels_last(x)
+    grad, x = channels_last(widen(grad)), channels_last(widen(x))
     if training:
+        assert saved_mean is not None and saved_invstd is not None
         mean, invstd = widen(saved_mean), widen(saved_invstd)
     else:
+        assert running_mean is not None and running_var is not None
         mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)
     centred = x - mean
     grad_bias = _channel_sum(grad)

@@ -13,8 +13,8 @@ from lazyxla._lowering.elementwise import in_float64, pointwise
 SERIES_LIMIT = 2
 
 
-def polynomial(coefficients: list[float], x: Array) -> Array:
-    """The constant term comes first."""
+def polynomial_at(coefficients: list[float], x: Array) -> Array:
+    """The polynomial with these coefficients, the constant term first."""
     return jnp.polyval(np.array(coefficients[::-1]), x)
 
 
@@ -23,7 +23,7 @@ def power_series(order: int, x: Array, sign: int) -> tuple[Array, Array]:
     plain = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(14)]
     digamma = np.cumsum([-np.euler_gamma, *(1 / k for k in range(1, 16))])
     weighted = [term * (digamma[k] + digamma[k + order]) / 2 for k, term in enumerate(plain)]
-    first, tail = ((x / 2) ** order * polynomial(series, sign * x * x / 4) for series in (plain, weighted))
+    first, tail = ((x / 2) ** order * polynomial_at(series, sign * x * x / 4) for series in (plain, weighted))
     return first, jnp.log(x / 2) * first - tail
 
 
@@ -37,7 +37,7 @@ def scaled_k(order: int, z: Array) -> Array:
 
 
 def hankel(order: int, x: Array) -> Array:
-    """J + iY."""
+    """The Hankel function J + iY, whose parts are the two Bessel functions."""
     return 2 / math.pi * (-1j) ** (order + 1) * lax.complex(jnp.cos(x), jnp.sin(x)) * scaled_k(order, -1j * x)
 
 
@@ -96,9 +96,9 @@ def airy_ai(x: Array) -> Array:
         even.append(even[-1] / (3 * k * (3 * k - 1)))
         odd.append(odd[-1] / (3 * k * (3 * k + 1)))
         asymptotic.append(asymptotic[-1] * (6 * k - 5) * (6 * k - 1) / (72 * k))
-    near = polynomial(even, x**3) - x * polynomial(odd, x**3)
+    near = polynomial_at(even, x**3) - x * polynomial_at(odd, x**3)
     phase, scale = 2 / 3 * jnp.abs(x) ** 1.5, jnp.abs(x) ** -0.25 / math.sqrt(math.pi)
-    decaying = jnp.exp(-phase) / 2 * polynomial(asymptotic[:18], -1 / phase)
-    oscillating = (jnp.exp(1j * (phase - math.pi / 4)) * polynomial(asymptotic[:24], -1j / phase)).real
+    decaying = jnp.exp(-phase) / 2 * polynomial_at(asymptotic[:18], -1 / phase)
+    oscillating = (jnp.exp(1j * (phase - math.pi / 4)) * polynomial_at(asymptotic[:24], -1j / phase)).real
     value = jnp.where(x > 5.5, scale * decaying, jnp.where(x < -7, scale * oscillating, near))
     return jnp.where(jnp.isinf(x), math.nan, value)

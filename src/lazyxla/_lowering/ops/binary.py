@@ -70,36 +70,36 @@ def polar(ctx: Context, radius: Array, angle: Array) -> Array:
 # Division with rounding
 
 
-def refuse_zero(ctx: Context, divisor: Array) -> None:
+def check_divisor(ctx: Context, divisor: Array) -> None:
     if not is_inexact(divisor.dtype):
         ctx.check(divisor == 0, divisor, RuntimeError, f"ZeroDivisionError: {ctx.name} divides an integer by 0")
 
 
-def wraps(rest: Array, divisor: Array) -> Array:
-    """Where C's remainder differs from Python's."""
+def signs_differ(rest: Array, divisor: Array) -> Array:
+    """Where C's remainder `rest` is not Python's, which has the sign of the divisor."""
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
 @lowering("fmod.Tensor", "fmod.Scalar")
 def fmod(ctx: Context, x: Array, y: Array) -> Array:
     x, y = rounded_to(x, ctx.out.dtype), rounded_to(y, ctx.out.dtype)
-    refuse_zero(ctx, y)
+    check_divisor(ctx, y)
     return lax.rem(*jnp.broadcast_arrays(x, y))
 
 
 @lowering("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
 def remainder(ctx: Context, x: Array, y: Array) -> Array:
     rest, y = fmod(ctx, x, y), rounded_to(y, ctx.out.dtype)
-    return jnp.where(wraps(rest, y), rest + y, rest)
+    return jnp.where(signs_differ(rest, y), rest + y, rest)
 
 
 @lowering("floor_divide", "floor_divide.Scalar")
 def floor_divide(ctx: Context, x: Array, y: Array) -> Array:
     x, y = rounded_to(x, ctx.out.dtype), to_opmath(y, ctx.out.dtype)
-    refuse_zero(ctx, y)
+    check_divisor(ctx, y)
     x, y = jnp.broadcast_arrays(x, y)
     rest = lax.rem(x, y)
-    borrow = cast(wraps(rest, y), x.dtype)
+    borrow = cast(signs_differ(rest, y), x.dtype)
     if not is_inexact(x.dtype):
         return lax.div(x, y) - borrow
     # Python's algorithm: `floor(x / y)` is one too large where the quotient rounds up to an integer.
@@ -115,7 +115,7 @@ def divide(ctx: Context, x: Array, y: Array, rounding_mode: str | None) -> Array
     x, y = rounded_to(x, ctx.out.dtype), to_opmath(y, ctx.out.dtype)
     if rounding_mode is None:
         return exact_divide(x, y)
-    refuse_zero(ctx, y)
+    check_divisor(ctx, y)
     if not is_inexact(x.dtype):
         return lax.div(*jnp.broadcast_arrays(x, y))
     # The CPU rounds a quotient of two tensors to their half type before it truncates.

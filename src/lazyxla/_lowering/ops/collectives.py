@@ -1,7 +1,7 @@
 """Collectives inside the graph.
 
-XLA reorders, merges and drops independent collectives, and differently on each rank. So each takes a token, the
-count of collectives so far, that its input depends on, and gives the next token, which depends on its result.
+XLA reorders, merges and drops independent collectives, and differently on each rank. So a token chains them: it counts
+the collectives so far. A collective's input depends on the token, and the next token depends on its result.
 """
 
 import functools
@@ -21,63 +21,63 @@ from lazyxla._lowering.rank_groups import REDUCTIONS, Group
 from lazyxla._lowering.registry import lowering
 
 
-def _as_bits(move: Callable[[Array], Array], x: Array) -> Array:
+def _move_as_bits(move: Callable[[Array], Array], x: Array) -> Array:
     """Moves `x` as unsigned integers, which keeps every bit and suits every dtype. `move` keeps the last axis."""
     if is_complex(x.dtype):
-        parts = _as_bits(move, jnp.stack([x.real, x.imag], -1).reshape(*x.shape[:-1], -1))
+        parts = _move_as_bits(move, jnp.stack([x.real, x.imag], -1).reshape(*x.shape[:-1], -1))
         return lax.complex(parts[..., 0::2], parts[..., 1::2])
     if x.dtype == jnp.bool_:
         return move(x.astype(jnp.uint8)) != 0
     return lax.bitcast_convert_type(move(lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))), x.dtype)
 
 
-def _is_plain(x: Array) -> bool:
+def _has_plain_dtype(x: Array) -> bool:
     return x.dtype in (jnp.float32, jnp.float64, jnp.int32, jnp.int64)
 
 
-def _moved(move: Callable[[Array], Array], x: Array) -> Array:
-    return move(x) if _is_plain(x) else _as_bits(move, x)
+def _move_exactly(move: Callable[[Array], Array], x: Array) -> Array:
+    return move(x) if _has_plain_dtype(x) else _move_as_bits(move, x)
 
 
-# Each takes a row, or a row for each member, and gives a row or a row from each member.
+# Each kind of collective takes a row, or a row for each member, and gives a row, or a row from each member.
 
 
 def _all_gather(group: Group, row: Array) -> Array:
     if group.is_even:
-        return _moved(lambda x: lax.all_gather(x, AXIS, axis_index_groups=group.partition), row)
-    return _as_bits(lambda x: handshake.gather_by_sum(x, group.rank, group.members, group.world_size), row)
+        return _move_exactly(lambda x: lax.all_gather(x, AXIS, axis_index_groups=group.partition), row)
+    return _move_as_bits(lambda x: handshake.gather_by_sum(x, group.rank, group.members, group.world_size), row)
 
 
 def _all_reduce(group: Group, row: Array, kind: str) -> Array:
-    if kind == "sum" and _is_plain(widen(row)):
+    if kind == "sum" and _has_plain_dtype(widen(row)):
         return cast(lax.psum(widen(row), AXIS, axis_index_groups=group.partition), row.dtype)
-    # XLA's own forms drop NaN, lack products, or change the dtype.
+    # XLA's other reductions drop NaN, lack products, or change the dtype.
     return cast(functools.reduce(REDUCTIONS[kind], widen(_all_gather(group, row))), row.dtype)
 
 
 def _reduce_scatter(group: Group, rows: Array, kind: str) -> Array:
-    if kind == "sum" and group.is_even and _is_plain(widen(rows)):
+    if kind == "sum" and group.is_even and _has_plain_dtype(widen(rows)):
         return cast(lax.psum_scatter(widen(rows), AXIS, axis_index_groups=group.partition), rows.dtype)
     return _all_reduce(group, rows.reshape(-1), kind).reshape(rows.shape)[group.position]
 
 
 def _all_to_all(group: Group, rows: Array) -> Array:
     if group.is_even:
-        return _moved(lambda x: lax.all_to_all(x, AXIS, 0, 0, axis_index_groups=group.partition), rows)
+        return _move_exactly(lambda x: lax.all_to_all(x, AXIS, 0, 0, axis_index_groups=group.partition), rows)
     return _all_gather(group, rows.reshape(-1)).reshape(group.size, *rows.shape)[:, group.position]
 
 
 def _broadcast(group: Group, row: Array, root: int) -> Array:
     def move(bits: Array) -> Array:
-        # Not a constant zero, whose sum XLA would work out alone.
+        # The rank is read at run time. XLA would fold the sum of a constant zero without the other ranks.
         own = jnp.where(lax.axis_index(AXIS) == group.members[root], bits, 0)
         return lax.psum(own, AXIS, axis_index_groups=group.partition)
 
-    return _as_bits(move, row)
+    return _move_as_bits(move, row)
 
 
 def _permute(group: Group, row: Array, pairs: Sequence[Sequence[int]]) -> Array:
-    return _moved(lambda x: lax.ppermute(x, AXIS, [(source, target) for source, target in pairs]), row)
+    return _move_exactly(lambda x: lax.ppermute(x, AXIS, [(source, target) for source, target in pairs]), row)
 
 
 _KINDS: dict[str, Callable[..., Array]] = {
@@ -90,7 +90,7 @@ _KINDS: dict[str, Callable[..., Array]] = {
 }
 
 
-def _after(token: Array, x: Array) -> Array:
+def _token_after(token: Array, x: Array) -> Array:
     """The token, in a form that cannot be computed before `x`. XLA does not know that its top bits are zero."""
     return token + jnp.where(x[(0,) * x.ndim] == 0, token >> 62, 0) if x.size else token
 
@@ -102,15 +102,15 @@ def collective(
     x: Array,
     after: Sequence[Array],
     kind: str,
-    options: Any,
+    options: Sequence[Any],
     group: Group,
     description: str,
 ) -> tuple[Array, Array, Array]:
     """Gives the result, the next token, and the lowest rank that a failed check has left with junk to send, or -1."""
     has_junk = ctx.has_failed()
     if isinstance(x, jax.ShapeDtypeStruct):  # The host knew of the failure, and gave no data.
-        x, after, has_junk = jnp.zeros(x.shape, x.dtype), [], jnp.asarray(True)
-    token = functools.reduce(_after, after, _after(token, x))
+        x, after, has_junk = jnp.zeros_like(x), [], jnp.asarray(True)
+    token = functools.reduce(_token_after, after, _token_after(token, x))
     ours = jnp.asarray(handshake.encode(description))
     told = jnp.where(token >= 0, handshake.with_junk_flag(ours, has_junk), 0)
     said, have_junk = handshake.without_junk_flags(
@@ -130,17 +130,17 @@ def collective(
         return _KINDS[kind](group, x, *options)
 
     def skip(x: Array) -> Array:
-        return jnp.zeros(ctx.out.shape, ctx.out.dtype)
+        return jnp.zeros_like(ctx.out)
 
-    # The choice keeps XLA from folding a collective of constants. Inside a branch its buffer would never be reused.
+    # The select keeps XLA from folding a collective of constants. Inside a branch, its buffer would never be reused.
     x = jnp.where(token >= 0, x, ~x if x.dtype == jnp.bool_ else -x - 1)
     result = lax.cond(differs.any(), skip, run, x) if x.size else skip(x)
     sources = have_junk & np.isin(group.callers, _sources(group, kind, options))
     culprit = jnp.where(sources.any(), jnp.asarray(group.callers)[sources.argmax()], -1)
-    return result, _after(_after(token, said), result) + 1, culprit
+    return result, _token_after(_token_after(token, said), result) + 1, culprit
 
 
-def _sources(group: Group, kind: str, options: Any) -> list[int]:
+def _sources(group: Group, kind: str, options: Sequence[Any]) -> list[int]:
     """The ranks whose data reaches this one."""
     if kind == "broadcast":
         return [group.members[options[0]]]
@@ -151,9 +151,10 @@ def _sources(group: Group, kind: str, options: Any) -> list[int]:
 
 @lowering("xla::received")
 def received(ctx: Context, result: Array, culprit: Array, sent: Array) -> Array:
-    """A collective's result, which fails with the data of any rank. It takes what this rank `sent` for that alone.
+    """A collective's result, with a check that fails if any rank sent junk.
 
-    The check is not the collective's own, because the token must survive it.
+    The check is not the collective's own, because the token must survive a failure. `sent` is this rank's input, and
+    is an argument only so that the result fails along with it.
     """
 
     def describe(values: Sequence[float]) -> str:

@@ -5,27 +5,22 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from lazyxla._lowering.algorithms.correlation import Correlation, Ints, MatrixCorrelation, SymbolicCorrelation
-from lazyxla._lowering.axes import is_symbolic
+from lazyxla._lowering.algorithms.correlation import Correlation, MatrixCorrelation, SymbolicCorrelation
+from lazyxla._lowering.axes import Ints, channels_last, is_symbolic, per_axis
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_inexact, widen
 from lazyxla._lowering.registry import lowering
 
 
-def _correlation(ctx: Context, x: Array, weight: Array, transposed: bool, groups: int, *per_axis: Ints) -> Correlation:
+def _correlation(ctx: Context, x: Array, weight: Array, transposed: bool, groups: int, *options: Ints) -> Correlation:
     taps = weight.shape[2:]
-    stride, padding, dilation, extra = (tuple(values) * (len(taps) // len(values or taps)) for values in per_axis)
+    stride, padding, dilation, extra = (per_axis(values, len(taps)) for values in options)
     edges = [(width, width - extra[axis] if transposed else width) for axis, width in enumerate(padding)]
     if is_symbolic(*x.shape[2:]):
         return SymbolicCorrelation(taps, stride, edges, dilation, groups)
     # The GPU's libraries have no integer convolutions.
     form = MatrixCorrelation if ctx.platform == "cpu" or not is_inexact(weight.dtype) else Correlation
     return form(taps, stride, edges, dilation, groups)
-
-
-def _channels_last(x: Array) -> Array:
-    """XLA cancels this against the opposite move after the op before, so a whole network runs channels-last."""
-    return jnp.moveaxis(widen(x), 1, -1)
 
 
 def _taps_first(weight: Array) -> Array:
@@ -47,9 +42,9 @@ def convolution(
     *cudnn_flags: bool,
 ) -> Array:
     maps = _correlation(ctx, x, weight, transposed, groups, stride, padding, dilation, output_padding)
-    x, kernel = _channels_last(x), _taps_first(weight)
+    x, kernel = channels_last(widen(x)), _taps_first(weight)
     if x.size == 0:
-        y = _channels_last(jnp.zeros(ctx.out.shape, x.dtype))
+        y = channels_last(jnp.zeros(ctx.out.shape, x.dtype))
     else:
         y = maps.input(x, kernel, ctx.out.shape[2:]) if transposed else maps.output(x, kernel)
     return jnp.moveaxis(y if bias is None else y + widen(bias), -1, 1)
@@ -71,9 +66,9 @@ def convolution_backward(
     output_mask: Sequence[bool],
 ) -> tuple[Array | None, ...]:
     if x.size == 0 or grad.size == 0:
-        return tuple(None if out is None else jnp.zeros(out.shape, out.dtype) for out in ctx.outs)
+        return tuple(None if out is None else jnp.zeros_like(out) for out in ctx.outs)
     maps = _correlation(ctx, x, weight, transposed, groups, stride, padding, dilation, output_padding)
-    grad, x, kernel = _channels_last(grad), _channels_last(x), _taps_first(weight)
+    grad, x, kernel = channels_last(widen(grad)), channels_last(widen(x)), _taps_first(weight)
     grad_x = grad_weight = grad_bias = None
     # The CPU returns some gradients that were not asked for, so the results decide and not the mask.
     if ctx.outs[0] is not None:

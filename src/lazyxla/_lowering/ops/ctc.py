@@ -52,15 +52,9 @@ def _check_range(ctx: Context, name: str, values: Array, most: int) -> None:
 
 @lowering("_ctc_loss.Tensor", traced_shapes=True)
 def ctc_loss(
-    ctx: Context,
-    log_probs: Array,
-    targets: Array,
-    input_lengths: Array,
-    target_lengths: Array,
-    blank: int,
-    zero_infinity: bool,
+    ctx: Context, log_probs: Array, targets: Array, input_lengths: Array, target_lengths: Array, blank: int, *_: object
 ) -> tuple[Array, Array]:
-    steps, _, classes = log_probs.shape
+    steps, classes = log_probs.shape[0], log_probs.shape[2]
     states = _states(targets, target_lengths, blank, steps)
     _check_range(ctx, "input_lengths", input_lengths, steps)
     _check_range(ctx, "target_lengths", target_lengths, targets.shape[-1])

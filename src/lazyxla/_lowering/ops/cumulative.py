@@ -1,9 +1,8 @@
 """Running sums, products and extremes."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from lazyxla._lowering.algorithms.ordering import order_key
 from lazyxla._lowering.algorithms.subscripts import read_along
@@ -14,13 +13,13 @@ from lazyxla._lowering.registry import Unsupported, lowering
 
 
 @lowering("cumsum")
-def cumsum(ctx: Context, x: Array, dim: int, dtype: Any) -> Array:
+def cumsum(ctx: Context, x: Array, dim: int, dtype: DTypeLike | None) -> Array:
     x, axis = array_and_axis(widen(cast(x, ctx.out.dtype)), dim)
     return lax.cumsum(x, axis).reshape(ctx.out.shape)
 
 
 @lowering("cumprod")
-def cumprod(ctx: Context, x: Array, dim: int, dtype: Any) -> Array:
+def cumprod(ctx: Context, x: Array, dim: int, dtype: DTypeLike | None) -> Array:
     x, axis = array_and_axis(widen(cast(x, ctx.out.dtype)), dim)
     if is_inexact(x.dtype):
         # XLA multiplies in a tree, so finite factors after a zero could overflow and turn it into NaN.

@@ -15,9 +15,9 @@ from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.elementwise import nan_safe_max, nan_safe_min
 from lazyxla._lowering.registry import lowering
 
-# PyTorch's `compute_mode`s that may use a matrix product, and the row count above which the default one does.
-_PRODUCT_IF_LARGE, _PRODUCT_ALWAYS, _LARGE = 0, 1, 25
-
+#: PyTorch's `compute_mode`s that may use a matrix product, and the row count above which the default one does.
+_PRODUCT_IF_LARGE, _PRODUCT_ALWAYS, _MANY_ROWS = 0, 1, 25
+#: About as many elements as stay in the CPU's cache.
 _CACHED_ELEMENTS = 1 << 17
 
 
@@ -71,7 +71,7 @@ def euclidean_dist(ctx: Context, a: Array, b: Array) -> Array:
 
 @lowering("_cdist_forward", static=("p",))
 def cdist(ctx: Context, a: Array, b: Array, p: float, mode: int | None) -> Array:
-    large = any(surely_at_most(_LARGE + 1, x.shape[-2]) for x in (a, b))
+    large = any(surely_at_most(_MANY_ROWS + 1, x.shape[-2]) for x in (a, b))
     if p == 2 and (mode == _PRODUCT_ALWAYS or (mode in (None, _PRODUCT_IF_LARGE) and large)):
         return euclidean_dist(ctx, a, b)
     return _by_row(ctx, partial(_norm, p), widen(a), widen(b))

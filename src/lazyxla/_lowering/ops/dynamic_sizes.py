@@ -8,16 +8,24 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from lazyxla._lowering.algorithms.subscripts import strided_positions
+from lazyxla._lowering.axes import Ints, from_order, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import lowering
 
-#: A size is a Python integer or a 0-d array.
-Size = Any
+#: A real size, which the program computes unless it is fixed.
+Size = int | Array
+#: For each dimension its real size, or None if it has no padding or its padding does not matter.
+Sizes = Sequence[Size | None]
+#: A number, or a list of a function's name and its operands, such as `["sum", ["input", 0], 1]`.
+Formula = int | list[Any]
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+#: The functions of a formula, beside those of `operator` and `jax.numpy`.
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
     "sum": lambda *terms: functools.reduce(operator.add, terms),
     "product": lambda *factors: functools.reduce(operator.mul, factors),
     "max": jnp.maximum,
@@ -27,14 +35,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "float": lambda x: cast(x, jnp.float64),
     "is_integer": lambda x: x == jnp.floor(x),
     "round_to": jnp.round,
-    **{
-        name: lambda x, name=name: cast(getattr(jnp, name)(x), jnp.int64)
-        for name in ("floor", "ceil", "trunc", "round")
-    },
+    "floor": lambda x: cast(jnp.floor(x), jnp.int64),
+    "ceil": lambda x: cast(jnp.ceil(x), jnp.int64),
+    "trunc": lambda x: cast(jnp.trunc(x), jnp.int64),
+    "round": lambda x: cast(jnp.round(x), jnp.int64),
 }
 
 
-def _evaluate(formula: Any, inputs: Sequence[Array]) -> Any:
+def _evaluate(formula: Formula, inputs: Sequence[Array]) -> Size:
     if not isinstance(formula, list):
         return formula
     name, *operands = formula
@@ -45,7 +53,7 @@ def _evaluate(formula: Any, inputs: Sequence[Array]) -> Any:
 
 
 @lowering("xla::size")
-def size(ctx: Context, formula: Any, inputs: Sequence[Array]) -> Array:
+def size(ctx: Context, formula: Formula, inputs: Sequence[Array]) -> Size:
     return _evaluate(formula, inputs)
 
 
@@ -54,18 +62,18 @@ def require(ctx: Context, holds: Array, value: Array, error: type[Exception], me
     ctx.check(~holds, value, error, message)
 
 
-def _is_real(shape: Sequence[int], sizes: Sequence[Size | None]) -> Array:
-    """Which positions are not padding. None stands for a dimension that has no padding, or whose padding may stay."""
+def _is_real(shape: Ints, sizes: Sizes) -> Array:
+    """A mask of the positions that are not padding, which broadcasts to `shape`."""
     real = jnp.ones((1,) * len(shape), bool)
     for dim, (bound, size) in enumerate(zip(shape, sizes)):
         if size is not None:
             line = [bound if axis == dim else 1 for axis in range(len(shape))]
-            real &= lax.broadcasted_iota(jnp.int32 if bound < 2**31 else jnp.int64, line, dim) < size
+            real &= positions(line, dim) < size
     return real
 
 
 @lowering("xla::mask")
-def mask(ctx: Context, x: Array, sizes: Sequence[Size | None], fill: Any) -> Array:
+def mask(ctx: Context, x: Array, sizes: Sizes, fill: ArrayLike) -> Array:
     return unfused(ctx, lambda x: jnp.where(_is_real(x.shape, sizes), x, cast(fill, x.dtype)), x)
 
 
@@ -77,14 +85,7 @@ def fit(ctx: Context, x: Array) -> Array:
 
 @lowering("xla::bound_index")
 def bound_index(
-    ctx: Context,
-    index: Array,
-    sizes: Sequence[Size | None],
-    limit: Size,
-    wraps: bool,
-    fill: int,
-    error: type[Exception],
-    name: str,
+    ctx: Context, index: Array, sizes: Sizes, limit: Size, wraps: bool, fill: int, error: type[Exception], name: str
 ) -> Array:
     """Checks the real indices against the real size of a dimension, and puts `fill` in the padding."""
     index, real = cast(index, jnp.int64), _is_real(index.shape, sizes)
@@ -93,11 +94,14 @@ def bound_index(
     return jnp.where(real & ~outside, jnp.where(index < 0, index + limit, index), fill)
 
 
-def _rows(shape: Sequence[int], strides: Sequence[Size], offset: Size, segments: Sequence[Any], run: int) -> Array:
-    """For each run of a view, its row in the padded storage. `segments` has (real, padded) lengths, innermost first."""
-    terms = (lax.broadcasted_iota(jnp.int64, shape, dim) * stride for dim, stride in enumerate(strides))
-    rest = sum(terms, jnp.asarray(offset, jnp.int64))
-    padded, unit = jnp.zeros_like(rest), 1
+def _rows(run: int, shape: Ints, strides: Sequence[Size], offset: Size, segments: Sequence[Sequence[Size]]) -> Array:
+    """For each `run` of contiguous elements in a view, its row in the padded storage.
+
+    `segments` has the real and the padded length of each stretch of the storage, the innermost first.
+    """
+    rest = strided_positions(shape, strides, jnp.asarray(offset, jnp.int64))
+    padded = jnp.zeros_like(rest)
+    unit: Size = 1
     for length, bound in segments[:-1]:
         length = jnp.maximum(length, 1)
         padded, rest, unit = padded + lax.rem(rest, length) * unit, lax.div(rest, length), unit * bound
@@ -105,29 +109,24 @@ def _rows(shape: Sequence[int], strides: Sequence[Size], offset: Size, segments:
 
 
 @lowering("xla::gather_view")
-def gather_view(ctx: Context, base: Array, base_order: Any, order: Any, run: int, shape: Any, *place: Any) -> Array:
-    """Reads any strided view of a padded storage, `run` contiguous elements at a time."""
+def gather_view(ctx: Context, base: Array, base_order: Ints, order: Ints, run: int, *place: Any) -> Array:
+    """Reads any strided view of a padded storage. `place` holds the other arguments of `_rows`."""
     rows = base.transpose(base_order).reshape(-1, run)
-    part = jnp.take(rows, _rows(shape, *place, run), axis=0, mode="clip")  # type: ignore[call-arg]
-    return part.reshape([ctx.out.shape[dim] for dim in order]).transpose(_inverse(order))
+    part = jnp.take(rows, _rows(run, *place), axis=0, mode="clip")
+    return from_order(part, ctx.out.shape, order)
 
 
 @lowering("xla::scatter_view")
 def scatter_view(
-    ctx: Context, base: Array, new: Array, sizes: Any, base_order: Any, order: Any, run: int, shape: Any, *place: Any
+    ctx: Context, base: Array, new: Array, sizes: Sizes, base_order: Ints, order: Ints, run: int, *place: Any
 ) -> Array:
-    ordered = base.transpose(base_order)
-    rows = ordered.reshape(-1, run)
-    real = _is_real(shape, sizes)
-    targets = jnp.where(real, _rows(shape, *place, run), len(rows))  # type: ignore[call-arg]
+    """Writes through any strided view of a padded storage, leaving out the view's own padding."""
+    rows, shape = base.transpose(base_order).reshape(-1, run), place[0]
+    targets = jnp.where(_is_real(shape, sizes), _rows(run, *place), len(rows))
     rows = rows.at[targets.reshape(-1)].set(new.transpose(order).reshape(math.prod(shape), run), mode="drop")
-    return rows.reshape(ordered.shape).transpose(_inverse(base_order))
+    return from_order(rows, base.shape, base_order)
 
 
 @lowering("xla::merge")
-def merge(ctx: Context, new: Array, old: Array, sizes: Sequence[Size | None]) -> Array:
+def merge(ctx: Context, new: Array, old: Array, sizes: Sizes) -> Array:
     return jnp.where(_is_real(new.shape, sizes), new, old)
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)

@@ -1,11 +1,10 @@
-"""Tensors made from numbers alone: constants, ranges, windows and index patterns."""
-
-from typing import Any
+"""Tensors made from numbers alone: constants, ranges and index patterns."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.core import max_dim
+from jax.typing import ArrayLike
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, opmath
@@ -15,40 +14,40 @@ from lazyxla._lowering.registry import lowering
 # Sizes and tensor options are already reflected in `ctx.out`, so most of these take them as `*options`.
 
 
-def filled(ctx: Context, value: Any) -> Array:
+def filled(ctx: Context, value: ArrayLike) -> Array:
     return jnp.broadcast_to(cast(value, ctx.out.dtype), ctx.out.shape)
 
 
 @lowering("zeros")
 @lowering("zero_", "zeros_like", "new_zeros", like=("self",))
-def zeros(ctx: Context, *options: Any) -> Array:
+def zeros(ctx: Context, *options: object) -> Array:
     return filled(ctx, 0)
 
 
 @lowering("ones")
 @lowering("ones_like", "new_ones", like=("self",))
-def ones(ctx: Context, *options: Any) -> Array:
+def ones(ctx: Context, *options: object) -> Array:
     return filled(ctx, 1)
 
 
 @lowering("full")
 @lowering("fill.Scalar", "fill_.Scalar", "fill_.Tensor", "full_like", like=("self",))
-def full(ctx: Context, size_or_template: Any, value: Array, *options: Any) -> Array:
+def full(ctx: Context, size_or_template: object, value: Array, *options: object) -> Array:
     return filled(ctx, value)
 
 
 @lowering("new_full", like=("self",))
-def new_full(ctx: Context, template: ShapeDtypeStruct, size: list[int], value: Array, *options: Any) -> Array:
+def new_full(ctx: Context, template: ShapeDtypeStruct, size: list[int], value: Array, *options: object) -> Array:
     return filled(ctx, value)
 
 
 @lowering("scalar_tensor")
-def scalar_tensor(ctx: Context, value: Array, *options: Any) -> Array:
+def scalar_tensor(ctx: Context, value: Array, *options: object) -> Array:
     return filled(ctx, value)
 
 
 @lowering("eye", "eye.m")
-def eye(ctx: Context, *options: Any) -> Array:
+def eye(ctx: Context, *options: object) -> Array:
     rows, columns = ctx.out.shape
     return jnp.eye(rows, columns, dtype=ctx.out.dtype)
 
@@ -57,20 +56,21 @@ def eye(ctx: Context, *options: Any) -> Array:
 
 
 @lowering("arange.start_step", "range.step", checked=("start", "end", "step"))
-def arange(ctx: Context, start: Any, end: Array, step: Any, *options: Any) -> Array:
+def arange(ctx: Context, start: ArrayLike, end: Array, step: ArrayLike, *options: object) -> Array:
     # The CPU accumulates in 64 bits, except for the half types.
     fractional = is_inexact(ctx.out.dtype) and is_inexact(jnp.result_type(start, step))
-    dtype = jnp.int64 if not fractional else jnp.float32 if ctx.out.dtype.itemsize < 4 else jnp.float64
+    float_dtype = jnp.float32 if ctx.out.dtype.itemsize < 4 else jnp.float64
+    dtype = float_dtype if fractional else jnp.int64
     return cast(start, dtype) + cast(step, dtype) * lax.iota(dtype, ctx.out.size)
 
 
 @lowering("arange.start", "range", checked=("start", "end"))
-def arange_from(ctx: Context, start: Array, end: Array, *options: Any) -> Array:
+def arange_from(ctx: Context, start: Array, end: Array, *options: object) -> Array:
     return arange(ctx, start, end, 1)
 
 
 @lowering("arange", checked=("end",))
-def arange_to(ctx: Context, end: Array, *options: Any) -> Array:
+def arange_to(ctx: Context, end: Array, *options: object) -> Array:
     return arange(ctx, 0, end, 1)
 
 
@@ -84,18 +84,18 @@ def evenly_spaced(start: Array, end: Array, steps: int) -> Array:
     return jnp.where(index < max_dim(steps // 2, 1), start + step * rising, end - step * falling)
 
 
-ENDS = ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")
+_SPACING_OVERLOADS = ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")
 
 
-@lowering(*(f"linspace{ends}" for ends in ENDS))
-def linspace(ctx: Context, start: Array, end: Array, steps: int, *options: Any) -> Array:
+@lowering(*(f"linspace{overload}" for overload in _SPACING_OVERLOADS))
+def linspace(ctx: Context, start: Array, end: Array, steps: int, *options: object) -> Array:
     dtype = opmath(ctx.out.dtype) if is_inexact(ctx.out.dtype) else jnp.float64
     start, end = (cast(rounded_to(x, ctx.out.dtype), dtype) for x in (start, end))
     return evenly_spaced(start, end, steps)
 
 
-@lowering(*(f"logspace{ends}" for ends in ENDS))
-def logspace(ctx: Context, start: Array, end: Array, steps: int, base: Array, *options: Any) -> Array:
+@lowering(*(f"logspace{overload}" for overload in _SPACING_OVERLOADS))
+def logspace(ctx: Context, start: Array, end: Array, steps: int, base: Array, *options: object) -> Array:
     dtype = jnp.complex128 if is_complex(ctx.out.dtype) else jnp.float64
     if steps > 1:
         start, end = rounded_to(start, ctx.out.dtype), rounded_to(end, ctx.out.dtype)
@@ -106,19 +106,19 @@ def logspace(ctx: Context, start: Array, end: Array, steps: int, base: Array, *o
 
 
 @lowering("tril_indices")
-def tril_indices(ctx: Context, rows: int, columns: int, offset: int, *options: Any) -> Array:
+def tril_indices(ctx: Context, rows: int, columns: int, offset: int, *options: object) -> Array:
     return row_runs(ctx, np.zeros(rows, np.int64), np.clip(np.arange(rows) + offset + 1, 0, columns))
 
 
 @lowering("triu_indices")
-def triu_indices(ctx: Context, rows: int, columns: int, offset: int, *options: Any) -> Array:
+def triu_indices(ctx: Context, rows: int, columns: int, offset: int, *options: object) -> Array:
     return row_runs(ctx, np.clip(np.arange(rows) + offset, 0, columns), np.full(rows, columns))
 
 
 def row_runs(ctx: Context, starts: np.ndarray, stops: np.ndarray) -> Array:
     """The coordinates of columns `starts[i]` to `stops[i]` of each row `i`."""
     count = ctx.out.shape[1]
-    ends = np.cumsum(stops - starts)
+    overload = np.cumsum(stops - starts)
     position = lax.iota(jnp.int64, count)
-    row = cast(jnp.searchsorted(ends, position, side="right"), jnp.int64)
-    return jnp.stack([row, position + jnp.asarray(stops - ends)[row]])
+    row = cast(jnp.searchsorted(overload, position, side="right"), jnp.int64)
+    return jnp.stack([row, position + jnp.asarray(stops - overload)[row]])

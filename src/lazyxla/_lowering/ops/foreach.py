@@ -2,10 +2,10 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, widen
@@ -32,8 +32,8 @@ PER_TENSOR = {
 }
 
 
-def for_each(op: str, ctx: Context, *args: Any) -> list[Array]:
-    """Lowers `op` at each position. An argument that is not a list is shared."""
+def for_each(op: str, ctx: Context, *args: object) -> list[Array]:
+    """Lowers `op` at each position of the lists. An argument that is not a list is the same at every position."""
     lower = OP_RULES[qualify(op)].function
     return [
         lower(ctx.with_outs(out), *(arg[index] if isinstance(arg, list | tuple) else arg for arg in args))
@@ -41,7 +41,8 @@ def for_each(op: str, ctx: Context, *args: Any) -> list[Array]:
     ]
 
 
-def for_each_unscaled(op: str, ctx: Context, tensors: list[Array], other: Any) -> list[Array]:
+def for_each_unscaled(op: str, ctx: Context, tensors: list[Array], other: list[Array] | Array) -> list[Array]:
+    """For the overloads of `add` and `sub` that have no `alpha`."""
     return for_each(op, ctx, tensors, other, jnp.asarray(1))
 
 
@@ -54,7 +55,7 @@ lowering("_foreach_pow.Scalar", specialized=("exponent",))(partial(for_each, "po
 
 @lowering("_foreach_zero_", like=("self",))
 def zero(ctx: Context, targets: list[ShapeDtypeStruct]) -> list[Array]:
-    return [jnp.zeros(target.shape, target.dtype) for target in targets]
+    return [jnp.zeros_like(target) for target in targets]
 
 
 @lowering("_foreach_copy_", like=("self",))
@@ -77,7 +78,7 @@ def maximum(ctx: Context, tensors: list[Array]) -> list[Array]:
     return [keeping_nan(x.max(), x) for x in tensors]
 
 
-def magnitudes(x: Array, dtype: Any) -> Array:
+def magnitudes(x: Array, dtype: DTypeLike | None) -> Array:
     return jnp.abs(widen(x if dtype is None else cast(x, dtype)))
 
 
@@ -95,10 +96,10 @@ def vector_norm(sizes: Array, order: float) -> Array:
 
 
 @lowering("_foreach_norm.Scalar", static=("ord",))
-def norm(ctx: Context, tensors: list[Array], order: float, dtype: Any) -> list[Array]:
+def norm(ctx: Context, tensors: list[Array], order: float, dtype: DTypeLike | None) -> list[Array]:
     return [vector_norm(magnitudes(x, dtype), order) for x in tensors]
 
 
 @lowering("_foreach_powsum.Scalar", static=("ord",))
-def powsum(ctx: Context, tensors: list[Array], order: float, dtype: Any) -> list[Array]:
+def powsum(ctx: Context, tensors: list[Array], order: float, dtype: DTypeLike | None) -> list[Array]:
     return [power_sum(magnitudes(x, dtype), order) for x in tensors]

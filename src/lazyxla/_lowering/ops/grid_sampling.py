@@ -7,7 +7,6 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from lazyxla._lowering.algorithms.interpolation import cubic_weights
+from lazyxla._lowering.algorithms.taps import Table
 from lazyxla._lowering.axes import is_symbolic, position_dtype
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
@@ -30,14 +30,14 @@ _OUTSIDE = -2
 class _Axis:
     """One axis of the input. Its branches are written out so that their derivatives are PyTorch's at the edges."""
 
-    #: An integer, or an array if it is symbolic.
-    size: Any
+    #: An array if the size is symbolic.
+    size: int | Array
     padding: int
     align_corners: bool
     #: Images and volumes have their own kernels, which differ over points that are not finite.
     planar: bool
 
-    def taps(self, coordinate: Array, interpolation: int) -> list[tuple[Array, Array]]:
+    def taps(self, coordinate: Array, interpolation: int) -> list[tuple[Array, Table]]:
         """The positions that a coordinate between -1 and 1 reads, and their weights."""
         if self.align_corners:
             point = (coordinate + 1) * ((self.size - 1) / 2)
@@ -77,7 +77,7 @@ def _sample(x: Array, grid: Array, interpolation: int, padding: int, align_corne
         for size in space
     ]
 
-    def term(corner: Sequence[tuple[Array, Array]]) -> Array:
+    def term(corner: Sequence[tuple[Array, Table]]) -> Array:
         inside, row = jnp.array(True), jnp.zeros((), position_dtype(pixels.shape[1]))
         for size, (position, _) in zip(space, corner):
             inside &= (position >= 0) & (position < size)
@@ -97,19 +97,12 @@ def grid_sampler(ctx: Context, x: Array, grid: Array, interpolation: int, paddin
 
 @lowering("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def grid_sampler_backward(
-    ctx: Context,
-    grad: Array,
-    x: Array,
-    grid: Array,
-    interpolation: int,
-    padding: int,
-    align_corners: bool,
-    output_mask: Sequence[bool],
+    ctx: Context, grad: Array, x: Array, grid: Array, interpolation: int, padding: int, align_corners: bool, *_: object
 ) -> tuple[Array | None, Array]:
     if x.ndim == 5:  # Unlike the forward kernel, this one never brings a NaN inside.
         grad = jnp.where(jnp.isnan(grid).any(-1)[:, None], 0, grad)
     sample = functools.partial(_sample, interpolation=interpolation, padding=padding, align_corners=align_corners)
-    _, pull_back = jax.vjp(sample, widen(x), widen(grid))
+    pull_back = jax.vjp(sample, widen(x), widen(grid))[1]
     grad_x, grad_grid = pull_back(widen(grad))
     return None if ctx.outs[0] is None else grad_x, grad_grid
 

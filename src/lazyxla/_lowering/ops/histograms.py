@@ -3,10 +3,10 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from lazyxla._lowering.algorithms.ordering import bisect
 from lazyxla._lowering.algorithms.subscripts import reduce_at
@@ -17,7 +17,8 @@ from lazyxla._lowering.elementwise import exact_divide_by_scalar
 from lazyxla._lowering.ops.reductions import amax, amin
 from lazyxla._lowering.registry import lowering
 
-Range = Sequence[Any] | None
+#: The low and the high end of each dimension in turn, or None to take them from the data.
+Range = Sequence[ArrayLike] | None
 
 
 def _outer_edges(ctx: Context, low: Array, high: Array, margin: float) -> tuple[Array, Array]:
@@ -27,7 +28,7 @@ def _outer_edges(ctx: Context, low: Array, high: Array, margin: float) -> tuple[
     return jnp.where(low == high, low - margin, low), jnp.where(low == high, high + margin, high)
 
 
-def _within(x: Array, place: Array, low: Array, high: Array, bins: int) -> Array:
+def _bin_or_outside(x: Array, place: Array, low: Array, high: Array, bins: int) -> Array:
     """The bin of each element, or one past the last for an element out of range."""
     return jnp.where((x >= low) & (x <= high), jnp.minimum(place, bins - 1), bins)
 
@@ -41,7 +42,7 @@ def histc(ctx: Context, x: Array, bins: int, low: Array, high: Array) -> Array:
     low, high = (jnp.where(low == high, cast(data, x.dtype), cast(end, x.dtype)) for end, data in zip(given, found))
     low, high = _outer_edges(ctx, low, high, margin=1)
     place = jnp.where(low == high, bins // 2, exact_divide_by_scalar((x - low) * bins, high - low).astype(jnp.int32))
-    return reduce_at(counts, (_within(x, place, low, high, bins),), 1, "sum")
+    return reduce_at(counts, (_bin_or_outside(x, place, low, high, bins),), 1, "sum")
 
 
 def _even_edges(ctx: Context, x: Array, bins: int, ends: Range) -> Array:
@@ -68,7 +69,7 @@ def bin_edges(
 def histogramdd(ctx: Context, x: Array, edges: Sequence[Array], weight: Array | None, density: bool) -> Array:
     points = x.reshape(math.prod(x.shape[:-1]), len(edges))
     at = tuple(
-        _within(column, bisect(edge, column, right=True) - 1, edge[0], edge[-1], edge.size - 1)
+        _bin_or_outside(column, bisect(edge, column, right=True) - 1, edge[0], edge[-1], edge.size - 1)
         for column, edge in zip(points.T, edges)
     )
     weight = jnp.ones((), position_dtype(len(points))) if weight is None else weight.ravel()

@@ -1,7 +1,6 @@
 """Subscripts with tensors (`x[i]`, `x[i] = v`), flat indices, and masks."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -51,7 +50,7 @@ def _put_where(x: Array, axis: int, mask: Array, values: Array, accumulate: bool
 
 
 @lowering("index_put", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put", skips_itself=True)
-def index_put(ctx: Context, x: Array, indices: Indices, values: Any, accumulate: bool, unsafe: bool = False) -> Array:
+def index_put(ctx: Context, x: Array, indices: Indices, values: Array, accumulate: bool, unsafe: bool = False) -> Array:
     values = cast(values, x.dtype)
     (axis, first), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if is_mask(first) and not others:

@@ -46,8 +46,8 @@ def ormqr(ctx: Context, reflectors: Array, scales: Array, other: Array, left: bo
     return lax.linalg.ormqr(reflectors[..., : scales.shape[-1]], scales, other, left=left, transpose=transpose)
 
 
-def _finite(a: Array) -> tuple[Array, Array]:
-    """`a` with zeros for each matrix that is not finite, on which LAPACK may never converge, and which are finite."""
+def _zero_unless_finite(a: Array) -> tuple[Array, Array]:
+    """`a` with zeros for each matrix that is not finite, since LAPACK may never converge, and which were finite."""
     finite = jnp.isfinite(a).all((-2, -1), keepdims=True)
     return jnp.where(finite, a, 0), finite
 
@@ -56,7 +56,7 @@ def _finite(a: Array) -> tuple[Array, Array]:
 def svd(ctx: Context, a: Array, full_matrices: bool, compute_uv: bool, driver: str | None) -> tuple[Array, ...]:
     message = "linalg.svd: The algorithm failed to converge because the input matrix contained non-finite values."
     ctx.check(jnp.isnan(a), 0, torch.linalg.LinAlgError, message)
-    a, finite = _finite(a)
+    a, finite = _zero_unless_finite(a)
     if not compute_uv:
         return _absent(), jnp.where(finite[..., 0], lax.linalg.svd(a, compute_uv=False), jnp.nan), _absent()
     u, s, vh = lax.linalg.svd(a, full_matrices=full_matrices)
@@ -69,7 +69,7 @@ def lstsq(ctx: Context, a: Array, b: Array, rcond: Array | None, driver: str | N
     driver = (driver or "gelsy").lower()
     if driver == "gels" or (driver != "gelsy" and rows > columns) or not (a.size and b.size):
         raise Unsupported("Whether there are residuals, or an error, depends on the rank")
-    a, finite = _finite(a)
+    a, finite = _zero_unless_finite(a)
     ctx.check(~finite, 0, RuntimeError, "linalg.lstsq: input tensor should not contain infs or NaNs.")
     u, s, vh = lax.linalg.svd(a, full_matrices=False)
     epsilon = jnp.finfo(s.dtype).eps
@@ -92,7 +92,7 @@ def eigh(ctx: Context, a: Array, triangle: str, compute_v: bool) -> tuple[Array,
 def _eig(ctx: Context, a: Array, with_vectors: bool) -> list[Array]:
     if ctx.platform == "tpu":
         raise Unsupported("XLA has no general eigendecomposition for TPUs")
-    a, finite = _finite(a)
+    a, finite = _zero_unless_finite(a)
     ctx.check(~finite, 0, RuntimeError, "linalg.eig: input tensor should not contain infs or NaNs.")
     return list(lax.linalg.eig(a, compute_left_eigenvectors=False, compute_right_eigenvectors=with_vectors))
 
@@ -125,7 +125,7 @@ def matrix_exp(ctx: Context, a: Array) -> Array:
     a = widen(a)
     if a.shape[-1] == 1:
         return jnp.exp(a)
-    a, finite = _finite(a)
+    a, finite = _zero_unless_finite(a)
     norm = jnp.abs(a).sum(-2, keepdims=True).max(-1, keepdims=True)
     limits = jnp.finfo(a.dtype)
     halvings = cast(jnp.clip(jnp.ceil(jnp.log2(norm / _TAYLOR_RADIUS[limits.bits])), 0, limits.maxexp), jnp.int32)

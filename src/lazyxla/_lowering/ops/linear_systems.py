@@ -28,8 +28,8 @@ def _identity(a: Array) -> Array:
     return jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype), a.shape)
 
 
-def _first(failed: Array) -> Array:
-    """LAPACK's `info`: where the first failure is, counting from 1, or 0 if there is none."""
+def _first_failure(failed: Array) -> Array:
+    """LAPACK's `info`: the position of the first failure, counting from 1, or 0 if there is none."""
     count = failed.shape[-1]
     first = jnp.where(failed, jnp.arange(count, dtype=jnp.int32), count).min(-1, initial=count)
     return jnp.where(first < count, first + 1, 0)
@@ -100,7 +100,7 @@ def cholesky_solve(ctx: Context, b: Array, factor: Array, upper: bool) -> Array:
 
 @lowering("cholesky_inverse")
 def cholesky_inverse(ctx: Context, factor: Array, upper: bool) -> Array:
-    _check_info(ctx, _first(_diagonal(factor) == 0), "cholesky_inverse", _SINGULAR)
+    _check_info(ctx, _first_failure(_diagonal(factor) == 0), "cholesky_inverse", _SINGULAR)
     return cholesky_solve(ctx, _identity(factor), factor, upper)
 
 
@@ -109,7 +109,7 @@ def _lu(a: Array) -> tuple[Array, Array, Array]:
     if a.size == 0:
         return a, jnp.zeros((*a.shape[:-2], min(a.shape[-2:])), jnp.int32), jnp.zeros(a.shape[:-2], jnp.int32)
     packed, pivots, _ = lax.linalg.lu(a)
-    return packed, pivots + 1, _first(_diagonal(packed) == 0)
+    return packed, pivots + 1, _first_failure(_diagonal(packed) == 0)
 
 
 def _row_order(pivots: Array, rows: int) -> Array:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import cast, result_type
-from lazyxla._lowering.elementwise import nan_safe_max, nan_safe_min, pointwise
+from lazyxla._lowering.dtypes import cast
+from lazyxla._lowering.elementwise import nan_safe_max, nan_safe_min, pointwise, promoted
 from lazyxla._lowering.registry import lowering
 
 COMPARISONS = {
@@ -19,6 +19,7 @@ COMPARISONS = {
     "gt": jnp.greater,
     "ge": jnp.greater_equal,
 }
+#: The operand keeps its own dtype, since the result is bool.
 PREDICATES: dict[str, Callable[..., Array]] = {
     "isinf": jnp.isinf,
     "isnan": jnp.isnan,
@@ -48,18 +49,13 @@ FORMULAS: dict[str, Callable[..., Array]] = {
 
 
 def compare(relation: Callable[[Array, Array], Array], ctx: Context, x: Array, y: Array) -> Array:
-    dtype = result_type(x, y, default_float=ctx.default_float)
-    return relation(cast(x, dtype), cast(y, dtype))
-
-
-def classify(predicate: Callable[[Array], Array], ctx: Context, x: Array) -> Array:
-    return predicate(x)
+    return relation(*promoted(ctx, x, y))
 
 
 for name, relation in COMPARISONS.items():
     lowering(f"{name}.Tensor", f"{name}.Scalar")(partial(compare, relation))
 for name, predicate in PREDICATES.items():
-    lowering(name)(partial(classify, predicate))
+    pointwise(name, convert=lambda x, dtype: x)(predicate)
 for names, formula in FORMULAS.items():
     pointwise(*names.split(), convert=cast)(formula)
 

@@ -1,12 +1,11 @@
 """Matrix and vector products."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lazyxla._lowering.algorithms.products import keep_transpose, threaded_einsum, wide_einsum, wide_matmul
+from lazyxla._lowering.axes import Ints, as_rows
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, opmath, widen
 from lazyxla._lowering.fusion import unfused
@@ -17,11 +16,11 @@ _FACTORS = ("beta", "alpha")
 
 #: Up to this many rows, copying the right operand into YNNPACK's layout is a large part of a product.
 _FEW_ROWS = 64
-#: The elements of a matrix that is worth an effort not to copy.
+#: From this many elements, a copy of a matrix is worth avoiding.
 _LARGE = 1 << 16
 
 
-def _blend(x: Array, update: Array, beta: Array, alpha: Array) -> Array:
+def _scaled_sum(x: Array, update: Array, beta: Array, alpha: Array) -> Array:
     """`beta * x + alpha * update`. A zero `beta` ignores `x`, even where it is NaN."""
     x, beta, alpha = (cast(operand, update.dtype) for operand in (x, beta, alpha))
     return jnp.where(beta == 0, jnp.zeros_like(x), beta * x) + alpha * update
@@ -33,17 +32,17 @@ def mm(ctx: Context, a: Array, b: Array) -> Array:
         return threaded_einsum(ctx, "bik,bkj->bij", keep_transpose(ctx, a), b)
     y = wide_matmul(keep_transpose(ctx, a), b)
     if ctx.platform == "cpu" and 1 in (y.ndim, *y.shape) and max(a.size, b.size) >= _LARGE and is_float(y.dtype):
-        # XLA:CPU fuses a matrix-vector product with a sum that follows, or else with a transpose of the matrix. This
-        # rules out the first, since copying the matrix takes five times as long as the product.
+        # XLA:CPU fuses a matrix-vector product either with a sum that follows or with a transpose of the matrix. The
+        # select rules out the sum, because an unfused transpose copies the matrix, which is slower than the product.
         return jnp.where(jnp.isnan(y), jnp.nan, y)
     return y
 
 
 @lowering("linear")
 def linear_layer(ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
-    rows = _rows(x)
+    rows = as_rows(x)
     if ctx.platform == "cpu" and len(rows) <= _FEW_ROWS and weight.size >= _LARGE and weight.dtype == jnp.float32:
-        # The left operand is read where it lies.
+        # The weight goes on the left, because YNNPACK copies only the right operand.
         y = keep_transpose(ctx, wide_einsum("oi,ri->or", weight, rows)).T
     else:
         y = mm(ctx, rows, weight.T)
@@ -52,13 +51,13 @@ def linear_layer(ctx: Context, x: Array, weight: Array, bias: Array | None) -> A
 
 @lowering("linear_backward", traced_shapes=True)
 def linear_backward(ctx: Context, x: Array, grad: Array, weight: Array, wanted: list[bool]) -> tuple[Array | None, ...]:
-    inputs = _rows(x)
+    inputs = as_rows(x)
 
     def gradients(rows: Array) -> list[Array | None]:
         results = mm(ctx, rows, weight), _weight_gradient(ctx, rows, inputs), widen(rows).sum(0)
         return [cast(result, x.dtype) if is_wanted else None for result, is_wanted in zip(results, wanted)]
 
-    grad_x, *others = unfused(ctx, gradients, _rows(grad), max(grad.size, weight.size))
+    grad_x, *others = unfused(ctx, gradients, as_rows(grad), max(grad.size, weight.size))
     return None if grad_x is None else grad_x.reshape(x.shape), *others
 
 
@@ -67,10 +66,6 @@ def _weight_gradient(ctx: Context, grad: Array, x: Array) -> Array:
     if ctx.platform == "cpu" and x.size + grad.shape[1] * x.shape[1] < grad.size:
         return keep_transpose(ctx, mm(ctx, x.T, grad)).T
     return mm(ctx, grad.T, x)
-
-
-def _rows(x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 @lowering("_int_mm")
@@ -85,7 +80,7 @@ def vdot(ctx: Context, a: Array, b: Array) -> Array:
 
 @lowering("addmm", "baddbmm", "addmv", specialized=_FACTORS)
 def addmm(ctx: Context, x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> Array:
-    return _blend(x, mm(ctx, a, b), beta, alpha)
+    return _scaled_sum(x, mm(ctx, a, b), beta, alpha)
 
 
 @lowering("_addmm_activation", specialized=_FACTORS)
@@ -96,30 +91,22 @@ def addmm_activation(ctx: Context, x: Array, a: Array, b: Array, beta: Array, al
 
 @lowering("addbmm", specialized=_FACTORS)
 def addbmm(ctx: Context, x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> Array:
-    return _blend(x, wide_einsum("bik,bkj->ij", a, b), beta, alpha)
+    return _scaled_sum(x, wide_einsum("bik,bkj->ij", a, b), beta, alpha)
 
 
 @lowering("addr", specialized=_FACTORS)
 def addr(ctx: Context, x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> Array:
     dtype = opmath(ctx.out.dtype)
-    return _blend(x, jnp.outer(cast(a, dtype), cast(b, dtype)), beta, alpha)
+    return _scaled_sum(x, jnp.outer(cast(a, dtype), cast(b, dtype)), beta, alpha)
 
 
 @lowering("_trilinear")
 def trilinear(
-    ctx: Context,
-    x1: Array,
-    x2: Array,
-    x3: Array,
-    expand1: list[int],
-    expand2: list[int],
-    expand3: list[int],
-    sumdim: list[int],
-    unroll_dim: int,
+    ctx: Context, x1: Array, x2: Array, x3: Array, expand1: Ints, expand2: Ints, expand3: Ints, sumdim: Ints, *_: object
 ) -> Array:
     rank = x1.ndim + len(expand1)
 
-    def other_than(dims: list[int]) -> list[int]:
+    def other_than(dims: Ints) -> list[int]:
         return sorted(set(range(rank)) - {dim % rank for dim in dims})
 
     operands = (x1, other_than(expand1), x2, other_than(expand2), x3, other_than(expand3))

@@ -1,11 +1,10 @@
 """Layer, group and weight normalisation. RMS normalisation decomposes before it reaches the device."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array
 
 from lazyxla._lowering.algorithms.normalizing import scale_and_shift, standardize
+from lazyxla._lowering.axes import as_rows, other_axes
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.fusion import unfused
@@ -18,37 +17,24 @@ def _standardize_backward(grad: Array, standard: Array, rstd: Array) -> Array:
     return rstd * (grad - grad.mean(-1, keepdims=True) - standard * (grad * standard).mean(-1, keepdims=True))
 
 
-def _shaped(ctx: Context, *results: Array) -> Results:
+def _as_results(ctx: Context, *results: Array) -> Results:
     """The results in PyTorch's shapes, less those that were not asked for."""
     return tuple(None if out is None else result.reshape(out.shape) for result, out in zip(results, ctx.outs))
-
-
-def _rows(x: Array, rank: int) -> Array:
-    """`x` as a matrix whose rows hold its last `rank` dimensions."""
-    return widen(x).reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
 
 
 @lowering("native_layer_norm")
 def native_layer_norm(
     ctx: Context, x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: Array
 ) -> Results:
-    standard, mean, rstd = standardize(_rows(x, len(shape)), eps)
-    return _shaped(ctx, scale_and_shift(standard, weight, bias, standard.shape[1:]), mean, rstd)
+    standard, mean, rstd = standardize(as_rows(widen(x), len(shape)), eps)
+    return _as_results(ctx, scale_and_shift(standard, weight, bias, standard.shape[1:]), mean, rstd)
 
 
 @lowering("native_layer_norm_backward")
 def native_layer_norm_backward(
-    ctx: Context,
-    grad: Array,
-    x: Array,
-    shape: list[int],
-    mean: Array,
-    rstd: Array,
-    weight: Array | None,
-    bias: Array | None,
-    output_mask: list[bool],
+    ctx: Context, grad: Array, x: Array, shape: list[int], mean: Array, rstd: Array, weight: Array | None, *_: object
 ) -> Results:
-    grad, x = _rows(grad, len(shape)), _rows(x, len(shape))
+    grad, x = as_rows(widen(grad), len(shape)), as_rows(widen(x), len(shape))
     mean, rstd = (widen(statistic).reshape(x.shape[0], 1) for statistic in (mean, rstd))
 
     def gradients(grad: Array) -> tuple[Array, Array, Array]:
@@ -56,7 +42,7 @@ def native_layer_norm_backward(
         grad_x = _standardize_backward(scale_and_shift(grad, weight, None, x.shape[1:]), standard, rstd)
         return grad_x, (grad * standard).sum(0), grad.sum(0)
 
-    return _shaped(ctx, *unfused(ctx, gradients, grad))
+    return _as_results(ctx, *unfused(ctx, gradients, grad))
 
 
 @lowering("native_group_norm")
@@ -72,9 +58,8 @@ def native_group_norm(
     eps: Array,
 ) -> Results:
     standard, mean, rstd = standardize(widen(x).reshape(batch, groups, channels // groups * pixels), eps)
-    return _shaped(
-        ctx, scale_and_shift(standard.reshape(batch, channels, pixels), weight, bias, (channels, 1)), mean, rstd
-    )
+    y = scale_and_shift(standard.reshape(batch, channels, pixels), weight, bias, (channels, 1))
+    return _as_results(ctx, y, mean, rstd)
 
 
 @lowering("native_group_norm_backward")
@@ -96,23 +81,23 @@ def native_group_norm_backward(
     mean, rstd = (widen(statistic).reshape(batch, groups, 1) for statistic in (mean, rstd))
     standard = (widen(x).reshape(by_group) - mean) * rstd
     grad_x = _standardize_backward(scale_and_shift(grad, weight, None, (channels, 1)).reshape(by_group), standard, rstd)
-    return _shaped(ctx, grad_x, (grad * standard.reshape(by_channel)).sum(2).sum(0), grad.sum(2).sum(0))
+    return _as_results(ctx, grad_x, (grad * standard.reshape(by_channel)).sum(2).sum(0), grad.sum(2).sum(0))
 
 
 def _sum_except(x: Array, dim: int) -> Array:
-    return x.sum([axis for axis in range(x.ndim) if axis != dim % x.ndim], keepdims=True)
+    return x.sum(other_axes(x, dim), keepdims=True)
 
 
 @lowering("_weight_norm_interface")
 def weight_norm(ctx: Context, v: Array, g: Array, dim: int) -> Results:
     v = widen(v)
     norm = jnp.sqrt(_sum_except(v * v, dim))
-    return _shaped(ctx, v * (widen(g).reshape(norm.shape) / norm), norm)
+    return _as_results(ctx, v * (widen(g).reshape(norm.shape) / norm), norm)
 
 
 @lowering("_weight_norm_interface_backward")
 def weight_norm_backward(ctx: Context, grad: Array, v: Array, g: Array, norm: Array, dim: int) -> Results:
     grad, v = widen(grad), widen(v)
-    along = _sum_except(grad * v, dim)
-    g, norm = widen(g).reshape(along.shape), widen(norm).reshape(along.shape)
-    return _shaped(ctx, g / norm * (grad - v * (along / (norm * norm))), along / norm)
+    projection = _sum_except(grad * v, dim)
+    g, norm = widen(g).reshape(projection.shape), widen(norm).reshape(projection.shape)
+    return _as_results(ctx, g / norm * (grad - v * (projection / (norm * norm))), projection / norm)

@@ -13,15 +13,16 @@ from lazyxla._lowering.registry import lowering
 
 Tensors = list[Array]
 Written = tuple[Tensors | None, ...]
+#: `commit(old, new)` is `new`, unless the step is skipped.
 Commit = Callable[[Array, Array], Array]
 
 
-def number(x: Array) -> Array:
+def double(x: Array) -> Array:
     """A hyperparameter, which may be a tensor of one element, in the CPU's double precision."""
     return cast(x, jnp.float64).reshape(())
 
 
-def decayed(grad: Array, param: Array, weight_decay: Array) -> Array:
+def with_weight_decay(grad: Array, param: Array, weight_decay: Array) -> Array:
     return jnp.where(weight_decay == 0, grad, grad + cast(weight_decay, param.dtype) * param)
 
 
@@ -38,14 +39,14 @@ def fused_step(
 ) -> Written:
     """The new parameters, gradients and states, given `update(step, commit, param, grad, *state) -> (param, *state)`.
 
-    `commit(old, new)` is `new`, unless the step is skipped. The parameter must be computed from the committed state.
-    XLA would otherwise compute the state a second time, from a copy of the old one.
+    A step is skipped after a failed check or an overflow. `update` must compute the parameter from the committed state,
+    or XLA computes the state a second time, from a copy of the old state.
     """
     is_skipped = ctx.stop
     if found_inf is not None:
-        is_skipped = (number(found_inf) == 1) | (False if is_skipped is None else is_skipped)
+        is_skipped = (double(found_inf) == 1) | (False if is_skipped is None else is_skipped)
 
-    # Parameters of one shape are traced once and, as nothing here tells them apart, share their compiled kernels.
+    # With `jit`, parameters of the same shape are traced once, and share their compiled kernels.
     @jax.jit
     def advance(step: Array | None, *old: Array) -> Tensors:
         def commit(before: Array, after: Array) -> Array:
@@ -53,7 +54,7 @@ def fused_step(
 
         param, grad, *state = map(widen, old)
         if grad_scale is not None:
-            grad = commit(grad, grad / cast(number(grad_scale), grad.dtype))
+            grad = commit(grad, grad / cast(double(grad_scale), grad.dtype))
         new_param, *state = update(step, commit, param, -grad if maximize else grad, *state)
         return [commit(param, new_param), grad, *state]
 
@@ -81,17 +82,17 @@ def adam(
     grad_scale: Array | None,
     found_inf: Array | None,
 ) -> Written:
-    lr = number(lr)
+    lr = double(lr)
     kept, rate1, rate2 = 1 - lr * weight_decay, 1 - beta1, 1 - beta2
 
     def update(step: Array, commit: Commit, param: Array, grad: Array, *state: Array) -> Sequence[Array]:
         mean, square, *peak = state
         narrow = partial(cast, dtype=param.dtype)
-        step_size, correction = lr / (1 - beta1 ** number(step)), lax.rsqrt(1 - beta2 ** number(step))
+        step_size, correction = lr / (1 - beta1 ** double(step)), lax.rsqrt(1 - beta2 ** double(step))
         if decoupled:
             param = param * narrow(kept)
         else:
-            grad = decayed(grad, param, weight_decay)
+            grad = with_weight_decay(grad, param, weight_decay)
         mean = commit(mean, mean + narrow(rate1) * (grad - mean))
         square = commit(square, narrow(beta2) * square + narrow(rate2) * grad * grad)
         peak = [commit(previous, jnp.maximum(previous, square)) for previous in peak]
@@ -125,13 +126,13 @@ def sgd(
 ) -> Written:
     def update(step: None, commit: Commit, param: Array, grad: Array, velocity: Array | None = None) -> Sequence[Array]:
         narrow = partial(cast, dtype=param.dtype)
-        grad = decayed(grad, param, weight_decay)
+        grad = with_weight_decay(grad, param, weight_decay)
         if velocity is None:
-            return (param - narrow(number(lr)) * grad,)
+            return (param - narrow(double(lr)) * grad,)
         faster = grad if is_first_step else narrow(momentum) * velocity + narrow(1 - dampening) * grad
         velocity = commit(velocity, faster)
         direction = grad + narrow(momentum) * velocity if nesterov else velocity
-        return param - narrow(number(lr)) * direction, velocity
+        return param - narrow(double(lr)) * direction, velocity
 
     states = [velocities] if velocities else []
     written = fused_step(ctx, update, params, grads, states, [None] * len(params), maximize, grad_scale, found_inf)
@@ -155,8 +156,8 @@ def adagrad(
 ) -> Written:
     def update(step: Array, commit: Commit, param: Array, grad: Array, total: Array) -> Sequence[Array]:
         narrow = partial(cast, dtype=param.dtype)
-        step_size = number(lr) / (1 + (number(step) - 1) * lr_decay)
-        grad = decayed(grad, param, weight_decay)
+        step_size = double(lr) / (1 + (double(step) - 1) * lr_decay)
+        grad = with_weight_decay(grad, param, weight_decay)
         total = commit(total, total + grad * grad)
         return param - narrow(step_size) * grad / (jnp.sqrt(total) + narrow(eps)), total
 
@@ -172,14 +173,14 @@ lowering("_fused_adagrad_.tensor_lr", skips_itself=True)(partial(adagrad, ()))
 def unscale(ctx: Context, grads: Tensors, found_inf: Array, inverse_scale: Array) -> tuple[Tensors, Array]:
     for grad in grads:
         found_inf = jnp.where(jnp.isfinite(grad).all(), found_inf, 1)
-    return [grad * cast(number(inverse_scale), grad.dtype) for grad in map(widen, grads)], found_inf
+    return [grad * cast(double(inverse_scale), grad.dtype) for grad in map(widen, grads)], found_inf
 
 
 @lowering("_amp_update_scale_")
 def update_scale(
     ctx: Context, scale: Array, streak: Array, found_inf: Array, growth: Array, backoff: Array, interval: int
 ) -> tuple[Array, Array]:
-    overflowed, due = number(found_inf) != 0, number(streak) + 1 == interval
-    grown, shrunk = (cast(number(scale) * factor, scale.dtype) for factor in (growth, backoff))
+    overflowed, due = double(found_inf) != 0, double(streak) + 1 == interval
+    grown, shrunk = (cast(double(scale) * factor, scale.dtype) for factor in (growth, backoff))
     scale = jnp.where(overflowed, shrunk, jnp.where(due & jnp.isfinite(grown), grown, scale))
     return scale, jnp.where(overflowed | due, 0, streak + 1)

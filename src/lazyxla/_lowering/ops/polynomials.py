@@ -13,12 +13,12 @@ from lazyxla._lowering.elementwise import pointwise
 State = tuple[Array, Array, Array]
 
 
-def whole(degree: Array) -> Array:
-    """Truncated. A degree that no int64 holds counts as negative, as on the CPU."""
+def whole_degree(degree: Array) -> Array:
+    """The degree, truncated. A degree that does not fit in an int64 counts as negative, as on the CPU."""
     return jnp.where(jnp.abs(degree) < 2.0**63, jnp.trunc(degree), -1)
 
 
-def recur(degree: Array, first: Array, advance: Callable[[Array, Array, Array], Array]) -> Array:
+def recurrence(degree: Array, first: Array, advance: Callable[[Array, Array, Array], Array]) -> Array:
     """P(degree), where P(0) = 1, P(1) = `first` and P(k + 1) = `advance(k, P(k), P(k - 1))`. Zero below P(0)."""
     degree, first = jnp.broadcast_arrays(degree, first)
 
@@ -38,7 +38,7 @@ def recur(degree: Array, first: Array, advance: Callable[[Array, Array, Array], 
 
 def chebyshev(kind: str, recurrence_limit: int, shifted: bool, x: Array, degree: Array) -> Array:
     """Above `recurrence_limit`, the CPU takes the trigonometric form between -1 and 1."""
-    x, n = x + x - 1 if shifted else x, whole(degree)
+    x, n = x + x - 1 if shifted else x, whole_degree(degree)
     angle, one = jnp.arccos(x), jnp.ones_like(n)
     if kind == "t":
         first, wave, at_one, at_minus_one = x, jnp.cos(n * angle), one, one
@@ -48,34 +48,35 @@ def chebyshev(kind: str, recurrence_limit: int, shifted: bool, x: Array, degree:
         first, wave, at_one, at_minus_one = x + x - 1, jnp.cos((n + 0.5) * angle) / jnp.cos(angle / 2), one, n + n + 1
     else:
         first, wave, at_one, at_minus_one = x + x + 1, jnp.sin((n + 0.5) * angle) / jnp.sin(angle / 2), n + n + 1, one
-    closed = jnp.where(x == 1, at_one, jnp.where(x == -1, alternating(n) * at_minus_one, wave))
+    closed = jnp.where(x == 1, at_one, jnp.where(x == -1, minus_one_to_the(n) * at_minus_one, wave))
     is_closed = (jnp.abs(x) <= 1) & ((n > recurrence_limit) | ((n >= 0) & (jnp.abs(x) == 1)))
-    recurred = recur(jnp.where(is_closed, 0, n), first, lambda k, current, previous: (x + x) * current - previous)
+    recurred = recurrence(jnp.where(is_closed, 0, n), first, lambda k, now, before: (x + x) * now - before)
     return jnp.where(is_closed, closed, recurred)
 
 
-def alternating(n: Array) -> Array:
+def minus_one_to_the(n: Array) -> Array:
     return 1 - 2 * (n % 2)
 
 
 def hermite(scale: int, x: Array, degree: Array) -> Array:
-    n = whole(degree)
+    n = whole_degree(degree)
     overflows = n > (128 if x.dtype == jnp.float32 else 512)
-    value = recur(jnp.where(overflows, 0, n), scale * x, lambda k, now, before: scale * x * now - scale * k * before)
+    steps = jnp.where(overflows, 0, n)
+    value = recurrence(steps, scale * x, lambda k, now, before: scale * x * now - scale * k * before)
     return jnp.where(overflows, math.nan, value)
 
 
 def laguerre(x: Array, degree: Array) -> Array:
-    n = whole(degree)
+    n = whole_degree(degree)
     n = jnp.where(x == 0, jnp.minimum(n, 0), n)
-    return recur(n, 1 - x, lambda k, current, previous: ((k + k + (1 - x)) * current - k * previous) / (k + 1))
+    return recurrence(n, 1 - x, lambda k, current, previous: ((k + k + (1 - x)) * current - k * previous) / (k + 1))
 
 
 def legendre(x: Array, degree: Array) -> Array:
-    n = whole(degree)
+    n = whole_degree(degree)
     at_end = jnp.abs(x) == 1
     steps = jnp.where(at_end, jnp.minimum(n, n % 2), n)
-    return recur(steps, x, lambda k, current, previous: ((k + k + 1) * x * current - k * previous) / (k + 1))
+    return recurrence(steps, x, lambda k, current, previous: ((k + k + 1) * x * current - k * previous) / (k + 1))
 
 
 FAMILIES: dict[str, Callable[[Array, Array], Array]] = {

@@ -4,34 +4,37 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.core import max_dim
+from jax.typing import ArrayLike, DTypeLike
 
-from lazyxla._lowering.algorithms.taps import Taps, TracedTaps, apply_per_axis, broadcast_along, slice_or_take
-from lazyxla._lowering.axes import is_symbolic, position_dtype, surely_at_most
+from lazyxla._lowering.algorithms.taps import Table, Taps, TracedTaps, apply_per_axis, broadcast_along, slice_or_take
+from lazyxla._lowering.axes import Ints, as_rows, channels_last, is_symbolic, per_axis, position_dtype, surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_float, widen
-from lazyxla._lowering.registry import Unsupported, lowering
+from lazyxla._lowering.registry import Function, Unsupported, lowering
 
-Ints = Sequence[int]
 #: Values, and their positions in the flattened spatial dimensions of the input.
 Located = tuple[Array, Array]
+Shaped = Array | ShapeDtypeStruct
+Operands = TypeVar("Operands", Array, Located)
 
+#: The position of the padding, which loses every tie.
 _NOWHERE = np.iinfo(np.int32).max
 _MAX_UNROLLED_WINDOW = 27
 
 
-def _pooling(*names: str, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers a function for two and three dimensions. It gets that rank first."""
+def _pooling(*names: str, like: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+    """Registers a lowering under each name with 2 and 3 for `{}`. The lowering gets that rank before its context."""
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: Function) -> Function:
         for rank in (2, 3):
-            lowering(*(name.format(rank) for name in names), **options)(functools.partial(function, rank))
+            lowering(*(name.format(rank) for name in names), like=like)(functools.partial(function, rank))
         return function
 
     return register
@@ -57,29 +60,23 @@ class _Sliding:
         """The padding that gives exactly `outputs` windows, whichever way their number was rounded."""
         return self.padding, max_dim(self.extent - self.inputs - self.padding, 0)
 
-    def counts(self, include_padding: bool) -> Any:
+    def counts(self, include_padding: bool) -> Table:
+        """How many elements each window covers."""
         margin, xp = self.padding if include_padding else 0, jnp if is_symbolic(self.inputs) else np
         start = xp.arange(self.outputs) * self.stride - self.padding
         return xp.minimum(start + self.size, self.inputs + margin) - xp.maximum(start, -margin)
 
 
 def _sliding(
-    rank: int, x: Any, y: Any, size: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
+    rank: int, x: Shaped, y: Shaped, size: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
 ) -> list[_Sliding]:
-    options = (tuple(values) * (rank // len(values)) for values in (size, stride or size, padding, dilation))
+    options = (per_axis(values, rank) for values in (size, stride or size, padding, dilation))
     return [_Sliding(*axis) for axis in zip(x.shape[-rank:], y.shape[-rank:], *options)]
 
 
-def _channels_last(rank: int, x: Array) -> Array:
-    """The order that convolutions leave their results in, so that XLA cancels the move."""
-    return jnp.moveaxis(x, -rank - 1, -1)
-
-
-def _channels_first(rank: int, x: Array) -> Array:
-    return jnp.moveaxis(x, -1, -rank - 1)
-
-
-def _reduce_window(operands: Any, identity: Any, combine: Callable[..., Any], windows: list[_Sliding]) -> Any:
+def _reduce_window(
+    operands: Operands, identity: object, combine: Callable[..., Operands], windows: list[_Sliding]
+) -> Operands:
     leading = [_Sliding(1, 1, 1, 1, 0, 1)] * (jax.tree.leaves(operands)[0].ndim - len(windows))
     size, stride, edges, dilation = zip(*((w.size, w.stride, w.edges, w.dilation) for w in leading + windows))
     if is_symbolic(*(window.inputs for window in windows)):
@@ -90,7 +87,7 @@ def _reduce_window(operands: Any, identity: Any, combine: Callable[..., Any], wi
     return lax.reduce_window(operands, identity, combine, size, stride, edges, window_dilation=dilation)
 
 
-def _shifted(x: Array, fill: Any, windows: list[_Sliding]) -> list[Array]:
+def _shifted(x: Array, fill: ArrayLike, windows: list[_Sliding]) -> list[Array]:
     """The same element of every window, for each element of a window. Channels come last."""
     batch = x.ndim - len(windows) - 1
     parts = [lax.pad(x, fill, [*[(0, 0, 0)] * batch, *((*window.edges, 0) for window in windows), (0, 0, 0)])]
@@ -102,21 +99,21 @@ def _shifted(x: Array, fill: Any, windows: list[_Sliding]) -> list[Array]:
     return parts
 
 
-def _adaptive(rank: int, x: Any, y: Any) -> list[Taps]:
+def _adaptive(rank: int, x: Shaped, y: Shaped) -> list[Taps]:
     def spans(inputs: int, outputs: int) -> Taps:
         if is_symbolic(inputs, outputs):
             scaled, count = jnp.arange(outputs + 1) * inputs, jnp.asarray(outputs)
-            return TracedTaps.bounded_spans(
-                inputs, scaled[:-1] // count, -(-scaled[1:] // count), inputs // outputs + 2
-            )
+            width = inputs // outputs + 2
+            return TracedTaps.bounded_spans(inputs, scaled[:-1] // count, -(-scaled[1:] // count), width)
         edges = np.arange(outputs + 1) * inputs
         return Taps.spans(inputs, edges[:-1] // outputs, -(-edges[1:] // outputs))
 
     return list(map(spans, x.shape[-rank:], y.shape[-rank:]))
 
 
-def _volumes(counts: Sequence[Any], dtype: Any) -> Array:
+def _volumes(counts: Sequence[Table], dtype: DTypeLike) -> Array:
     """The number of elements in each window, from their numbers along each axis."""
+    # A count that is the same for all windows stays one number.
     factors = (n[:1] if isinstance(n, np.ndarray) and (n == n[0]).all() else n for n in counts)
     return jnp.asarray(math.prod(broadcast_along(n, axis) for axis, n in enumerate(factors, -len(counts))), dtype)
 
@@ -134,27 +131,17 @@ def _window_sums(x: Array, windows: list[_Sliding]) -> Array:
 
 
 @_pooling("avg_pool{}d")
-def avg_pool(
-    rank: int, ctx: Context, x: Array, size: Ints, stride: Ints, padding: Ints, ceil_mode: bool, *divisor: Any
-) -> Array:
+def avg_pool(rank: int, ctx: Context, x: Array, *options: Any) -> Array:
+    size, stride, padding, _ceil_mode, count_include_pad, divisor = options
     windows = _sliding(rank, x, ctx.out, size, stride, padding)
-    return _average(_window_sums(widen(x), windows), windows, *divisor)
+    return _average(_window_sums(widen(x), windows), windows, count_include_pad, divisor)
 
 
 @_pooling("avg_pool{}d_backward", like=("self",))
-def avg_pool_backward(
-    rank: int,
-    ctx: Context,
-    grad: Array,
-    x: ShapeDtypeStruct,
-    size: Ints,
-    stride: Ints,
-    padding: Ints,
-    ceil_mode: bool,
-    *divisor: Any,
-) -> Array:
+def avg_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct, *options: Any) -> Array:
+    size, stride, padding, _ceil_mode, count_include_pad, divisor = options
     windows = _sliding(rank, x, grad, size, stride, padding)
-    shares = _average(widen(grad), windows, *divisor)
+    shares = _average(widen(grad), windows, count_include_pad, divisor)
     spread = jax.linear_transpose(lambda x: _window_sums(x, windows), ShapeDtypeStruct(x.shape, shares.dtype))
     return spread(shares)[0]
 
@@ -169,7 +156,7 @@ def adaptive_avg_pool(rank: int, ctx: Context, x: Array, output_size: Ints) -> A
 @_pooling("_adaptive_avg_pool{}d_backward", like=("self",))
 def adaptive_avg_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct) -> Array:
     if grad.size == 0:
-        return jnp.zeros(x.shape, x.dtype)
+        return jnp.zeros_like(x)
     grad, windows = widen(grad), _adaptive(rank, x, grad)
     shares = grad / _volumes([window.used.sum(1) for window in windows], grad.dtype)
     return apply_per_axis(shares, [window.transposed() for window in windows])
@@ -178,19 +165,15 @@ def adaptive_avg_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDty
 # Maxima
 
 
-def _planes(rank: int, x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
-
-
-def _located(rank: int, x: Array) -> Located:
+def _with_positions(rank: int, x: Array) -> Located:
     space = x.shape[-rank:]
     if surely_at_most(_NOWHERE, math.prod(space)):
         raise Unsupported("positions are tracked in 32 bits")
     return x, jnp.broadcast_to(jnp.arange(math.prod(space), dtype=jnp.int32).reshape(space), x.shape)
 
 
-def _nothing(dtype: Any) -> tuple[Any, Any]:
-    """The identity of `_greater`."""
+def _least(dtype: DTypeLike) -> tuple[ArrayLike, ArrayLike]:
+    """The value and position that lose to every other in `_greater`."""
     return np.array(-np.inf if is_float(dtype) else jnp.iinfo(dtype).min, dtype), np.int32(_NOWHERE)
 
 
@@ -203,7 +186,7 @@ def _greater(one: Located, other: Located) -> Located:
 
 def _maximum(candidates: Located, axis: int) -> Located:
     values = candidates[0]
-    return lax.reduce(candidates, _nothing(values.dtype), _greater, (axis % values.ndim,))
+    return lax.reduce(candidates, _least(values.dtype), _greater, (axis % values.ndim,))
 
 
 @_pooling("max_pool{}d_with_indices")
@@ -211,22 +194,22 @@ def max_pool(
     rank: int, ctx: Context, x: Array, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> Located:
     windows = _sliding(rank, x, ctx.out, size, stride, padding, dilation)
-    candidates = _located(rank, x)
+    candidates = _with_positions(rank, x)
     if ctx.platform != "cpu" or math.prod(window.size for window in windows) > _MAX_UNROLLED_WINDOW:
-        return _reduce_window(candidates, _nothing(x.dtype), _greater, windows)
+        return _reduce_window(candidates, _least(x.dtype), _greater, windows)
     # XLA:CPU does not vectorise a window reduction of two operands.
-    parts = (_shifted(_channels_last(rank, part), fill, windows) for part, fill in zip(candidates, _nothing(x.dtype)))
+    axis, fills = -rank - 1, _least(x.dtype)
+    parts = (_shifted(channels_last(part, axis), fill, windows) for part, fill in zip(candidates, fills))
     values, positions = functools.reduce(_greater, zip(*parts))
-    return _channels_first(rank, values), _channels_first(rank, positions)
+    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(positions, -1, axis)
 
 
 @_pooling("adaptive_max_pool{}d")
 def adaptive_max_pool(rank: int, ctx: Context, x: Array, output_size: Ints) -> Located:
-    values, positions = _located(rank, x)
+    values, positions = _with_positions(rank, x)
     for axis, window in enumerate(_adaptive(rank, x, ctx.out), -rank):
-        values, positions = _maximum(
-            (slice_or_take(values, window.index, axis), slice_or_take(positions, window.index, axis)), axis
-        )
+        candidates = slice_or_take(values, window.index, axis), slice_or_take(positions, window.index, axis)
+        values, positions = _maximum(candidates, axis)
     return values, positions
 
 
@@ -234,7 +217,7 @@ def _fractional_starts(samples: Array, inputs: int, outputs: int, size: int) -> 
     """Where each plane's windows begin along one axis. Each step is rounded to the samples' type, as on the CPU."""
     info = jnp.finfo(samples.dtype)
 
-    def rounded(value: Any) -> Array:
+    def rounded(value: Array) -> Array:
         return lax.reduce_precision(value, info.nexp, info.nmant)
 
     step = widen(np.array(inputs - size, samples.dtype) / np.array(max(outputs - 1, 1), samples.dtype))
@@ -245,7 +228,7 @@ def _fractional_starts(samples: Array, inputs: int, outputs: int, size: int) -> 
 
 @_pooling("fractional_max_pool{}d")
 def fractional_max_pool(rank: int, ctx: Context, x: Array, size: Ints, output_size: Ints, samples: Array) -> Located:
-    values, positions = _located(rank, x.reshape(-1, *x.shape[-rank:]))
+    values, positions = _with_positions(rank, x.reshape(-1, *x.shape[-rank:]))
     samples = samples.reshape(-1, rank)[: values.shape[0]]
     if rank == 2:  # Width comes first in two dimensions, and last in three.
         samples = samples[:, ::-1]
@@ -264,14 +247,16 @@ def fractional_max_pool(rank: int, ctx: Context, x: Array, size: Ints, output_si
     like=("self",),
 )
 def max_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct, *rest: Any) -> Array:
-    grad, indices = _channels_last(rank, widen(grad)), _channels_last(rank, rest[-1])
-    batch, space, channels = x.shape[: -rank - 1], x.shape[-rank:], x.shape[-rank - 1]
+    """The schemas differ, but each ends in the positions of the maxima, and needs none of its other options."""
+    axis = -rank - 1
+    grad, indices = channels_last(widen(grad), axis), channels_last(rest[-1], axis)
+    batch, space, channels = x.shape[:axis], x.shape[-rank:], x.shape[axis]
     # One flat index for each element: building pairs of plane and position costs more than the scatter does.
     dtype = position_dtype(x.size)
     starts = jnp.arange(math.prod(batch), dtype=dtype).reshape(*batch, *[1] * (rank + 1)) * math.prod(space)
     flat = (starts + indices.astype(dtype)) * channels + jnp.arange(channels, dtype=dtype)
     result = jnp.zeros(x.size, grad.dtype).at[flat.ravel()].add(grad.ravel(), wrap_negative_indices=False)
-    return _channels_first(rank, result.reshape(*batch, *space, channels))
+    return jnp.moveaxis(result.reshape(*batch, *space, channels), -1, axis)
 
 
 @_pooling("max_unpool{}d")
@@ -285,4 +270,4 @@ def max_unpool(rank: int, ctx: Context, x: Array, indices: Array, *sizes: Ints) 
         source = jnp.full(volume, -1).at[at].max(jnp.arange(at.size))
         return jnp.where(source < 0, 0, values[source])
 
-    return jax.vmap(unpool)(_planes(rank, x), _planes(rank, indices)).reshape(ctx.out.shape)
+    return jax.vmap(unpool)(as_rows(x, rank), as_rows(indices, rank)).reshape(ctx.out.shape)

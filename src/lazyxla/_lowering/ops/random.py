@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from lazyxla._lowering.algorithms import bitstream
 from lazyxla._lowering.context import Context
@@ -20,14 +20,14 @@ draws = partial(lowering, random=True)
 draws_like = partial(lowering, random=True, like=("self",))
 
 
-def by_parts(ctx: Context, draw: Callable[[Array, tuple[int, ...], Any], Array]) -> Array:
-    """`draw(seed, shape, dtype)`, made once for each part of a complex result."""
+def draw_by_parts(ctx: Context, draw: Callable[[Array, tuple[int, ...], DTypeLike], Array]) -> Array:
+    """`draw(seed, shape, dtype)` for the result. A complex result has a draw for each of its two parts."""
     if not is_complex(ctx.out.dtype):
         return draw(ctx.seed, ctx.out.shape, ctx.out.dtype)
     return lax.complex(*draw(ctx.seed, (2, *ctx.out.shape), jnp.finfo(ctx.out.dtype).dtype))
 
 
-def fine_dtype(dtype: Any) -> Any:
+def dtype_to_draw_in(dtype: DTypeLike) -> DTypeLike:
     """The float dtype in which to draw on the way to a result of `dtype`."""
     return jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32
 
@@ -37,29 +37,29 @@ def fine_dtype(dtype: Any) -> Any:
 
 @draws("rand", "rand.generator")
 @draws_like("rand_like", "rand_like.generator")
-def rand(ctx: Context, *options: Any) -> Array:
-    return by_parts(ctx, bitstream.uniform)
+def rand(ctx: Context, *options: object) -> Array:
+    return draw_by_parts(ctx, bitstream.uniform)
 
 
 @draws_like("uniform_", checked=("from", "to"))
-def uniform(ctx: Context, template: ShapeDtypeStruct, low: Array, high: Array, generator: None) -> Array:
-    def draw(seed: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+def uniform(ctx: Context, like: ShapeDtypeStruct, low: Array, high: Array, generator: None) -> Array:
+    def draw(seed: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         start, stop = rounded_to(low, dtype), rounded_to(high, dtype)
         values = rounded_to(start + (stop - start) * bitstream.uniform(seed, shape, opmath(dtype)), dtype)
         return jnp.where(values >= stop, start, values)
 
-    return by_parts(ctx, draw)
+    return draw_by_parts(ctx, draw)
 
 
 @draws("randn", "randn.generator")
 @draws_like("randn_like", "randn_like.generator")
-def randn(ctx: Context, *options: Any) -> Array:
-    values = by_parts(ctx, bitstream.normal)
+def randn(ctx: Context, *options: object) -> Array:
+    values = draw_by_parts(ctx, bitstream.normal)
     return values * math.sqrt(0.5) if is_complex(values.dtype) else values
 
 
 @draws("normal.Tensor_float", "normal.float_float", checked=("std",))
-def normal(ctx: Context, mean: Array, std: Array, *options: Any) -> Array:
+def normal(ctx: Context, mean: Array, std: Array, *options: object) -> Array:
     return to_opmath(mean, ctx.out.dtype) + to_opmath(std, ctx.out.dtype) * randn(ctx)
 
 
@@ -70,30 +70,30 @@ def normal_with_spreads(ctx: Context, mean: Array, std: Array, generator: None) 
 
 
 @draws_like("normal_", checked=("std",))
-def normal_in_place(ctx: Context, template: ShapeDtypeStruct, mean: Array, std: Array, generator: None) -> Array:
-    return normal(ctx, mean * (1 + 1j) if is_complex(template.dtype) else mean, std)
+def normal_in_place(ctx: Context, like: ShapeDtypeStruct, mean: Array, std: Array, generator: None) -> Array:
+    return normal(ctx, mean * (1 + 1j) if is_complex(like.dtype) else mean, std)
 
 
 @draws_like("log_normal_", checked=("std",))
-def log_normal(ctx: Context, template: ShapeDtypeStruct, mean: Array, std: Array, generator: None) -> Array:
+def log_normal(ctx: Context, like: ShapeDtypeStruct, mean: Array, std: Array, generator: None) -> Array:
     return jnp.exp(normal(ctx, mean, std))
 
 
 @draws_like("exponential_", checked=("lambd",))
-def exponential(ctx: Context, template: ShapeDtypeStruct, rate: Array, generator: None) -> Array:
-    return by_parts(ctx, bitstream.exponential) / to_opmath(rate, template.dtype)
+def exponential(ctx: Context, like: ShapeDtypeStruct, rate: Array, generator: None) -> Array:
+    return draw_by_parts(ctx, bitstream.exponential) / to_opmath(rate, like.dtype)
 
 
 @draws_like("cauchy_", checked=("sigma",))
-def cauchy(ctx: Context, template: ShapeDtypeStruct, median: Array, sigma: Array, generator: None) -> Array:
-    standard = jnp.tan(math.pi * (by_parts(ctx, bitstream.open_uniform) - 0.5))
-    return to_opmath(median, template.dtype) + to_opmath(sigma, template.dtype) * standard
+def cauchy(ctx: Context, like: ShapeDtypeStruct, median: Array, sigma: Array, generator: None) -> Array:
+    standard = jnp.tan(math.pi * (draw_by_parts(ctx, bitstream.open_uniform) - 0.5))
+    return to_opmath(median, like.dtype) + to_opmath(sigma, like.dtype) * standard
 
 
 # Integers
 
 
-def integers(ctx: Context, low: Any, high: Any) -> Array:
+def integers(ctx: Context, low: ArrayLike, high: ArrayLike) -> Array:
     """Uniform in [low, high), where `high` may have wrapped around."""
     low, high = cast(low, jnp.int64), cast(high, jnp.int64)
     span = cast(high - low, jnp.uint64)
@@ -101,7 +101,7 @@ def integers(ctx: Context, low: Any, high: Any) -> Array:
     return low + cast(lax.rem(bitstream.bits(ctx.seed, ctx.out.shape), span), jnp.int64)
 
 
-def natural_limit(dtype: Any) -> Array:
+def end_of_whole_numbers(dtype: DTypeLike) -> Array:
     """One more than the largest integer up to which `dtype` has no gaps."""
     if is_float(dtype):
         return jnp.asarray(2 ** (jnp.finfo(dtype).nmant + 1) + 1)
@@ -111,40 +111,42 @@ def natural_limit(dtype: Any) -> Array:
 
 
 @draws("randint", "randint.generator", checked=("high",))
-def randint(ctx: Context, high: Array, *options: Any) -> Array:
+def randint(ctx: Context, high: Array, *options: object) -> Array:
     return integers(ctx, 0, high)
 
 
 @draws("randint.low", "randint.low_generator", checked=("low", "high"))
-def randint_between(ctx: Context, low: Array, high: Array, *options: Any) -> Array:
+def randint_between(ctx: Context, low: Array, high: Array, *options: object) -> Array:
     return integers(ctx, low, high)
 
 
 @draws_like("randint_like", "randint_like.generator", checked=("high",))
 @draws_like("random_.to", checked=("to",))
-def randint_like(ctx: Context, template: ShapeDtypeStruct, high: Array, *options: Any) -> Array:
+def randint_like(ctx: Context, like: ShapeDtypeStruct, high: Array, *options: object) -> Array:
     return integers(ctx, 0, high)
 
 
 @draws_like("randint_like.low_dtype", "randint_like.low_generator_dtype", checked=("low", "high"))
 @draws_like("random_.from", checked=("from", "to"))
-def randint_like_between(ctx: Context, template: ShapeDtypeStruct, low: Any, high: Any, *options: Any) -> Array:
-    return integers(ctx, low, natural_limit(ctx.out.dtype) if high is None else high)
+def randint_like_between(
+    ctx: Context, like: ShapeDtypeStruct, low: Array, high: Array | None, *options: object
+) -> Array:
+    return integers(ctx, low, end_of_whole_numbers(ctx.out.dtype) if high is None else high)
 
 
 @draws_like("random_")
-def random(ctx: Context, template: ShapeDtypeStruct, generator: None) -> Array:
-    return integers(ctx, 0, natural_limit(template.dtype))
+def random(ctx: Context, like: ShapeDtypeStruct, generator: None) -> Array:
+    return integers(ctx, 0, end_of_whole_numbers(like.dtype))
 
 
 @draws("randperm", "randperm.generator")
-def randperm(ctx: Context, count: int, *options: Any) -> Array:
+def randperm(ctx: Context, count: int, *options: object) -> Array:
     return jnp.argsort(bitstream.bits(ctx.seed, (count,)), stable=False)
 
 
 @draws_like("geometric_", checked=("p",))
-def geometric(ctx: Context, template: ShapeDtypeStruct, p: Array, generator: None) -> Array:
-    waits = bitstream.exponential(ctx.seed, template.shape, fine_dtype(template.dtype))
+def geometric(ctx: Context, like: ShapeDtypeStruct, p: Array, generator: None) -> Array:
+    waits = bitstream.exponential(ctx.seed, like.shape, dtype_to_draw_in(like.dtype))
     return jnp.ceil(waits / cast(-jnp.log1p(-p), waits.dtype))
 
 
@@ -168,7 +170,7 @@ def multinomial(ctx: Context, weights: Array, count: int, replacement: bool, gen
 # Masks
 
 
-def coins(ctx: Context, p: Array, dtype: Any) -> Array:
+def coin_flips(ctx: Context, p: Array, dtype: DTypeLike) -> Array:
     return bitstream.uniform(ctx.seed, ctx.out.shape, dtype) < cast(p, dtype)
 
 
@@ -176,22 +178,22 @@ def coins(ctx: Context, p: Array, dtype: Any) -> Array:
 def bernoulli(ctx: Context, p: Array, generator: None) -> Array:
     message = "bernoulli expects all probabilities to be in [0, 1], but found {value}"
     ctx.check(~((p >= 0) & (p <= 1)), p, RuntimeError, message)
-    return coins(ctx, p, fine_dtype(p.dtype))
+    return coin_flips(ctx, p, dtype_to_draw_in(p.dtype))
 
 
 @draws_like("bernoulli_.Tensor")
-def bernoulli_from_tensor(ctx: Context, template: ShapeDtypeStruct, p: Array, generator: None) -> Array:
+def bernoulli_from_tensor(ctx: Context, like: ShapeDtypeStruct, p: Array, generator: None) -> Array:
     return bernoulli(ctx, p, generator)
 
 
 @draws_like("bernoulli_.float", "bernoulli.p", checked=("p",))
-def bernoulli_from_number(ctx: Context, template: ShapeDtypeStruct, p: Array, generator: None) -> Array:
-    return coins(ctx, p, fine_dtype(template.dtype))
+def bernoulli_from_number(ctx: Context, like: ShapeDtypeStruct, p: Array, generator: None) -> Array:
+    return coin_flips(ctx, p, dtype_to_draw_in(like.dtype))
 
 
 @pointwise("native_dropout_backward")
 def masked_scale(x: Array, mask: Array, scale: Array) -> Array:
-    # A product rather than a choice, so that NaN survives as it does on the CPU.
+    # A product rather than a select, so that NaN survives as it does on the CPU.
     return x * mask * scale
 
 
@@ -201,7 +203,7 @@ def dropout(ctx: Context, x: Array, p: Array, train: bool | None) -> tuple[Array
         return x, jnp.ones(x.shape, jnp.bool_)
     if not is_inexact(x.dtype):
         raise Unsupported
-    kept, x = coins(ctx, 1 - p, jnp.float32), widen(x)
+    kept, x = coin_flips(ctx, 1 - p, jnp.float32), widen(x)
     return masked_scale(x, cast(kept, x.dtype), cast(jnp.where(p == 1, 0, 1 / (1 - p)), x.dtype)), kept
 
 

@@ -40,7 +40,7 @@ def _biased(gates: Array, bias: Array | None) -> Array:
     return widen(gates) if bias is None else widen(gates) + widen(bias)
 
 
-def _narrowed(like: Array, *results: Array | None) -> tuple[Array | None, ...]:
+def _cast_like(like: Array, *results: Array | None) -> tuple[Array | None, ...]:
     return tuple(None if result is None else cast(result, like.dtype) for result in results)
 
 
@@ -49,7 +49,7 @@ def lstm_cell(
     ctx: Context, input_gates: Array, hidden_gates: Array, memory: Array, bias1: Array | None, bias2: Array | None
 ) -> tuple[Array | None, ...]:
     gates = _biased(input_gates, bias1) + _biased(hidden_gates, bias2)
-    return _narrowed(memory, *_lstm(gates, jnp.zeros_like(gates), [widen(memory)]), gates)
+    return _cast_like(memory, *_lstm(gates, jnp.zeros_like(gates), [widen(memory)]), gates)
 
 
 @lowering("_thnn_fused_lstm_cell_backward_impl", traced_shapes=True)
@@ -65,7 +65,7 @@ def lstm_cell_backward(
     grads = [widen(jnp.zeros_like(memory) if grad is None else grad) for grad in (grad_hidden, grad_memory)]
     _, pull_back = jax.vjp(_lstm, widen(gates), widen(jnp.zeros_like(gates)), [widen(memory)])
     grad_gates, _, grad_state = pull_back(grads)
-    return _narrowed(memory, grad_gates, *grad_state, grad_gates.sum(0) if has_bias else None)
+    return _cast_like(memory, grad_gates, *grad_state, grad_gates.sum(0) if has_bias else None)
 
 
 @lowering("_thnn_fused_gru_cell", traced_shapes=True)
@@ -74,7 +74,7 @@ def gru_cell(
 ) -> tuple[Array | None, ...]:
     input_gates, hidden_gates, state = _biased(input_gates, bias1), _biased(hidden_gates, bias2), [widen(hidden)]
     workspace = jnp.concatenate([input_gates, hidden_gates, *state], -1)
-    return _narrowed(hidden, *_gru(input_gates, hidden_gates, state), workspace)
+    return _cast_like(hidden, *_gru(input_gates, hidden_gates, state), workspace)
 
 
 @lowering("_thnn_fused_gru_cell_backward", traced_shapes=True)
@@ -82,10 +82,11 @@ def gru_cell_backward(ctx: Context, grad: Array, workspace: Array, has_bias: boo
     width = 3 * grad.shape[-1]
     input_gates, hidden_gates, hidden = jnp.split(widen(workspace), [width, 2 * width], -1)
     *grad_gates, grad_state = jax.vjp(_gru, input_gates, hidden_gates, [hidden])[1]([widen(grad)])
-    return _narrowed(grad, *grad_gates, *grad_state, *(gates.sum(0) if has_bias else None for gates in grad_gates))
+    return _cast_like(grad, *grad_gates, *grad_state, *(gates.sum(0) if has_bias else None for gates in grad_gates))
 
 
-def _select(active: Array | None, state: State, otherwise: State) -> State:
+def _where_active(active: Array | None, state: State, otherwise: State) -> State:
+    """`state` for the sequences that have not ended at this step, and `otherwise` for the rest."""
     return state if active is None else [jnp.where(active[:, None], *pair) for pair in zip(state, otherwise)]
 
 
@@ -100,6 +101,7 @@ def recurrence(
     reverse: bool,
 ) -> tuple[State, Array]:
     weight, bias, *projection = weights
+    transposed = weight.T
 
     def step(state: State, inputs: tuple[Array, Array | None]) -> tuple[State, tuple[State, Array]]:
         input_gates, active = inputs
@@ -108,10 +110,9 @@ def recurrence(
         new = [cast(part, weight.dtype) for part in new]
         if projection:
             new[0] = linear(new[0], *projection)
-        state = _select(active, new, state)
+        state = _where_active(active, new, state)
         return state, (state, hidden_gates)
 
-    transposed = weight.T
     return lax.scan(step, list(initial), (input_gates, active), reverse=reverse)[1]
 
 
@@ -144,12 +145,12 @@ def recurrence_backward(
     ) -> tuple[State, tuple[Array, ...]]:
         own, input_gates, hidden_gates, state, active = inputs
         total = [later + widen(now) for later, now in zip(carried, own)]
-        grad_new = _select(active, total, [jnp.zeros_like(part) for part in total])
+        grad_new = _where_active(active, total, [jnp.zeros_like(part) for part in total])
         grad_cell = [wide_matmul(grad_new[0], *projection), grad_new[1]] if projection else grad_new
         new, pull_back = jax.vjp(_CELLS[cell], widen(input_gates), hidden_gates, state)
         grad_input_gates, grad_hidden_gates, grad_state = pull_back(grad_cell)
         grad_state[0] += wide_matmul(grad_hidden_gates, weight)
-        return _select(active, grad_state, total), (grad_input_gates, grad_hidden_gates, grad_new[0], new[0])
+        return _where_active(active, grad_state, total), (grad_input_gates, grad_hidden_gates, grad_new[0], new[0])
 
     grad_initial, stacked = lax.scan(
         step,

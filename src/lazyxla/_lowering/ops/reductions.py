@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from lazyxla._lowering.algorithms.ordering import first_true
@@ -20,18 +20,18 @@ def _squared_magnitude(x: Array) -> Array:
 
 
 @lowering("sum.dim_IntList")
-def sum_(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: Any = None) -> Array:
+def sum_(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: np.dtype | None = None) -> Array:
     x = widen(cast(x, ctx.out.dtype))
     return jnp.sum(x, reduced_axes(x, dims), x.dtype, keepdims=keepdim)
 
 
 @lowering("sum")
-def sum_all(ctx: Context, x: Array, dtype: Any) -> Array:
+def sum_all(ctx: Context, x: Array, dtype: np.dtype | None) -> Array:
     return sum_(ctx, x, None, False)
 
 
 @lowering("nansum")
-def nansum(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: Any) -> Array:
+def nansum(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: np.dtype | None) -> Array:
     return sum_(ctx, jnp.where(jnp.isnan(x), jnp.zeros_like(x), x), dims, keepdim)
 
 
@@ -46,13 +46,13 @@ def trace(ctx: Context, x: Array) -> Array:
 
 
 @lowering("prod.dim_int")
-def prod(ctx: Context, x: Array, dim: int | None, keepdim: bool, dtype: Any = None) -> Array:
+def prod(ctx: Context, x: Array, dim: int | None, keepdim: bool, dtype: np.dtype | None = None) -> Array:
     x = widen(cast(x, ctx.out.dtype))
     return jnp.prod(x, reduced_axes(x, dim), x.dtype, keepdims=keepdim)
 
 
 @lowering("prod")
-def prod_all(ctx: Context, x: Array, dtype: Any) -> Array:
+def prod_all(ctx: Context, x: Array, dtype: np.dtype | None) -> Array:
     return prod(ctx, x, None, False)
 
 
@@ -68,12 +68,12 @@ def _mean(x: Array, axes: Sequence[int], keepdim: bool) -> Array:
 
 
 @lowering("mean.dim")
-def mean(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: Any = None) -> Array:
+def mean(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: np.dtype | None = None) -> Array:
     return _mean(cast(x, opmath(ctx.out.dtype)), reduced_axes(x, dims), keepdim)
 
 
 @lowering("mean")
-def mean_all(ctx: Context, x: Array, dtype: Any) -> Array:
+def mean_all(ctx: Context, x: Array, dtype: np.dtype | None) -> Array:
     return mean(ctx, x, None, False)
 
 
@@ -97,7 +97,7 @@ def _extreme(x: Array, dims: Dims, keepdim: bool, largest: bool) -> Array:
     extreme = (jnp.max if largest else jnp.min)(x, axes, keepdims=keepdim)
     if is_float(x.dtype):
         # XLA:CPU's vectorised extremes drop NaN, and an export for any platform may run there too.
-        # A sum of magnitudes is the fastest way to find one.
+        # A sum of magnitudes is the fastest way to find a NaN.
         return jnp.where(jnp.isnan(jnp.sum(jnp.abs(x), axes, keepdims=keepdim)), jnp.nan, extreme)
     return extreme
 
@@ -122,7 +122,7 @@ def _first_extreme(ctx: Context, x: Array, dim: int | None, largest: bool) -> tu
     x, axis = array_and_axis(widen(x), dim)
     extreme = _extreme(x, axis, True, largest)
     if ctx.platform == "cpu":
-        # Plain reductions are vectorised on XLA:CPU, and four times as fast as one over pairs.
+        # Plain reductions are vectorised on XLA:CPU, and much faster than a reduction over pairs.
         position = first_true((x == extreme) | jnp.isnan(x), axis)
     else:
         position = (jnp.argmax if largest else jnp.argmin)(x, axis)
@@ -185,14 +185,16 @@ def std_mean(ctx: Context, x: Array, dims: Dims, correction: Array | None, keepd
 
 
 @lowering("linalg__powsum", static=("ord",))
-def power_sum(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool, dtype: Any = None) -> Array:
+def power_sum(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool, dtype: np.dtype | None = None) -> Array:
     x = widen(x if dtype is None else cast(x, dtype))
     powers = _squared_magnitude(x) if order == 2 else jnp.abs(x) ** float(order)
     return jnp.sum(powers, reduced_axes(x, dims), keepdims=keepdim)
 
 
 @lowering("linalg_vector_norm", static=("ord",))
-def vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool, dtype: Any = None) -> Array:
+def vector_norm(
+    ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool, dtype: np.dtype | None = None
+) -> Array:
     x, axes = widen(x if dtype is None else cast(x, dtype)), reduced_axes(x, dims)
     if order == 0:
         return jnp.sum(x != 0, axes, x.real.dtype, keepdims=keepdim)
@@ -206,7 +208,9 @@ def vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool,
 
 
 @lowering("norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype", static=("p",))
-def norm(ctx: Context, x: Array, p: float | None, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Array:
+def norm(
+    ctx: Context, x: Array, p: float | None, dims: Dims = None, keepdim: bool = False, dtype: np.dtype | None = None
+) -> Array:
     return vector_norm(ctx, x, 2 if p is None else p, dims, keepdim, dtype)
 
 

@@ -1,8 +1,7 @@
-"""Every mode of `interpolate`, as constant taps along each axis in turn."""
+"""Every mode of `interpolate`, and its gradient, as taps along each axis in turn."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,36 +9,36 @@ from jax import Array
 
 from lazyxla._lowering.algorithms.interpolation import MODES, NEAREST_MODES, ResampledAxis
 from lazyxla._lowering.algorithms.taps import Taps, apply_per_axis
+from lazyxla._lowering.axes import Ints
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_float, widen
 from lazyxla._lowering.registry import Unsupported, lowering
 
-Ints = Sequence[int]
+Mode = Callable[[ResampledAxis], Taps]
+#: `align_corners`, which the nearest modes lack, or the scale factor of an axis.
+Option = float | None
 
 
-def _axes(
-    ctx: Context, inputs: Ints, outputs: Ints, dtype: Any, options: Sequence[Any], backward: bool
-) -> list[ResampledAxis]:
-    """`options` are `align_corners`, which the nearest modes lack, and a scale factor for each axis."""
-    rank = len(inputs) - 2
-    align_corners = len(options) > rank and options[0]
-    real = np.float64 if dtype == jnp.float64 else np.float32
+def _axes(ctx: Context, x: Array, options: Sequence[Option], backward: bool) -> list[ResampledAxis]:
+    """The spatial axes of a resampling from `x` to the result, or from the result to `x` in the backward pass."""
+    rank = x.ndim - 2
+    inputs, outputs = (ctx.out.shape, x.shape) if backward else (x.shape, ctx.out.shape)
+    align_corners = len(options) > rank and bool(options[0])
+    real = np.float64 if x.dtype == jnp.float64 else np.float32
     axes = zip(inputs[2:], outputs[2:], options[-rank:])
     return [ResampledAxis(before, after, align_corners, scale, real, backward, ctx) for before, after, scale in axes]
 
 
-def upsample(mode: Callable[[ResampledAxis], Taps], ctx: Context, x: Array, output_size: Ints, *options: Any) -> Array:
+def upsample(mode: Mode, ctx: Context, x: Array, output_size: Ints, *options: Option) -> Array:
     if not is_float(x.dtype) and mode not in NEAREST_MODES:
         raise Unsupported("the CPU blends bytes in a fixed-point arithmetic that depends on the processor")
-    axes = _axes(ctx, x.shape, ctx.out.shape, x.dtype, options, backward=False)
-    return apply_per_axis(widen(x), [mode(axis) for axis in axes])
+    return apply_per_axis(widen(x), [mode(axis) for axis in _axes(ctx, x, options, backward=False)])
 
 
 def upsample_backward(
-    mode: Callable[[ResampledAxis], Taps], ctx: Context, grad: Array, output_size: Ints, input_size: Ints, *options: Any
+    mode: Mode, ctx: Context, grad: Array, output_size: Ints, input_size: Ints, *options: Option
 ) -> Array:
-    axes = _axes(ctx, input_size, grad.shape, grad.dtype, options, backward=True)
-    return apply_per_axis(widen(grad), [mode(axis).transposed() for axis in axes])
+    return apply_per_axis(widen(grad), [mode(axis).transposed() for axis in _axes(ctx, grad, options, backward=True)])
 
 
 _SCALES = {"1d": ("scales",), "2d": ("scales_h", "scales_w"), "3d": ("scales_d", "scales_h", "scales_w")}

@@ -9,11 +9,10 @@ from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
 
-_FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod", "max": "amax", "min": "amin", "amax": "amax", "amin": "amin"}
 
-
-def _offsets(ctx: Context, lengths: Array, size: int | None) -> Array:
+def _offsets(ctx: Context, lengths: Array | None, size: int | None) -> Array:
     """The bounds of segments of these lengths, which must add up to `size` if that is given."""
+    assert lengths is not None
     offsets = pad_axis(jnp.cumsum(lengths, -1), -1, 1, 0)
     if size is not None:
         total = offsets[..., -1]
@@ -48,12 +47,10 @@ def segment_reduce(
     initial: Array | None,
 ) -> Array:
     if offsets is None:
-        assert lengths is not None
         offsets = _offsets(ctx, lengths, None if unsafe else data.shape[axis])
     at, lengths = _segments(offsets, data)
-    fold = _FOLDS[reduction]
-    start = identity_of(fold, data.dtype) if initial is None else cast(initial, data.dtype)
-    result = reduce_at(jnp.full(ctx.out.shape, start), at, data, fold)
+    start = identity_of(reduction, data.dtype) if initial is None else cast(initial, data.dtype)
+    result = reduce_at(jnp.full(ctx.out.shape, start), at, data, reduction)
     if reduction == "mean":
         return result / (lengths if initial is None else jnp.maximum(lengths, 1)).astype(result.dtype)
     return result
@@ -72,7 +69,6 @@ def segment_reduce_backward(
     initial: Array | None,
 ) -> Array:
     if offsets is None:
-        assert lengths is not None
         offsets = _offsets(ctx, lengths, None)
     grad, result, data = widen(grad), widen(result), widen(data)
     at, lengths = _segments(offsets, data)

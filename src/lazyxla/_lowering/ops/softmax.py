@@ -37,5 +37,5 @@ def softmax_backward(ctx: Context, grad: Array, output: Array, dim: int, input_d
 @lowering("_log_softmax_backward_data")
 def log_softmax_backward(ctx: Context, grad: Array, output: Array, dim: int, input_dtype: DTypeLike) -> Array:
     grad = widen(grad)
-    # YNNPACK would take the whole formula along with the sum, and then both operands have to be written out for it.
+    # Otherwise XLA:CPU gives the whole formula to YNNPACK with the sum, and must write out both operands first.
     return grad - jnp.exp(widen(output)) * unfused(ctx, lambda grad: sum_along(grad, dim), grad)

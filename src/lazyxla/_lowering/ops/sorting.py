@@ -1,4 +1,4 @@
-"""Sorting, and picking elements by rank. Where PyTorch leaves the order of ties open, it is a stable sort's."""
+"""Sorting, and picking elements by rank. Where PyTorch leaves the order of ties open, the sort is stable."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,15 +11,15 @@ from lazyxla._lowering.dtypes import is_float
 from lazyxla._lowering.registry import lowering
 
 
-def _picked(ctx: Context, x: Array, position: Array, axis: int) -> tuple[Array, Array]:
-    """The values and indices that these ops return."""
+def _with_indices(ctx: Context, x: Array, position: Array, axis: int) -> tuple[Array, Array]:
+    """The elements of `x` at `position` along `axis`, and those positions, in the result's shape."""
     return read_along(x, position, axis).reshape(ctx.out.shape), position.reshape(ctx.out.shape)
 
 
 @lowering("sort")
 def sort(ctx: Context, x: Array, dim: int, descending: bool) -> tuple[Array, Array]:
     x, axis = array_and_axis(x, dim)
-    return _picked(ctx, x, argsort(ctx, x, axis, descending), axis)
+    return _with_indices(ctx, x, argsort(ctx, x, axis, descending), axis)
 
 
 @lowering("sort.stable")
@@ -37,13 +37,13 @@ def topk(ctx: Context, x: Array, k: int, dim: int, largest: bool, ordered: bool)
         # Only float32 has a fast top-k, which orders by sign and magnitude, NaN included.
         key = lax.bitcast_convert_type(jnp.where(key < 0, -key | jnp.iinfo(jnp.int32).min, key), jnp.float32)
     position = lax.top_k(jnp.moveaxis(key, axis, -1), k)[1]
-    return _picked(ctx, x, jnp.moveaxis(position, -1, axis), axis)
+    return _with_indices(ctx, x, jnp.moveaxis(position, -1, axis), axis)
 
 
 @lowering("kthvalue", checked=("k",))
 def kthvalue(ctx: Context, x: Array, k: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
     x, axis = array_and_axis(x, dim)
-    return _picked(ctx, x, lax.dynamic_slice_in_dim(argsort(ctx, x, axis), k - 1, 1, axis), axis)
+    return _with_indices(ctx, x, lax.dynamic_slice_in_dim(argsort(ctx, x, axis), k - 1, 1, axis), axis)
 
 
 @lowering("median.dim")
@@ -51,14 +51,14 @@ def median(ctx: Context, x: Array, dim: int | None, keepdim: bool = False) -> tu
     x, axis = array_and_axis(x, dim)
     middle = lax.index_in_dim(argsort(ctx, x, axis), (x.shape[axis] - 1) // 2, axis)
     nan = jnp.isnan(x)
-    return _picked(ctx, x, jnp.where(nan.any(axis, keepdims=True), first_true(nan, axis), middle), axis)
+    return _with_indices(ctx, x, jnp.where(nan.any(axis, keepdims=True), first_true(nan, axis), middle), axis)
 
 
 @lowering("nanmedian.dim")
 def nanmedian(ctx: Context, x: Array, dim: int | None, keepdim: bool = False) -> tuple[Array, Array]:
     x, axis = array_and_axis(x, dim)
     numbers = jnp.sum(~jnp.isnan(x), axis, keepdims=True)
-    return _picked(ctx, x, read_along(argsort(ctx, x, axis), jnp.maximum(numbers - 1, 0) // 2, axis), axis)
+    return _with_indices(ctx, x, read_along(argsort(ctx, x, axis), jnp.maximum(numbers - 1, 0) // 2, axis), axis)
 
 
 def _median_of_nothing(x: Array) -> Array:
@@ -86,4 +86,4 @@ def mode(ctx: Context, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]
     ascending, rank = read_along(x, order, axis), positions(x.shape, axis)
     run_length = rank - lax.cummax(jnp.where(ascending != jnp.roll(ascending, 1, axis), rank, 0), axis)
     end_of_longest = first_true(run_length == run_length.max(axis, keepdims=True), axis)
-    return _picked(ctx, x, read_along(order, end_of_longest, axis), axis)
+    return _with_indices(ctx, x, read_along(order, end_of_longest, axis), axis)

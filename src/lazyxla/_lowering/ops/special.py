@@ -12,6 +12,7 @@ from lazyxla._lowering.elementwise import in_float64, pointwise
 
 
 def weighted_log(weight: Array, argument: Array, log: Array) -> Array:
+    """`weight * log`, which is 0 for a weight of 0 unless the logarithm's `argument` is NaN."""
     return jnp.where((weight == 0) & ~jnp.isnan(argument), 0, weight * log)
 
 
@@ -77,7 +78,7 @@ EULER_MACLAURIN = (12, -720, 30240, -1209600, 47900160, -1307674368000 / 691, 74
 @pointwise("special_zeta", "special_zeta.self_scalar", "special_zeta.other_scalar")
 @in_float64
 def zeta(s: Array, q: Array) -> Array:
-    """Hurwitz's: a direct sum up to where the Euler-Maclaurin formula is good for the rest."""
+    """Hurwitz's zeta: a direct sum up to where the Euler-Maclaurin formula is good for the rest."""
     s, q = jnp.broadcast_arrays(s, q)
     pole = (q <= 0) & (q == jnp.floor(q))
     start = jnp.where(pole, 1, q)
@@ -88,7 +89,7 @@ def zeta(s: Array, q: Array) -> Array:
         active = base < stop
         return jnp.where(active, total + base**-s, total), jnp.where(active, base + 1, base), count + 1
 
-    # Counted, because adding one no longer moves a base above 2 ** 53.
+    # The loop counts its terms, because adding one no longer moves a base above 2 ** 53.
     terms = 12 + jnp.max(jnp.where(start < 0, -start, 0))
     total, base, _ = lax.while_loop(lambda state: state[2] < terms, add_term, (jnp.zeros_like(q), start, 0.0 * terms))
     last = base**-s
@@ -120,7 +121,7 @@ LARGE_SHAPE = 1e5
 
 
 def temme(upper: bool, a: Array, x: Array) -> Array:
-    """The first term of DLMF 8.12.3 and 8.12.4."""
+    """Temme's asymptotic form of the incomplete gamma function: the first term of DLMF 8.12.3 and 8.12.4."""
     excess = (x - a) / a
     central = jnp.abs(excess) < 1e-3
     near_eta = excess * (1 - excess / 3 + 7 * excess**2 / 36)

@@ -1,14 +1,14 @@
 """The engine's own ops, which read and write a storage through a view."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from lazyxla._ir.window import Window, storage_order
+from lazyxla._lowering.algorithms.subscripts import strided_positions
+from lazyxla._lowering.axes import Ints, from_order, pad_axis
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex
 from lazyxla._lowering.registry import lowering
@@ -16,18 +16,18 @@ from lazyxla._lowering.registry import lowering
 
 @lowering("xla::zeros")
 def zeros(ctx: Context) -> Array:
-    return jnp.zeros(ctx.out.shape, ctx.out.dtype)
+    return jnp.zeros_like(ctx.out)
 
 
 @lowering("xla::convert")
 def convert(ctx: Context, x: Array) -> Array:
-    """Broadcasts and casts, as every lowering's result is."""
+    """The body does nothing, because every lowering's result is broadcast and cast to the op's type."""
     return x
 
 
 @lowering("xla::gradient_of")
 def gradient_of(ctx: Context, seed: Array, loss: Array) -> Array:
-    """The gradient that a backward pass starts from. It takes the loss only so as to fail with it."""
+    """The gradient that a backward pass starts from. The loss is an input so that its failed checks spread."""
     return seed
 
 
@@ -38,11 +38,11 @@ def resolve(ctx: Context, x: Array, conjugate: bool, negate: bool) -> Array:
 
 
 @lowering("xla::reinterpret")
-def reinterpret(ctx: Context, base: Array, stride: Sequence[int]) -> Array:
+def reinterpret(ctx: Context, base: Array, stride: Ints) -> Array:
     """The storage as one row of the result's dtype, cut or filled with zeros to the result's length."""
-    row, dtype, (length,) = _row(base, stride), ctx.out.dtype, ctx.out.shape
+    row, dtype, (length,) = _to_row(base, stride), ctx.out.dtype, ctx.out.shape
     if row.dtype == dtype:
-        return _fit(row, length)
+        return _with_length(row, length)
     if is_complex(row.dtype):
         row = jnp.stack([row.real, row.imag], -1).reshape(-1)
     if not is_complex(dtype):
@@ -52,10 +52,10 @@ def reinterpret(ctx: Context, base: Array, stride: Sequence[int]) -> Array:
 
 
 @lowering("xla::view")
-def view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offset: Any) -> Array:
+def view(ctx: Context, base: Array, stride: Ints, window: Window, offset: Array) -> Array:
     if window.extents is None:
-        return _row(base, stride).at[_positions(window, offset)].get(mode="promise_in_bounds")
-    # With no detour through one row, which XLA's partitioner could not follow a sharding through.
+        return _to_row(base, stride).at[_positions(window, offset)].get(mode="promise_in_bounds")
+    # The storage is not flattened first, because XLA's partitioner would lose its sharding.
     part = base.transpose(storage_order(tuple(stride)))
     if not window.is_whole:
         part = lax.dynamic_slice(
@@ -66,16 +66,16 @@ def view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offse
 
 
 @lowering("xla::update_view", skips_itself=True)
-def update_view(ctx: Context, base: Array, stride: Sequence[int], window: Window, offset: Any, new: Array) -> Array:
+def update_view(ctx: Context, base: Array, stride: Ints, window: Window, offset: Array, new: Array) -> Array:
     if ctx.stop is not None:
         old = jnp.broadcast_to(view(ctx, base, stride, window, offset), new.shape)
         new = lax.select(ctx.stop, old, new)
-    row = _row(base, stride)
+    row = _to_row(base, stride)
     new = lax.slice(new, [0] * new.ndim, window.distinct)
     if window.extents is None:
         row = row.at[_positions(window, offset)].set(new, mode="promise_in_bounds")
         return _from_row(row, base.shape, stride)
-    part = _row(new, window.stride).reshape(window.sizes)
+    part = _to_row(new, window.stride).reshape(window.sizes)
     if not window.is_whole:
         whole, starts = row.reshape(window.extents), _starts(window, offset)
         if any(step > 1 for step in window.steps):
@@ -87,13 +87,13 @@ def update_view(ctx: Context, base: Array, stride: Sequence[int], window: Window
     return _from_row(part, base.shape, stride)
 
 
-def _row(x: Array, stride: Sequence[int]) -> Array:
+def _to_row(x: Array, stride: Ints) -> Array:
+    """The elements of `x` in the order of its storage."""
     return x.transpose(storage_order(tuple(stride))).reshape(-1)
 
 
-def _from_row(row: Array, shape: Sequence[int], stride: Sequence[int]) -> Array:
-    order = storage_order(tuple(stride))
-    return row.reshape([shape[dim] for dim in order]).transpose([order.index(dim) for dim in range(len(order))])
+def _from_row(row: Array, shape: Ints, stride: Ints) -> Array:
+    return from_order(row, shape, storage_order(tuple(stride)))
 
 
 def _spans(window: Window) -> list[int]:
@@ -110,21 +110,19 @@ def _starts(window: Window, offset: Array) -> list[Array]:
 
 
 def _positions(window: Window, offset: Array) -> Array:
-    shape = tuple(window.distinct)
-    terms = (lax.broadcasted_iota(jnp.int64, shape, dim) * stride for dim, stride in enumerate(window.stride))
-    return sum(terms, cast(offset, jnp.int64))
+    return strided_positions(tuple(window.distinct), window.stride, cast(offset, jnp.int64))
 
 
-def _fit(row: Array, length: int) -> Array:
-    return lax.pad(row, jnp.zeros((), row.dtype), [(0, length - row.size, 0)])
+def _with_length(row: Array, length: int) -> Array:
+    return pad_axis(row, 0, 0, length - row.size)
 
 
-def _bitcast(row: Array, dtype: np.dtype[Any], length: int) -> Array:
+def _bitcast(row: Array, dtype: np.dtype, length: int) -> Array:
     if dtype == jnp.bool_:
         return _bitcast(row, np.dtype(np.uint8), length) != 0
     if row.dtype == jnp.bool_:
         row = row.astype(jnp.uint8)
     if row.dtype.itemsize >= dtype.itemsize:
-        return _fit(lax.bitcast_convert_type(row, dtype).reshape(-1), length)
+        return _with_length(lax.bitcast_convert_type(row, dtype).reshape(-1), length)
     group = dtype.itemsize // row.dtype.itemsize
-    return lax.bitcast_convert_type(_fit(row, length * group).reshape(length, group), dtype)
+    return lax.bitcast_convert_type(_with_length(row, length * group).reshape(length, group), dtype)

@@ -14,8 +14,8 @@ from lazyxla._lowering.elementwise import arctan2, exact_divide, pointwise
 from lazyxla._lowering.registry import lowering
 
 
-def logarithm(base: int, x: Array) -> Array:
-    """Exact at the powers of `base`, which programs go on to round up or down."""
+def log_to_base(base: int, x: Array) -> Array:
+    """Exact at the powers of `base`, because programs take the floor or the ceiling of `log2(x)`."""
     natural = jnp.log(x)
     if is_complex(x.dtype):
         return lax.complex(natural.real / math.log(base), natural.imag / math.log(base))
@@ -25,12 +25,12 @@ def logarithm(base: int, x: Array) -> Array:
 
 
 def exp2(x: Array) -> Array:
-    # `jnp.exp2` goes through `exp`, and misses the powers of two.
+    """Exact at whole numbers, unlike `jnp.exp2`, which goes through `exp`."""
     return jnp.exp(x * math.log(2)) if is_complex(x.dtype) else jnp.power(2, x)
 
 
-def hyperbolic(near_zero: Callable[[Array], Array], parity: int, x: Array) -> Array:
-    """XLA halves by adding to the exponent, which costs digits at large arguments."""
+def sinh_or_cosh(near_zero: Callable[[Array], Array], parity: int, x: Array) -> Array:
+    """XLA's own form serves `near_zero` only. It halves by adding to the exponent, which costs digits further out."""
     if is_complex(x.dtype):
         return near_zero(x)
     root = jnp.exp(jnp.abs(x) / 2)
@@ -58,7 +58,7 @@ FORMULAS: dict[str, Callable[[Array], Array]] = {
     "bitwise_not": lax.bitwise_not,
     "ceil": jnp.ceil,
     "cos": lax.cos,
-    "cosh": partial(hyperbolic, lax.cosh, 1),
+    "cosh": partial(sinh_or_cosh, lax.cosh, 1),
     "deg2rad": jnp.deg2rad,
     "exp": lax.exp,
     "exp2": exp2,
@@ -66,9 +66,9 @@ FORMULAS: dict[str, Callable[[Array], Array]] = {
     "floor": jnp.floor,
     "frac": lambda x: x - jnp.trunc(x),
     "log": lax.log,
-    "log10": partial(logarithm, 10),
+    "log10": partial(log_to_base, 10),
     "log1p": lax.log1p,
-    "log2": partial(logarithm, 2),
+    "log2": partial(log_to_base, 2),
     "neg": lax.neg,
     "rad2deg": jnp.rad2deg,
     "reciprocal": jnp.reciprocal,
@@ -78,7 +78,7 @@ FORMULAS: dict[str, Callable[[Array], Array]] = {
     "sign": sign,
     "sin": lax.sin,
     "sinc": sinc,
-    "sinh": partial(hyperbolic, lax.sinh, -1),
+    "sinh": partial(sinh_or_cosh, lax.sinh, -1),
     "sqrt": lax.sqrt,
     "tan": lax.tan,
     "tanh": lax.tanh,
@@ -98,7 +98,7 @@ def angle(ctx: Context, x: Array) -> Array:
     if is_complex(x.dtype):
         return arctan2(x.imag, x.real)
     x = cast(x, ctx.out.dtype)
-    is_negative = jnp.signbit(x) if cpu_habits.turns_negative_zero() else x < 0
+    is_negative = jnp.signbit(x) if cpu_habits.angle_of_negative_zero_is_pi() else x < 0
     return jnp.where(jnp.isnan(x), x, jnp.where(is_negative, math.pi, jnp.zeros_like(x)))
 
 

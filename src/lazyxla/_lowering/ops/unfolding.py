@@ -1,18 +1,15 @@
-"""Copying sliding windows out of an array, and adding them back."""
+"""Copying sliding windows out of an array, and adding them back: `unfold` and `fold`."""
 
 import functools
-from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.algorithms.subscripts import on_axis, reduce_at
-from lazyxla._lowering.axes import pad_axis, positions
+from lazyxla._lowering.axes import Ints, pad_axis, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.registry import lowering
-
-Pair = Sequence[int]
 
 
 def _window_count(size: int, kernel: int, dilation: int, padding: int, stride: int) -> int:
@@ -20,7 +17,7 @@ def _window_count(size: int, kernel: int, dilation: int, padding: int, stride: i
 
 
 @lowering("im2col")
-def im2col(ctx: Context, x: Array, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Array:
+def im2col(ctx: Context, x: Array, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Array:
     for axis in (-2, -1):
         count = _window_count(x.shape[axis], kernel[axis], dilation[axis], padding[axis], stride[axis])
         span = (count - 1) * stride[axis] + 1
@@ -31,7 +28,7 @@ def im2col(ctx: Context, x: Array, kernel: Pair, dilation: Pair, padding: Pair, 
 
 
 @lowering("col2im")
-def col2im(ctx: Context, x: Array, size: Pair, kernel: Pair, dilation: Pair, padding: Pair, stride: Pair) -> Array:
+def col2im(ctx: Context, x: Array, size: Ints, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Array:
     counts = list(map(_window_count, size, kernel, dilation, padding, stride))
     x = widen(x).reshape(-1, *kernel, *counts)
     for axis in (-1, -2):
@@ -43,7 +40,7 @@ def col2im(ctx: Context, x: Array, size: Pair, kernel: Pair, dilation: Pair, pad
 
 
 @lowering("unfold_backward")
-def unfold_backward(ctx: Context, grad: Array, sizes: Sequence[int], dim: int, size: int, step: int) -> Array:
+def unfold_backward(ctx: Context, grad: Array, sizes: Ints, dim: int, size: int, step: int) -> Array:
     if not sizes:
         return widen(grad).sum()
     axis = dim % len(sizes)

@@ -11,10 +11,6 @@ from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.registry import Unsupported, lowering
 
 
-def _zeros(ctx: Context) -> Array:
-    return jnp.zeros(ctx.out.shape, ctx.out.dtype)
-
-
 @lowering("slice_scatter", checked=("start", "end"))
 def slice_scatter(
     ctx: Context, x: Array, source: Array, dim: int, start: Array | None, end: Array | None, step: int
@@ -38,7 +34,7 @@ def slice_backward(
 ) -> Array:
     if grad.ndim != len(sizes) or any(grad.shape[axis] != sizes[axis] for axis in other_axes(grad, dim)):
         raise Unsupported("a gradient that is broadcast over the slice")
-    return slice_scatter(ctx, _zeros(ctx), grad, dim, start, end, step)
+    return slice_scatter(ctx, jnp.zeros_like(ctx.out), grad, dim, start, end, step)
 
 
 @lowering("select_scatter", checked=("index",))
@@ -50,7 +46,7 @@ def select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: Array
 
 @lowering("select_backward", checked=("index",))
 def select_backward(ctx: Context, grad: Array, sizes: Sequence[int], dim: int, index: Array) -> Array:
-    return select_scatter(ctx, _zeros(ctx), grad, dim, index)
+    return select_scatter(ctx, jnp.zeros_like(ctx.out), grad, dim, index)
 
 
 @lowering("diagonal_scatter")
@@ -66,7 +62,7 @@ def diagonal_scatter(ctx: Context, x: Array, source: Array, offset: int, dim1: i
 
 @lowering("diag_embed")
 def diag_embed(ctx: Context, x: Array, offset: int, dim1: int, dim2: int) -> Array:
-    return diagonal_scatter(ctx, _zeros(ctx), x, offset, dim1, dim2)
+    return diagonal_scatter(ctx, jnp.zeros_like(ctx.out), x, offset, dim1, dim2)
 
 
 @lowering("diagonal_backward")

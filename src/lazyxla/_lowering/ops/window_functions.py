@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath
@@ -32,8 +32,8 @@ def kaiser(position: Array, beta: Array | float = 12.0) -> Array:
     return i0(beta * jnp.sqrt(jnp.abs(position * (2 - position)))) / i0(cast(beta, position.dtype))
 
 
-def window(shape: Callable[..., Array], ctx: Context, length: int, *arguments: Any) -> Array:
-    # The schemas end in dtype, layout, device and pin_memory.
+def window(shape: Callable[..., Array], ctx: Context, length: int, *arguments: ArrayLike) -> Array:
+    # The schemas end in dtype, layout, device and pin_memory. The shortest has no `periodic`, which is then True.
     periodic, *parameters = arguments[:-4] or (True,)
     if length == 1:
         return jnp.ones(1, ctx.out.dtype)
