@@ -96,5 +96,5 @@ def channels_last(x: Array, channel_axis: int = 1) -> Array:
 
 
 def from_order(elements: Array, shape: Ints, order: Ints) -> Array:
-    """The array of `shape` whose elements these are, if they are listed with its dimensions in `order`."""
+    """The array of `shape` that gives `elements` when it is transposed to `order` and flattened."""
     return elements.reshape([shape[dim] for dim in order]).transpose([order.index(dim) for dim in range(len(order))])

@@ -50,7 +50,7 @@ def decode(words: Sequence[float] | NDArray[np.uint32]) -> str:
 
 
 def groups_with(members: Sequence[int], world_size: int) -> list[list[int]] | None:
-    """A partition of all ranks that has `members` as a group, since XLA wants one. The other groups are never run."""
+    """A partition of all ranks, as XLA wants one. Only the group of `members` takes part on this rank."""
     if list(members) == list(range(world_size)):
         return None
     others, size = [rank for rank in range(world_size) if rank not in members], len(members)

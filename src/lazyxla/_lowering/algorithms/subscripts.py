@@ -23,7 +23,7 @@ def is_mask(index: Array) -> bool:
 
 
 def checked_index(ctx: Context, index: Array, size: int, error: type[Exception], *, wrap: bool = False) -> Array:
-    """`index` within [0, size), with a check that raises `error` later if it was not. `wrap` allows negative ones."""
+    """`index` within [0, size). If it was not, a later read raises `error`. With `wrap` it may count from the end."""
     index = cast(index, jnp.int64)
     bad = (index < (-size if wrap else 0)) | (index >= size)
     ctx.check(bad, index, error, f"{ctx.name}: index {{value}} is out of bounds for a dimension of size {size}")

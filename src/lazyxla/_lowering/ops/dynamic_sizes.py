@@ -21,8 +21,6 @@ from lazyxla._lowering.registry import lowering
 Size = int | Array
 #: For each dimension its real size, or None if it has no padding or its padding does not matter.
 Sizes = Sequence[Size | None]
-#: A number, or a list of a function's name and its operands, such as `["sum", ["input", 0], 1]`.
-Formula = int | list[Any]
 
 #: The functions of a formula, beside those of `operator` and `jax.numpy`.
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
@@ -42,18 +40,20 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-def _evaluate(formula: Formula, inputs: Sequence[Array]) -> Size:
-    if not isinstance(formula, list):
-        return formula
-    name, *operands = formula
-    if name == "input":
-        return inputs[operands[0]]
-    function = _FUNCTIONS.get(name) or getattr(operator, name, None) or getattr(jnp, name)
-    return function(*(_evaluate(operand, inputs) for operand in operands))
+def _evaluate(formula: object, inputs: Sequence[Array]) -> Size:
+    """A formula is an integer, or a list of a function's name and its operands, such as `["sum", ["input", 0], 1]`."""
+    match formula:
+        case ["input", int(index)]:
+            return inputs[index]
+        case [str(name), *operands]:
+            function = _FUNCTIONS.get(name) or getattr(operator, name, None) or getattr(jnp, name)
+            return function(*(_evaluate(operand, inputs) for operand in operands))
+    assert isinstance(formula, int)
+    return formula
 
 
 @lowering("xla::size")
-def size(ctx: Context, formula: Formula, inputs: Sequence[Array]) -> Size:
+def size(ctx: Context, formula: object, inputs: Sequence[Array]) -> Size:
     return _evaluate(formula, inputs)
 
 
