@@ -6,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import lazyxla
+from lazyxla._engine.engine import engine
+from lazyxla._frontend.sizes.interception import interception
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -16,10 +18,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(autouse=True)
 def fresh_step():
-    """Each test starts with nothing pending, so that its counts are its own."""
+    """Each test starts with nothing pending, no programs, and the kernels for fixed sizes, whatever ran before."""
     gc.collect(0)
     lazyxla.sync()
     lazyxla.wait()
+    engine.forget_programs()
+    interception.stop()
     torch.manual_seed(0)
     yield
     # An error that the test leaves unraised is its own, and not the next test's.

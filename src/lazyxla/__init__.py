@@ -33,7 +33,7 @@ from lazyxla._frontend.eager import is_on as is_eager_mode
 from lazyxla._frontend.sizes.barrier import optimization_barrier_
 from lazyxla._frontend.sizes.sources import bounded, dynamic_shapes
 from lazyxla._frontend.steps import after_step, sync, wait
-from lazyxla._install import registration as _registration  # noqa: F401
+from lazyxla._install.registration import install as _install_device
 from lazyxla._staging.control_flow import assume_pure, scan, while_loop
 from lazyxla._staging.interop import call_jax, from_jax, to_jax
 from lazyxla._staging.layers import scan_layers
@@ -88,6 +88,7 @@ __all__ = [
     "while_loop",
 ]
 
+_install_device()
 _hide_from_dynamo(
     globals(), vars(distributed), vars(metrics), vars(spmd), but=("device", "rank", "local_rank", "world_size")
 )

@@ -1,4 +1,4 @@
-"""The public functions that a single-process program uses, beside those of `_device.steps`."""
+"""The public functions that a single-process program uses."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from lazyxla._backend import cache, platform
+from lazyxla._backend import platform, xla_flags
 from lazyxla._containers import map_tensors
 from lazyxla._distributed import chain
-from lazyxla._frontend import device_index, files, host, rng, steps, storage
-from lazyxla._lowering import trace
+from lazyxla._engine.engine import engine
+from lazyxla._frontend import device_index, files, host, steps, storage
+from lazyxla._frontend.region import Region
 
 _PRECISIONS = ("default", "high", "highest")
 
@@ -40,23 +41,23 @@ def compile(
         max_different_graphs: raise if the region records more graphs than this.
         options: XLA's options for the region's programs, as for `set_compile_options`.
     """
-    region = steps.Region(full_graph, name or getattr(function, "__name__", None), max_different_graphs, options)
+    region = Region(full_graph, name or getattr(function, "__name__", None), max_different_graphs, options)
     return region if function is None else region(function)
 
 
-def step() -> steps.Region:
+def step() -> Region:
     """A context manager and a decorator that makes its code one step, however many optimizers step in it."""
-    return steps.Region()
+    return Region()
 
 
 def manual_seed(seed: int) -> None:
     """Seeds the device's random ops. `torch.manual_seed` does this too."""
-    rng.default.seed(int(seed))
+    engine.random.seed(int(seed))
 
 
 def get_rng_state() -> int:
     """The device's whole random state."""
-    return rng.default.state
+    return engine.random.state
 
 
 def set_rng_state(state: int) -> None:
@@ -71,7 +72,7 @@ def fork_rng() -> Iterator[None]:
     try:
         yield
     finally:
-        rng.default.state = state
+        engine.random.state = state
 
 
 def set_matmul_precision(precision: str) -> None:
@@ -82,17 +83,18 @@ def set_matmul_precision(precision: str) -> None:
     if precision not in _PRECISIONS:
         raise ValueError(f"Unknown precision {precision!r}. The choices are {', '.join(_PRECISIONS)}.")
     steps.sync()
-    trace.matmul_precision = precision
+    engine.matmul_precision = precision
 
 
 def get_matmul_precision() -> str:
-    return trace.matmul_precision
+    """What `set_matmul_precision` has set."""
+    return engine.matmul_precision
 
 
 def set_compile_options(options: Mapping[str, Any] | None) -> None:
     """XLA's options, by their flags' names, for the programs from now on. What is already pending runs first."""
-    steps.launch()
-    cache.set_options(options)
+    engine.launch_all()
+    engine.xla_flags = xla_flags.from_user(options)
 
 
 def memory_info() -> dict[str, int]:

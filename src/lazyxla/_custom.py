@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from lazyxla import _torch_private
-from lazyxla._frontend import kernel_table, schemas
-from lazyxla._install import registration
+from lazyxla._frontend import kernel_table, recorder
+from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
+from lazyxla._lowering import schemas
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.registry import lowering
 
@@ -29,7 +30,7 @@ def register_lowering(name: str, *, static: tuple[str, ...] = ()) -> Callable[[F
         raise ValueError(f"{name} has no argument {', '.join(sorted(unknown))}")
     if any(map(schemas.is_written, arguments)):
         raise ValueError(f"{name} writes to an argument. Give the lowering to a form that returns the new value.")
-    if name in kernel_table.REGISTERED or schemas.decomposes_above_autograd(name):
+    if DEVICE_KEY in rule_of(name).kernels or schemas.decomposes_above_autograd(name):
         raise ValueError(f"{name} already has a kernel for the xla device, or is written in other ops")
 
     def register(function: Function) -> Function:
@@ -37,7 +38,7 @@ def register_lowering(name: str, *, static: tuple[str, ...] = ()) -> Callable[[F
             return function(*args)
 
         lowering(name, static=static, traced_shapes=True)(lower)
-        registration.register_lowering(name)
+        kernel_table.register_kernels(recorder.declare_recording_kernels(name))
         return function
 
     return register

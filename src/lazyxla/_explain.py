@@ -1,20 +1,12 @@
-"""Turns explanations on: for a block, or for the process through `PT_XLA_DEBUG_LEVEL`."""
+"""`lazyxla.explain`: gathers what a block of code spends its time on."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TextIO
 
-from lazyxla import _settings
-from lazyxla._backend import platform, recompiles
 from lazyxla._diagnostics import events
-from lazyxla._diagnostics.events import Event
-from lazyxla._diagnostics.report import Cause, Report
-
-
-def _listen(listener: Callable[[Event], None], enabled: bool) -> None:
-    (events.listeners.append if enabled else events.listeners.remove)(listener)
-    recompiles.track_lines(bool(events.listeners))
+from lazyxla._diagnostics.report import Report
 
 
 @contextlib.contextmanager
@@ -25,32 +17,11 @@ def explain(file: TextIO | None = None, *, quiet: bool = False) -> Iterator[Repo
     and `causes` hold the same as data.
     """
     report = Report()
-    _listen(report._add, True)
+    events.listeners.append(report._add)
     try:
         yield report
     finally:
-        _listen(report._add, False)
+        events.listeners.remove(report._add)
         report._finish()
         if not quiet:
             print(report, file=file or sys.stderr)
-
-
-def _print_event(event: Event) -> None:
-    if event.kind in events.CAUSES:
-        cause = Cause(event.kind, event.place, event.remedy, 1, event.seconds)
-        cause.reasons[event.reason] += 1
-        text = str(cause)
-    elif event.reason and _level() == 2:
-        text = f"{event.kind}: {event.reason}, at {event.place}"
-    else:
-        return
-    path = _settings.debug_file.get()
-    with open(path, "a", encoding="utf-8") if path else contextlib.nullcontext(sys.stderr) as file:
-        print(f"lazyxla: {text}", file=file)
-
-
-def _level() -> int:
-    return _settings.debug_level.get() or 2 * _settings.debug.get()
-
-
-platform.once_set(_level, lambda: _listen(_print_event, True))

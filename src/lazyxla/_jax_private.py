@@ -3,31 +3,36 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+import numpy.typing as npt
 from jax._src import config, distributed, xla_bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import lax as lax_internal
 from jax._src.lax import parallel
 from jax._src.lib import _jax
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
+
+#: JAX ships no annotations for its devices.
+Device: TypeAlias = Any
 
 
-def weaken(x: Any) -> jax.Array:
+def weaken(x: ArrayLike) -> jax.Array:
     """`x` with a weak type, so that it promotes as a Python number does."""
     dtype = jax.numpy.result_type(x)
     return lax_internal._convert_element_type(x, dtype, weak_type=dtype != np.bool_)
 
 
-def embedding_constants() -> AbstractContextManager[Any]:
+def embedding_constants() -> AbstractContextManager[None]:
     """JAX 0.12 would pass large constants as hidden arguments, so a program's text would no longer identify it."""
     return config.embedded_constants_max_bytes(sys.maxsize)
 
 
-def put(host: np.ndarray[Any, Any], sharding: jax.sharding.Sharding, devices: list[Any]) -> jax.Array:
-    """`jax.device_put` of a whole array to each device, at a seventh of its cost. The result may alias `host`."""
+def put(host: npt.NDArray[np.generic], sharding: jax.sharding.Sharding, devices: list[Device]) -> jax.Array:
+    """`jax.device_put` of a whole array to each device, without its overhead. The result may alias `host`."""
     return pxla.batched_device_put(
         jax.core.ShapedArray(host.shape, host.dtype), sharding, [host] * len(devices), devices
     )
@@ -83,6 +88,6 @@ def backends_have_started() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
-def devices_of(lowered: Any) -> list[Any]:
+def devices_of(lowered: Any) -> list[Device]:
     """The devices that a program runs on, in its order."""
     return list(lowered._lowering._device_list)

@@ -6,6 +6,7 @@ import gc
 import inspect
 import os
 import sys
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -110,6 +111,19 @@ def add_kernel(library: torch.library.Library, name: str, key: str, kernel: Call
     handle = _C._dispatch_library("IMPL", library.ns, "")
     handle.impl(name, key, kernel, False)
     library._registration_handles.append(torch._library.utils.RegistrationHandle(handle.reset))
+
+
+@contextlib.contextmanager
+def overriding_kernels() -> Iterator[None]:
+    """For `add_kernel` in front of another kernel, which the dispatcher would warn about."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        yield
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    """The kernels that they stood in front of apply again."""
+    library._destroy()
 
 
 def kernel_at(op: OpOverload, key: str) -> Callable[..., Any]:
@@ -279,8 +293,8 @@ def table_with(module: torch.nn.Module, name: str) -> dict[str, Any]:
     return next((table for table in (module._parameters, module._buffers) if name in table), vars(module))
 
 
-def replay_views_in_backward() -> None:
-    _C._set_view_replay_enabled(True)
+def replay_views_in_backward(enabled: bool) -> None:
+    _C._set_view_replay_enabled(enabled)
 
 
 #: The private callables that lazyxla patches, as the places that hold each.
@@ -355,7 +369,9 @@ def forget_step(scaler: torch.amp.GradScaler) -> None:
 
 def hide_from_dynamo(function: Any) -> Any:
     """Has Dynamo break its graph at this function, and leave alone all that the function calls."""
-    if code := getattr(function, "__code__", None):
+    if isinstance(function, functools.partial):
+        hide_from_dynamo(function.func)
+    elif code := getattr(function, "__code__", None):
         frames = _C._dynamo.eval_frame
         frames.set_code_exec_strategy(
             code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)

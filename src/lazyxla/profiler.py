@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from lazyxla._backend import platform, topology
-from lazyxla._engine import executor
+from lazyxla._engine.engine import engine
 
 __all__ = ["Server", "annotate", "capture", "start_trace", "stop_trace"]
 
@@ -35,7 +35,7 @@ def start_trace(folder: str | PathLike[str], host_level: int = 2, device_level: 
 
 def stop_trace() -> None:
     """Waits for the programs that have been launched, and writes the trace."""
-    executor.wait()
+    engine.runs.wait()
     jax.profiler.stop_trace()
 
 

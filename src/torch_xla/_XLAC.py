@@ -6,8 +6,8 @@ import torch
 
 from lazyxla import metrics, spmd
 from lazyxla._backend import dumps
-from lazyxla._engine import executor
-from lazyxla._frontend.sizes import inspection
+from lazyxla._engine.scope import scope
+from lazyxla._frontend import inspection
 from torch_xla import _left_out
 
 __getattr__ = _left_out.attributes_of(__name__)
@@ -48,6 +48,4 @@ def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
 
 def _set_allow_execution(allowed: bool) -> None:
     """While it is off, whatever would launch a program on this thread raises."""
-    objection = "_set_allow_execution(False) forbids execution"
-    executor.thread.objections[:] = [other for other in executor.thread.objections if other != objection]
-    executor.thread.objections[:0] = [] if allowed else [objection]
+    scope.set_launch_ban("_set_allow_execution(False) forbids execution", not allowed)

@@ -2,8 +2,9 @@
 
 import lazyxla
 from lazyxla import distributed, spmd
-from lazyxla._backend import cache, platform, topology
+from lazyxla._backend import platform, topology
 from lazyxla._distributed import launch
+from lazyxla._engine.engine import engine
 
 process_count = distributed.world_size
 process_index = distributed.rank
@@ -65,4 +66,4 @@ def get_master_ip() -> str:
 
 
 def get_num_cached_compilation_graph() -> int:
-    return cache.size()
+    return len(engine.programs)

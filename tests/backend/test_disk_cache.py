@@ -6,7 +6,8 @@ import torch
 from harness import counting, run_program
 
 import lazyxla
-from lazyxla._backend import cache, disk_cache
+from lazyxla._backend import disk_cache
+from lazyxla._engine.engine import engine
 from torch_xla.core.xla_builder import call_jax
 
 
@@ -19,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 def compiles(size=5):
     """Runs a program that donates its input and checks an index, as a new process would."""
-    cache._programs.clear()
+    engine.forget_programs()
     x = torch.ones(size, dtype=torch.float64).to("xla")
     with counting() as cost:
         assert x.add_(x[torch.tensor([1]).to("xla")]).tolist() == [2] * size

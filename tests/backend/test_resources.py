@@ -12,7 +12,7 @@ from torch import nn
 
 import lazyxla
 import torch_xla.debug.metrics as met
-from lazyxla._backend import cache
+from lazyxla._engine.engine import engine
 
 
 def donated():
@@ -83,7 +83,7 @@ def test_a_step_that_a_check_may_skip_copies_no_state(make):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(torch.ones(2, 512).to("xla")), torch.tensor([1, 2]).to("xla")).backward()
         optimizer.step()
-    program = next(reversed(cache._programs.values())).program
+    program = engine.programs.latest()[0]
     assert program.checks
     assert program.new_bytes < 1.5 * model.weight.nbytes  # The gradient.
 

@@ -11,13 +11,7 @@ import torch
 from harness import run_program
 
 import lazyxla
-from lazyxla._backend import cache
-from lazyxla._lowering.registry import OP_RULES
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_programs(monkeypatch):
-    monkeypatch.setattr(cache, "_programs", type(cache._programs)())
+from lazyxla._lowering.registry import LOWERINGS
 
 
 def marked_line(function):
@@ -112,13 +106,15 @@ def test_reads_and_fallbacks_are_reported_once_each(function, kind, words):
 
 def test_the_report_is_printed_even_after_an_error_and_then_costs_nothing():
     from lazyxla._diagnostics import events
-    from lazyxla._ir import node, tape
+    from lazyxla._engine.engine import engine
 
     text = io.StringIO()
     with pytest.raises(ZeroDivisionError), lazyxla.explain(text):
         shape(3).item() / 0
     assert "1 compile, 1 host read, 0 size reads" in text.getvalue() and "> shape(3).item() / 0" in text.getvalue()
-    assert not events.listeners and tape.make_node is node.Node
+    pending = torch.ones(3, device="xla")
+    assert pending.is_floating_point() and not events.listeners
+    assert engine.tape.pending()[-1] not in engine.tape.places
 
 
 def test_a_loop_that_keeps_compiling_gets_one_warning():
@@ -175,7 +171,7 @@ def _linear_pass(x):
 )
 def test_check_ops_sees_fused_ops_and_casts(lowering, named, size, program, monkeypatch):
     """Each has a size that no other test uses, since the wrong lowering stays with the op."""
-    right = OP_RULES[lowering]
+    right = LOWERINGS[lowering]
     x = torch.randn(size, size).to("xla")
     with lazyxla.check_ops():
         program(x[:5].clone())
@@ -183,7 +179,7 @@ def test_check_ops_sees_fused_ops_and_casts(lowering, named, size, program, monk
     def wrong(*args):
         return jax.tree.map(lambda result: result + 1, right.function(*args))
 
-    monkeypatch.setitem(OP_RULES, lowering, dataclasses.replace(right, function=wrong))
+    monkeypatch.setitem(LOWERINGS, lowering, dataclasses.replace(right, function=wrong))
     with pytest.raises(lazyxla.MismatchError, match=f"of {named}[ ,]"), lazyxla.check_ops():
         program(x)
 

@@ -19,7 +19,7 @@ import torch_xla
 import torch_xla.core.functions as xf
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from lazyxla._distributed import cpu_transport
+from lazyxla._backend import cpu_transport
 from torch_xla.distributed import fsdp
 from torch_xla.distributed.fsdp.wrap import size_based_auto_wrap_policy
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer

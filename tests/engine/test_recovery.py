@@ -9,7 +9,7 @@ from harness import counting, matches_cpu, run_program, slow
 from torch import nn
 
 import lazyxla
-from lazyxla._frontend.sizes.inspection import program_of
+from lazyxla._frontend.inspection import program_of
 
 
 def ones(*shape):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lazyxla
 from lazyxla import _torch_private
-from lazyxla._frontend.kernels import autocast
+from lazyxla._frontend.op_rules import AUTOCAST_KEY
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -22,7 +22,7 @@ def test_covers_the_ops_that_cuda_does():
         names = _torch_private.all_op_names()
         return {name for name in names if name.startswith("aten::") and _torch_private.has_kernel(name, key)}
 
-    ours, cudas = covered(autocast.KEY), covered("AutocastCUDA")
+    ours, cudas = covered(AUTOCAST_KEY), covered("AutocastCUDA")
     assert ours == {
         name for name in cudas if not any(part in name.lower() for part in ("cudnn", "miopen", "dimname", ".names_"))
     }

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 import lazyxla
 from lazyxla import _torch_private
-from lazyxla._ir import tape
-from lazyxla._ir.node import Node, Spec, intern
+from lazyxla._engine.engine import engine
+from lazyxla._ir.op import Spec, intern
 from lazyxla._lowering.placement import Placement
 from lazyxla._lowering.rank_groups import Group
-from lazyxla._lowering.registry import OP_RULES
+from lazyxla._lowering.registry import LOWERINGS
 
 
 class Ones:
@@ -206,20 +206,20 @@ def _of_several_devices():
 def record():
     """The ops, by the name of their lowering, and what went wrong in each call that recorded none."""
     ops, errors = dict.fromkeys(_of_several_devices()), {}
+    add, add_with_picks = engine.tape.add, engine.tape.add_with_picks
 
-    def make_node(op, inputs):
-        ops[op] = None
-        return Node(op, inputs)
+    def noting(method):
+        return lambda op, inputs: ops.setdefault(op) or method(op, inputs)
 
-    with mock.patch.object(tape, "make_node", make_node):
+    with mock.patch.multiple(engine.tape, add=noting(add), add_with_picks=noting(add_with_picks)):
         _programs()
         _platform_forms()
-        for name in OP_RULES:
+        for name in LOWERINGS:
             if name.startswith("aten::") and not re.search(_BY_PROGRAM, name):
                 try:
                     with torch.inference_mode():
                         _call(name)
                 except Exception as error:
                     errors[name] = error
-    tape.effects.clear()
-    return [op for op in ops if op.name in OP_RULES], errors
+    engine.tape.take_assertions(0)
+    return [op for op in ops if op.name in LOWERINGS], errors

@@ -10,6 +10,7 @@ from harness import late_compiles, matches_cpu
 
 from lazyxla._lowering.algorithms.subscripts import WHOLE, write_at
 from lazyxla._lowering.context import Context
+from lazyxla._lowering.options import CompileOptions
 
 NAN = float("nan")
 
@@ -42,7 +43,7 @@ def test_the_last_duplicate_wins():
 
 def test_accelerators_drop_overwritten_duplicates():
     x, rows, columns, values = np.zeros((3, 2, 3), "f"), np.array([1, 0, 1, 1]), np.array([2, 2, 2, 0]), numbered(4, 2)
-    overwrite = jax.jit(lambda x, i, j, v: write_at(Context("test", "cuda", ()), x, (i, WHOLE, j), v))
+    overwrite = jax.jit(lambda x, i, j, v: write_at(Context("test", CompileOptions("cuda"), ()), x, (i, WHOLE, j), v))
     got = overwrite(x, rows, columns, jnp.asarray(values.numpy()))
     x[rows, :, columns] = values.numpy()
     np.testing.assert_array_equal(got, x)

@@ -11,10 +11,12 @@ from lowering import signatures
 
 from lazyxla import _torch_private
 from lazyxla._backend import xla_flags
-from lazyxla._ir.node import Spec
+from lazyxla._ir.op import Spec
+from lazyxla._lowering import trace
 from lazyxla._lowering.handshake import AXIS
-from lazyxla._lowering.registry import OP_RULES, Unsupported
-from lazyxla._lowering.trace import Lowered, jax_scope
+from lazyxla._lowering.options import CompileOptions
+from lazyxla._lowering.registry import LOWERINGS, Unsupported
+from lazyxla._lowering.trace import LoweredOp, jax_scope
 
 #: It stands for the input of a traced function, and is replaced before that is lowered.
 NEVER_LOWERED = {"xla::parameter"}
@@ -36,24 +38,31 @@ def recorded():
     return [op for op in ops if op.name not in NEVER_LOWERED], errors
 
 
+def lowered_for(op, platform):
+    if platform != "cpu":
+        return LoweredOp(op.name, op.args, op.outs, CompileOptions(platform))
+    with jax_scope(CompileOptions(platform)):
+        return trace.lowered(op, CompileOptions(platform))  # Recording has traced it already.
+
+
 @functools.cache
 def traced(op, platform):
     """The lowering with its program, or None if it declines."""
-    lowered = (platform == "cpu" and op.lowered) or Lowered(op.name, op.args, op.outs, platform)
+    function = lowered_for(op, platform)
     try:
-        return lowered, lowered.trace()
+        return function, function.trace()
     except Unsupported:
         return None
 
 
 def export(function, inputs, platform):
-    with jax_scope(platform):
+    with jax_scope(CompileOptions(platform)):
         jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=UNSTABLE)(*inputs)
 
 
 def test_every_lowering_has_a_signature(recorded):
     ops, errors = recorded
-    ours = {name for name in OP_RULES if name.startswith(("aten::", "xla::", "lazyxla::"))}
+    ours = {name for name in LOWERINGS if name.startswith(("aten::", "xla::", "lazyxla::"))}
     ours = {name for name in ours if name.startswith("xla::") or _torch_private.is_op(name)}
     missing = ours - {op.name for op in ops} - NEVER_LOWERED
     assert not missing, "\n".join(f"{name}: {errors.get(name)!s:.150}" for name in sorted(missing))
@@ -74,7 +83,7 @@ def test_every_lowering_lowers(recorded, platform):
 def test_the_lowerings_for_several_devices_lower(recorded, platform):
     for op in recorded[0]:
         if op.name in ON_A_MESH:
-            lowered, whole = Lowered(op.name, op.args, op.outs, platform), PartitionSpec()
+            lowered, whole = lowered_for(op, platform), PartitionSpec()
             function, mesh = lowered.call, AbstractMesh((2,), (ON_A_MESH[op.name],), (AxisType.Auto,))
             if op.name == "xla::collective":
                 function = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
@@ -87,9 +96,9 @@ def test_the_lowerings_for_several_devices_lower(recorded, platform):
 )
 def test_a_tpu_declines_what_it_lacks(name, dtype, arity):
     spec = Spec((2, 2), dtype)
-    Lowered(name, (spec,) * arity, (spec,), "cuda").trace()
+    LoweredOp(name, (spec,) * arity, (spec,), CompileOptions("cuda")).trace()
     with pytest.raises(Unsupported, match="a TPU has no"):
-        Lowered(name, (spec,) * arity, (spec,), "tpu").trace()
+        LoweredOp(name, (spec,) * arity, (spec,), CompileOptions("tpu")).trace()
 
 
 def test_the_forms_for_accelerators_give_the_same_values(recorded):
@@ -117,7 +126,7 @@ def test_the_forms_for_accelerators_give_the_same_values(recorded):
     for with_nan in False, True:
         # Whether a NaN meets the zeros between a stride's steps is up to the kernel.
         inputs = [[draw(x, with_nan and "conv" not in op.name) for x in traced(op, "cpu")[0].inputs()] for op in ops]
-        with jax_scope("cpu"):
+        with jax_scope(CompileOptions("cpu")):
             results = [jax.tree.map(lambda x: torch.from_numpy(np.array(x)), run(inputs)) for run in programs]
         for op, ours, theirs in zip(ops, *results):
             torch.testing.assert_close(ours, theirs, equal_nan=True, msg=lambda text, op=op: f"{op.name}: {text}")

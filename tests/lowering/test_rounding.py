@@ -7,7 +7,7 @@ import torch
 from harness import counting, matches_cpu
 
 import lazyxla
-from lazyxla._frontend.sizes.inspection import program_of
+from lazyxla._frontend.inspection import program_of
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 EIGHT_BITS = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz]

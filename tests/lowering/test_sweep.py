@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import lazyxla
 from lazyxla import _torch_private
-from lazyxla._frontend import kernel_table, schemas
+from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
+from lazyxla._lowering import schemas
 from sweep import entries, judge, modes, table
 
 CASES_FOR_A_ROW = 4
@@ -106,7 +107,7 @@ def test_every_core_op_is_on_the_device():
     for name in _torch_private.all_op_names():
         if not name.startswith("aten::") or torch.Tag.core not in (op := _torch_private.find_op(name)).tags:
             continue
-        if not (name in kernel_table.REGISTERED or op.is_view or schemas.decomposes_above_autograd(name)):
+        if not (DEVICE_KEY in rule_of(name).kernels or op.is_view or schemas.decomposes_above_autograd(name)):
             missing.add(name.removeprefix("aten::"))
     assert missing <= engine
 

@@ -17,8 +17,6 @@ from lazyxla import checkpoint, distributed
 
 FILES = Path(__file__).with_name("files")
 
-MOVED = pytest.mark.xfail(raises=ModuleNotFoundError, reason="the pickle names a private module that has moved")
-
 
 def load(name):
     return torch.load(FILES / name, weights_only=False)
@@ -49,7 +47,6 @@ def test_tensors_that_were_saved_for_the_cpu():
     assert_close(torch.load(FILES / "tensors_on_cpu.pt", weights_only=True), tensors("cpu"))
 
 
-@MOVED
 @pytest.mark.parametrize("device", ["xla", "cpu"])
 def test_a_generator_goes_on_with_its_stream(device):
     stored = load(f"generator_{device}.pt")
@@ -64,7 +61,6 @@ def test_the_devices_random_state_goes_on_with_its_stream():
     assert torch.randint(1000, (4,), device="xla").tolist() == stored["following"]
 
 
-@MOVED
 def test_a_dynamic_size_has_its_value():
     stored = load("dynamic_size.pt")
     assert (int(stored["int"]), float(stored["float"]), bool(stored["bool"])) == (7, 1.5, True)
@@ -136,9 +132,7 @@ def test_a_whole_model_and_optimizer_resume_training():
     assert_trains_on_as_the_cpu(*load("model_and_optimizer.pt"), torch.optim.AdamW)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("compiled_model.pt", marks=MOVED), "fsdp_model.pt", "fsdp_flat_model.pt"]
-)
+@pytest.mark.parametrize("name", ["compiled_model.pt", "fsdp_model.pt", "fsdp_flat_model.pt"])
 def test_a_whole_wrapped_model_trains(name):
     model, cpu = load(name), network()
     for each in model, cpu:
@@ -176,7 +170,6 @@ def test_small_objects():
     assert type(stored["error"]) is lazyxla.CompileError and str(stored["error"]) == "too large"
 
 
-@MOVED
 def test_context_managers():
     stored = load("contexts.pt")
     assert stored.pop("stream") == torch.xla.current_stream()
@@ -187,7 +180,6 @@ def test_context_managers():
         assert (cost.executions, x.tolist()) == (name == "step", [2, 2])
 
 
-@MOVED
 def test_public_functions_and_classes():
     assert [name for name, value in load("callables.pt").items() if value is not callable_named(name)] == []
 

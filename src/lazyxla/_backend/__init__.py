@@ -1,1 +1,1 @@
-"""Compiles cuts of the graph, runs them, and moves data to and from the device."""
+"""Turns a `Graph` into a compiled program on a platform's devices. It knows arrays, but neither nodes nor tensors."""

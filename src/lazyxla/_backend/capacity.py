@@ -4,8 +4,14 @@ import mmap
 from pathlib import Path
 
 from lazyxla._backend import allocator, platform
+from lazyxla._backend.devices import host_memory
 
 _MAPS, _MOST_MAPS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error of XLA's says that memory ran out."""
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
 
 
 def shortage(nbytes: int) -> str | None:
@@ -15,7 +21,7 @@ def shortage(nbytes: int) -> str | None:
         free = usage.get("bytes_limit", nbytes + usage["bytes_in_use"]) - usage["bytes_in_use"]
     else:
         # The partitions of an SPMD program all take theirs from the host.
-        nbytes, free = nbytes * len(target.devices), platform.host_memory()
+        nbytes, free = nbytes * len(target.devices), host_memory()
         if nbytes <= free and not _can_map(nbytes):
             allocator.release_freed_memory()
             if not _can_map(nbytes):

@@ -1,13 +1,12 @@
 """Graphs that XLA's compiler would crash on, and so must never be given."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 
 from lazyxla import _installation
 from lazyxla._backend import platform
-from lazyxla._ir.node import Spec
+from lazyxla._ir.graph import Graph
 
 #: With jaxlib 0.12, `sin` of this many elements ends the process with SIGFPE in XLA:CPU's tiling, unlike with 0.10.
 _FIRST_UNSAFE_JAXLIB = (0, 11)
@@ -16,12 +15,12 @@ _TOO_MANY_FOR_NEW_CPU_COMPILERS = 1 << 36
 _TOO_MANY_FOR_ALL = 1 << 50
 
 
-def check(results: Iterable[Spec | None]) -> None:
+def check(graph: Graph) -> None:
     """Raises the error that running the graph would, if the compiler would not live to see it."""
     is_unsafe = platform.name() == "cpu" and _installation.jaxlib_release() >= _FIRST_UNSAFE_JAXLIB
     too_many = _TOO_MANY_FOR_NEW_CPU_COMPILERS if is_unsafe else _TOO_MANY_FOR_ALL
-    for spec in results:
-        if spec and math.prod(spec.shape) >= too_many:
+    for spec in (op.spec for op in graph.ops if op.has_one_result):
+        if math.prod(spec.shape) >= too_many:
             limit = platform.current().memory_usage()["bytes_limit"]
             if spec.nbytes > limit:
                 raise torch.OutOfMemoryError(

@@ -15,13 +15,12 @@ import warnings
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
 
 from lazyxla import _jax_private, _settings
-from lazyxla._backend import platform, topology
+from lazyxla._backend import platform, topology, xla_flags
 from lazyxla._diagnostics.registry import counters
 
 _HEADER = b"lazyxla program, format 1\n"
@@ -31,6 +30,8 @@ _SUFFIX = ".lazyxla"
 
 @dataclass(frozen=True)
 class DiskCache:
+    """A folder of compiled programs, each named by a digest of its StableHLO and of the machine."""
+
     folder: Path
     is_read_only: bool
 
@@ -39,7 +40,7 @@ class DiskCache:
         digest = hashlib.sha256(f"{_circumstances()}\n{devices}{options}\n{lowered.as_text()}".encode()).hexdigest()
         return self.folder / f"{digest}{_SUFFIX}"
 
-    def load(self, path: Path, lowered: jax.stages.Lowered) -> Any:
+    def load(self, path: Path, lowered: jax.stages.Lowered) -> jax.stages.Compiled | None:
         """The executable, or None."""
         try:
             executable = _decode(path.read_bytes(), lowered)
@@ -83,7 +84,7 @@ class DiskCache:
                 path.unlink(missing_ok=True)
 
 
-def _decode(data: bytes, lowered: jax.stages.Lowered) -> Any:
+def _decode(data: bytes, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     if not data.startswith(_HEADER):
         raise ValueError("it has another format")
     digest, payload = data[len(_HEADER) :][:_DIGEST_BYTES], data[len(_HEADER) + _DIGEST_BYTES :]
@@ -106,7 +107,7 @@ def _circumstances() -> str:
         features = sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))})
     software = [version("jax"), version("jaxlib"), target.device.client.platform_version]
     hardware = [host.machine(), host.processor(), features, os.cpu_count(), target.device.device_kind]
-    flags = [target.compiler_options, *map(os.environ.get, ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))]
+    flags = [xla_flags.for_platform(target.name), *map(os.environ.get, ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))]
     return repr([software, hardware, flags, place.rank, place.world_size])
 
 
@@ -123,6 +124,7 @@ def initialize(path: str | os.PathLike[str], readonly: bool = False) -> None:
 
 
 def current() -> DiskCache | None:
+    """The cache that `initialize` chose, or else the one that the environment names."""
     folder = _settings.disk_cache_path.get()
     if _chosen is None and folder:
         return DiskCache(Path(folder).expanduser(), _settings.disk_cache_read_only.get())

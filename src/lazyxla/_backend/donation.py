@@ -1,11 +1,12 @@
-"""Which inputs of a program give their buffers to its outputs."""
+"""Which inputs of a program give their buffers to its outputs, so that a weight is updated in place."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lazyxla._backend import platform, sharded
-from lazyxla._ir.cut import Cut, Step
-from lazyxla._ir.node import Op, Spec
+from lazyxla._backend import sharded
+from lazyxla._ir.graph import Graph
+from lazyxla._ir.op import Op, Spec
+from lazyxla._lowering.options import CompileOptions
 
 #: A program is compiled again once this many launches in a row have held other inputs than it was compiled for.
 _PATIENCE = 4
@@ -13,48 +14,48 @@ _PATIENCE = 4
 _WORTH_A_COMPILE = 1 << 20
 
 
-def pairs(cut: Cut, steps: Sequence[Step]) -> dict[int, int]:
-    """Pairs outputs with inputs of their type: the value that each overwrote, or else any that nothing holds.
+def choose_donors(graph: Graph, held: Sequence[bool], options: CompileOptions) -> dict[int, int]:
+    """For each output that gets one, an input of its type: the value that it overwrote, or else any that is not held.
 
-    An overwritten value is paired even if something holds it now, as a fresh copy of the model does. That is copied
-    at the launch, and the next step is in place again.
+    An overwritten value is a donor even if something holds it now, as a fresh copy of the model does. The launch then
+    donates a copy, and the next step is in place again.
     """
-    paired, free = {}, dict.fromkeys(cut.arrays)
-    for output in cut.outputs:
+    donors, free = {}, dict.fromkeys(graph.arrays)
+    for output in graph.outputs:
         first = output
-        while (earlier := steps[first].replaces) is not None:
+        while (earlier := graph.steps[first].replaces) is not None:
             first = earlier
-        if first in free and _can_take_over(steps[output].op, steps[first].op):
-            paired[output] = first
+        if first in free and _can_take_over(graph.ops[output], graph.ops[first]):
+            donors[output] = first
             del free[first]
-    if platform.is_spmd():
-        return paired  # XLA chooses the other outputs' shardings, so no input is known to fit.
+    if options.is_partitioned:
+        return donors  # XLA chooses the other outputs' shardings, so no input is known to fit.
     spare: defaultdict[Spec, list[int]] = defaultdict(list)
-    for slot in reversed(free):
-        if not cut.held[slot]:
-            spare[steps[slot].op.spec].append(slot)
-    for output in cut.outputs:
-        if output not in paired and (donors := spare[steps[output].op.spec]):
-            paired[output] = donors.pop()
-    return paired
+    for position in reversed(free):
+        if not held[position]:
+            spare[graph.ops[position].spec].append(position)
+    for output in graph.outputs:
+        if output not in donors and (candidates := spare[graph.ops[output].spec]):
+            donors[output] = candidates.pop()
+    return donors
 
 
 def _can_take_over(output: Op, donor: Op) -> bool:
     placement = sharded.declared(output)
-    return output.spec == donor.spec and (not placement or sharded.data_op(donor.data, placement) is donor)
+    return output.spec == donor.spec and (not placement or sharded.placed_op(donor.leaf_op, placement) is donor)
 
 
-class Watch:
-    """Notices that what the program holds at its launches is no longer what it held at the compile."""
+class DonorWatch:
+    """Notices that the user holds other inputs at a program's launches than at its compile."""
 
-    def __init__(self, cut: Cut, donors: Sequence[int]) -> None:
-        self._inputs = cut.leaves
-        self._held, self._donors = cut.held[: self._inputs], set(donors)
+    def __init__(self, graph: Graph, held: Sequence[bool], options: CompileOptions) -> None:
+        self._graph, self._options, self._held = graph, options, held
         self._streak = 0
 
-    def calls_for_a_compile(self, cut: Cut, steps: Sequence[Step]) -> bool:
-        self._streak = 0 if cut.held[: self._inputs] == self._held else self._streak + 1
+    def calls_for_a_compile(self, held: Sequence[bool]) -> bool:
+        """Takes note of a launch, and says whether other donors would now save enough to compile again."""
+        self._streak = 0 if held == self._held else self._streak + 1
         if self._streak != _PATIENCE:
             return False
-        changed = self._donors.symmetric_difference(pairs(cut, steps).values())
-        return sum(steps[slot].op.spec.nbytes for slot in changed) >= _WORTH_A_COMPILE
+        before, now = (set(choose_donors(self._graph, each, self._options).values()) for each in (self._held, held))
+        return sum(self._graph.ops[position].spec.nbytes for position in before ^ now) >= _WORTH_A_COMPILE

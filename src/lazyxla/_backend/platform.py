@@ -1,87 +1,24 @@
 """The XLA platform of this process, started on first use so that a process can still fork before then."""
 
-import functools
 import os
-import resource
-import sys
 import threading
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from lazyxla import _installation, _jax_private, _settings
-from lazyxla._backend import allocator, topology, xla_flags
+from lazyxla._backend import allocator, peers, topology
+from lazyxla._backend.devices import Platform
 from lazyxla._diagnostics.registry import metrics
-from lazyxla._lowering.context import Options
 from lazyxla._lowering.handshake import AXIS
 
 _SECONDS_TO_MISS_A_RANK = 20
 
 
-@dataclass(frozen=True)
-class Platform:
-    #: This process's devices: one, except under SPMD.
-    devices: list[Any]
-    #: That of an array which is whole on each device.
-    sharding: jax.sharding.Sharding
-    compiler_options: dict[str, Any]
-    pid: int
-    #: Under SPMD, the devices of all processes, by id. Otherwise empty.
-    mesh_devices: tuple[Any, ...] = ()
-
-    @property
-    def device(self) -> Any:
-        return self.devices[0]
-
-    @functools.cached_property
-    def has_other_processes(self) -> bool:
-        return not self.sharding.is_fully_addressable
-
-    def put(self, host: np.ndarray[Any, Any]) -> jax.Array:
-        """The result may alias `host`."""
-        with jax.enable_x64(True):
-            return _jax_private.put(host, self.sharding, self.devices)
-
-    def copy(self, array: jax.Array) -> jax.Array:
-        with jax.enable_x64(True):
-            parts = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
-            return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
-
-    def adopt(self, array: jax.Array) -> jax.Array:
-        """One of the user's arrays as a program takes it. It is copied only to devices that lack it."""
-        with jax.enable_x64(True):
-            parts = [jax.device_put(array.astype(array.dtype), device) for device in self.devices]
-            return jax.make_array_from_single_device_arrays(array.shape, self.sharding, parts)
-
-    def memory_usage(self) -> dict[str, int]:
-        """`bytes_in_use` and `bytes_limit`, and whatever else the plugin reports."""
-        return self.device.memory_stats() or {
-            "bytes_in_use": sum(array.nbytes for array in jax.live_arrays(name())),
-            "peak_bytes_in_use": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            * (1 if sys.platform == "darwin" else 1024),
-            "bytes_limit": host_memory(),
-        }
-
-    def on_each_rank(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Lets a function use collectives. JAX takes each rank's own arrays to be replicas, and never compares them."""
-        if self.mesh_devices or not isinstance(self.sharding, NamedSharding):
-            return function
-        spec = self.sharding.spec
-        return jax.shard_map(function, mesh=self.sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
-
-
-#: Called once this process has joined the others.
-after_joining: list[Callable[[], None]] = []
-
-_on_start: list[Callable[[], None]] = []
-_lock = threading.RLock()
-# A fork waits for a start that another thread is making, so that the child knows to refuse the device.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+#: Held while the platform starts. A fork waits for it, so that the child knows to refuse the device.
+start_lock = threading.RLock()
 _chosen: str | None = None
 _started: Platform | None = None
 _spmd: Platform | None = None
@@ -113,18 +50,6 @@ def refuse_a_late_change() -> None:
         )
 
 
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def once_set(is_set: Callable[[], Any], action: Callable[[], Any]) -> None:
-    """Acts on a setting now, or at the device's first use: a script may set it after lazyxla has been imported."""
-    if is_set():
-        action()
-    else:
-        _on_start.append(lambda: is_set() and action())
-
-
 def is_started() -> bool:
     return _started is not None
 
@@ -143,18 +68,14 @@ def refuse_if_forked() -> None:
 
 
 def is_spmd() -> bool:
+    """Whether one program spans every device."""
     return _wants_spmd or _spmd is not None or (_started is None and _settings.spmd.get())
-
-
-def options() -> Options:
-    """What the lowerings are told now. It is part of each program's key."""
-    return Options(is_partitioned=is_spmd(), checks_values=_settings.value_checks.get())
 
 
 def use_spmd() -> None:
     """Makes one program span every device of every process. Call it before the first use of the device."""
     global _wants_spmd, _spmd
-    with _lock:
+    with start_lock:
         if _started is not None and _spmd is None:
             # A rank that `spawn` started has a runtime before it has run any of the user's code.
             if topology.current().folder is None or any(name in metrics for name in ("OutboundData", "ExecuteTime")):
@@ -165,7 +86,7 @@ def use_spmd() -> None:
 
 
 def current() -> Platform:
-    """Where the graph runs."""
+    """Where the graph runs. The first call starts the runtime."""
     own = of_this_rank()
     return _spmd or own
 
@@ -174,15 +95,13 @@ def of_this_rank() -> Platform:
     """One device for each process, even under SPMD."""
     global _started, _spmd
     if _started is None:
-        with _lock:
+        with start_lock:
             if _started is None:
                 own = _start()
                 _spmd = _spanning(own) if is_spmd() else None
                 _started = own
-                for callback in _on_start:
-                    callback()
-                for callback in after_joining if topology.current().world_size > 1 else ():
-                    callback()
+                if topology.current().world_size > 1:
+                    peers.join(own)
     refuse_if_forked()
     return _started
 
@@ -193,7 +112,6 @@ def _start() -> Platform:
     for message in _settings.left_out():
         warnings.warn(message, stacklevel=2)
     place = topology.current()
-    options = xla_flags.for_platform(name())
     if name() == "cpu":
         allocator.keep_freed_memory()
         if is_spmd():
@@ -209,10 +127,10 @@ def _start() -> Platform:
     # A DataLoader's workers never use JAX, and `current` refuses a child that tries.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
     if place.world_size == 1:
-        return Platform([device], make_single_device_sharding(device), options, os.getpid())
+        return Platform(name(), [device], make_single_device_sharding(device), os.getpid())
     first_of_each = {each.process_index: each for each in reversed(jax.devices(name()))}
     mesh = Mesh(np.array([first_of_each[rank] for rank in range(place.world_size)]), (AXIS,))
-    return Platform([device], NamedSharding(mesh, PartitionSpec()), options, os.getpid())
+    return Platform(name(), [device], NamedSharding(mesh, PartitionSpec()), os.getpid())
 
 
 def _make_cpu_devices() -> None:
@@ -230,7 +148,7 @@ def _spanning(own: Platform) -> Platform:
     devices = sorted(jax.devices(name()), key=lambda device: (device.process_index, device.id))
     everywhere = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec())
     local = [device for device in devices if device.process_index == own.device.process_index]
-    return Platform(local, everywhere, own.compiler_options, own.pid, tuple(devices))
+    return Platform(name(), local, everywhere, own.pid, tuple(devices))
 
 
 def _join(place: topology.Topology) -> None:

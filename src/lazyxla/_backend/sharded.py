@@ -1,28 +1,30 @@
-"""Arrays that span the devices under SPMD. The data op of a node that is not simply replicated has its placement."""
+"""Arrays that span the devices under SPMD. The leaf op of an array that is divided carries its placement."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from lazyxla._backend import platform
-from lazyxla._ir.cut import Step
-from lazyxla._ir.node import DATA, Node, Op, intern
-from lazyxla._lowering.placement import SHARD, Placement, prime_factors
+from lazyxla._backend.devices import HostArray
+from lazyxla._ir.graph import Graph
+from lazyxla._ir.op import DATA, SHARD, Op, intern
+from lazyxla._lowering.placement import Placement, prime_factors
 
 
 def everywhere(rank: int) -> Placement:
-    """The placement of a plain data op."""
+    """The placement of a plain leaf op: whole on every device."""
     count = len(platform.current().mesh_devices)
     return Placement(tuple(range(count)), prime_factors(count), ((),) * rank)
 
 
 def declared(op: Op) -> Placement | None:
-    return op.args[-1] if op.args and op.name in (DATA, SHARD) else None
+    """The placement that a leaf op or a sharding op carries."""
+    last = op.args[-1] if op.args and op.name in (DATA, SHARD) else None
+    return last if isinstance(last, Placement) else None
 
 
 def placement_of(op: Op) -> Placement:
@@ -30,7 +32,8 @@ def placement_of(op: Op) -> Placement:
 
 
 @functools.lru_cache(4096)
-def data_op(plain: Op, placement: Placement) -> Op:
+def placed_op(plain: Op, placement: Placement) -> Op:
+    """The leaf op of an array with this type and placement. The placement is thereby a part of every graph."""
     is_plain = not any(placement.axes) and placement.devices == everywhere(0).devices
     return plain if is_plain else intern(DATA, (placement,), (plain.spec,))
 
@@ -41,7 +44,7 @@ def sharding(placement: Placement) -> NamedSharding:
     return NamedSharding(Mesh(devices, placement.names), placement.partition_spec)
 
 
-def put(host: np.ndarray[Any, Any], placement: Placement) -> jax.Array:
+def put(host: HostArray, placement: Placement) -> jax.Array:
     """Sends each device its own part. The result may alias `host`."""
     shape = placement.buffer_shape(host.shape)
     if shape != host.shape:
@@ -50,17 +53,8 @@ def put(host: np.ndarray[Any, Any], placement: Placement) -> jax.Array:
         return jax.make_array_from_callback(shape, sharding(placement), host.__getitem__)
 
 
-def move(node: Node, placement: Placement) -> Node:
-    """A computed node's value in another placement."""
-    op = data_op(node.op.data, placement)
-    if op is node.op:
-        return node
-    moved = Node(op, (), _moved(node.value, node.op, placement))
-    moved.origin = node.origin
-    return moved
-
-
-def _moved(array: jax.Array, op: Op, placement: Placement) -> jax.Array:
+def moved(array: jax.Array, op: Op, placement: Placement) -> jax.Array:
+    """The array of the leaf op `op`, in another placement."""
     old, shape = placement_of(op), op.spec.shape
     with jax.enable_x64(True):
         if old.devices != placement.devices:
@@ -70,25 +64,25 @@ def _moved(array: jax.Array, op: Op, placement: Placement) -> jax.Array:
 
 
 @functools.lru_cache(4096)
-def _mover(shape: tuple[int, ...], old: Placement, new: Placement) -> Any:
+def _mover(shape: tuple[int, ...], old: Placement, new: Placement) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda buffer: new.pad(old.unpad(buffer, shape)), out_shardings=sharding(new))
 
 
-def whole(node: Node) -> np.ndarray[Any, Any]:
-    """A computed node's value on the host. If other processes hold parts of it, they must ask too."""
-    placement, shape = declared(node.op), node.op.spec.shape
-    if placement and not node.value.is_fully_addressable:
-        return np.asarray(_moved(node.value, node.op, placement.replicated(len(shape))))
-    return np.asarray(node.value)[tuple(map(slice, shape))] if placement and shape else np.asarray(node.value)
+def whole(array: jax.Array, op: Op) -> HostArray:
+    """The array of the leaf op `op` on the host. If other processes hold parts of it, they must ask too."""
+    placement, shape = declared(op), op.spec.shape
+    if placement and not array.is_fully_addressable:
+        return np.asarray(moved(array, op, placement.replicated(len(shape))))
+    return np.asarray(array)[tuple(map(slice, shape))] if placement and shape else np.asarray(array)
 
 
 class Partitioning:
     """The placements of one program's inputs and outputs. JAX wants one order of the devices for them all."""
 
-    def __init__(self, steps: Sequence[Step], arrays: Sequence[int], outputs: Sequence[int], donated: int) -> None:
-        self._inputs = [steps[slot].op for slot in arrays]
-        self._outputs = [steps[slot].op for slot in outputs]
-        self._mesh = next(filter(None, (declared(step.op) for step in steps)), everywhere(0))
+    def __init__(self, graph: Graph, arrays: Sequence[int], outputs: Sequence[int], donated: int) -> None:
+        self._inputs = [graph.ops[position] for position in arrays]
+        self._outputs = [graph.ops[position] for position in outputs]
+        self._mesh = next(filter(None, map(declared, graph.ops)), everywhere(0))
         self.replicated = sharding(self._mesh.replicated(0))
         self.inputs = [self._in_order(placement_of(op)) for op in self._inputs]
         #: None where XLA chooses. A value keeps the placement of the one that it overwrites.
@@ -102,21 +96,22 @@ class Partitioning:
     def _chosen(self, axes: tuple[tuple[int, ...], ...]) -> Placement:
         return replace(self._mesh, axes=axes)
 
-    def arrange(self, packed: list[Any], arrays: list[Any]) -> list[Any]:
+    def arrange(self, packed: list[HostArray], arrays: list[jax.Array]) -> list[jax.Array]:
+        """The arguments of a launch, all in the program's order of the devices."""
         for at in self._misordered:
-            arrays[at] = _moved(arrays[at], self._inputs[at], self.inputs[at])
+            arrays[at] = moved(arrays[at], self._inputs[at], self.inputs[at])
         return [*(put(numbers, self._mesh.replicated(1)) for numbers in packed), *arrays]
 
-    def result_ops(self, shardings: Sequence[Any]) -> list[Op]:
-        """The data ops of the outputs, given the shardings that they were compiled with."""
+    def result_ops(self, shardings: Sequence[NamedSharding]) -> list[Op]:
+        """The leaf ops of the outputs, given the shardings that they were compiled with."""
         ops = []
         for op, placement, found in zip(self._outputs, self.outputs, shardings):
             if placement is None:
                 placement = self._from_sharding(found, len(op.spec.shape))
-            ops.append(data_op(op.data, placement))
+            ops.append(placed_op(op.leaf_op, placement))
         return ops
 
-    def _from_sharding(self, found: Any, rank: int) -> Placement:
+    def _from_sharding(self, found: NamedSharding, rank: int) -> Placement:
         if found.is_fully_replicated:
             return self._mesh.replicated(rank)
         entries = [*found.spec, *[None] * (rank - len(found.spec))]

@@ -14,6 +14,8 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Topology:
+    """The numbers of this process, and where it meets the others."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -55,6 +57,7 @@ _current: Topology | None = None
 
 
 def current() -> Topology:
+    """The place that `spawn` gave this process, or else the one that `torchrun` put into the environment."""
     global _current
     if _current is None:
         _current = _from_torchrun()
@@ -62,6 +65,7 @@ def current() -> Topology:
 
 
 def assume(topology: Topology) -> None:
+    """For a process that `spawn` has started, before it uses the device."""
     global _current
     _current = topology
 

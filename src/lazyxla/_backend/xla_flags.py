@@ -2,11 +2,15 @@
 
 import math
 import re
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 
-_BY_PLATFORM: dict[str, dict[str, Any]] = {
+from lazyxla._lowering.options import XlaFlags
+
+Flags = dict[str, str | int | float | bool]
+
+_BY_PLATFORM: dict[str, Flags] = {
     "all": {
         # Otherwise XLA drops a round trip through a narrower float, which PyTorch performs.
         "xla_allow_excess_precision": False,
@@ -29,7 +33,7 @@ _LEAST_FOR_TWO_THREADS = 1 << 15
 _DIMENSIONS = re.compile(r"tensor<((?:\d+x)+)")
 
 
-def for_program(platform: str, program: jax.stages.Lowered) -> dict[str, Any]:
+def for_program(platform: str, program: jax.stages.Lowered) -> Flags:
     """What one program adds to its platform's options.
 
     XLA:CPU splits a loop among threads by its ratio of arithmetic to bytes, even one of 4,096 elements. A GELU's
@@ -43,5 +47,12 @@ def for_program(platform: str, program: jax.stages.Lowered) -> dict[str, Any]:
     return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if is_small else {}
 
 
-def for_platform(name: str) -> dict[str, Any]:
+def from_user(flags: Mapping[str, str | int | float | bool] | None) -> XlaFlags:
+    """The user's options as a part of `CompileOptions`. PyTorch/XLA's users write booleans as text."""
+    booleans = {"true": True, "false": False}
+    items = (flags or {}).items()
+    return tuple(sorted((name, booleans.get(x.lower(), x) if isinstance(x, str) else x) for name, x in items))
+
+
+def for_platform(name: str) -> Flags:
     return _BY_PLATFORM["all"] | _BY_PLATFORM.get(name, {})

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from lazyxla._diagnostics import places
 from lazyxla._diagnostics.places import Place
@@ -18,6 +17,8 @@ CAUSES = (COMPILE, HOST_READ, SIZE_READ, FALLBACK)
 
 @dataclass
 class Event:
+    """One stretch of the host's time, such as a compile, with the line that caused it."""
+
     kind: str
     reason: str = ""
     remedy: str = ""
@@ -30,6 +31,7 @@ class Event:
     end: float = 0.0
 
 
+#: Each is called with every event, once that has ended.
 listeners: list[Callable[[Event], None]] = []
 
 
@@ -42,9 +44,11 @@ _thread = _ThreadState()
 _UNHEARD = contextlib.nullcontext()
 
 
-def span(kind: str, reason: str = "", remedy: str = "") -> contextlib.AbstractContextManager[Any]:
+def span(kind: str, reason: str = "", remedy: str = "") -> contextlib.AbstractContextManager[Event | None]:
     """Gives the event, to fill in, or None. A read that is only part of a fallback or the like is not told apart."""
-    if not listeners or (kind in CAUSES and kind != COMPILE and any(outer.kind in CAUSES for outer in _thread.open)):
+    if not listeners or (
+        kind in CAUSES and kind != COMPILE and any(enclosing.kind in CAUSES for enclosing in _thread.open)
+    ):
         return _UNHEARD
     return _timed(Event(kind, reason, remedy, places.current()))
 
@@ -65,8 +69,9 @@ def _timed(event: Event) -> Iterator[Event]:
         event.end = time.perf_counter()
         event.seconds += event.end - start
         event.own_seconds += event.end - start
-        for outer in _thread.open:
-            outer.own_seconds -= event.own_seconds
-            outer.seconds -= event.seconds * (event.kind in CAUSES)
+        for enclosing in _thread.open:
+            enclosing.own_seconds -= event.own_seconds
+            if event.kind in CAUSES:
+                enclosing.seconds -= event.seconds
     for listener in listeners[:]:
         listener(event)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from lazyxla import _torch_private
 from lazyxla._distributed import differentiable, groups
 from lazyxla._distributed.groups import Groups
-from lazyxla._install import patches
 
 
 def sync_batch_norm(
@@ -95,9 +94,6 @@ class SyncBatchNorm(_torch_private.BatchNorm):
         return module
 
 
-def _for_torch(x: Tensor, *args: Any) -> Tensor:
+def for_torch(x: Tensor, *args: Any) -> Tensor:
     *tensors_and_options, process_group, _ = args
     return sync_batch_norm(x, *tensors_and_options, groups.among(dist.get_process_group_ranks(process_group)))  # type: ignore[call-arg]
-
-
-patches.apply_for_sync_batch_norm(_for_torch)

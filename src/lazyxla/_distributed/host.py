@@ -1,50 +1,35 @@
 """Collectives on Python values, which wait for the other ranks."""
 
-import atexit
-import contextlib
-import functools
 import io
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
-from lazyxla._backend import platform, topology
-from lazyxla._distributed import chain, cpu_transport, groups
+from lazyxla._backend import peers, platform, topology
+from lazyxla._backend.devices import HostArray
+from lazyxla._distributed import chain, groups
 from lazyxla._distributed.groups import Group
-from lazyxla._engine import executor
+from lazyxla._engine.engine import engine
 from lazyxla._lowering import handshake
 
 _SMALLEST_MESSAGE = 256
 
 
-@functools.lru_cache(256)
-def _gatherer(group: Group) -> Callable[..., Any]:
-    def gather(words: jax.Array) -> jax.Array:
-        return handshake.gather_by_sum(words, group.rank, group.callers, group.world_size)
-
-    return jax.jit(platform.of_this_rank().on_each_rank(gather))
-
-
-def _gather(words: np.ndarray[Any, Any], group: Group) -> np.ndarray[Any, Any]:
-    target = platform.of_this_rank()
-    try:
-        return np.asarray(_gatherer(group)(target.put(words.copy())))
-    except jax.errors.JaxRuntimeError as error:
-        raise RuntimeError(f"Rank {group.rank} lost contact with the others: {error}") from None
+def _gather(words: HostArray, group: Group) -> HostArray:
+    return peers.gather(platform.of_this_rank(), words, group.callers)
 
 
 def _agree(description: str, group: Group) -> None:
     """The same handshake as before a collective in the graph, so that a rank that is at one of those is noticed."""
     connect(group)
     count = chain.flush()
-    executor.wait()
+    engine.runs.wait()
     ours = handshake.encode(description)
     for other, theirs in zip(group.callers, _gather(ours, group)):
         if (theirs != ours).any():
@@ -97,8 +82,10 @@ def end_now(code: int) -> None:
     os._exit(code)
 
 
-def _at_exit() -> None:
+def leave_at_exit() -> None:
     """For a rank that `torchrun` started."""
+    if not platform.is_started() or topology.current().world_size == 1:
+        return
     if hasattr(sys, "last_value") and not _has_left and not platform.is_forked():
         end_now(1)
     try:
@@ -108,42 +95,9 @@ def _at_exit() -> None:
         end_now(1)
 
 
-@contextlib.contextmanager
-def _silenced_stdout() -> Iterator[None]:
-    """gloo announces its connections there, in the middle of the program's own output."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    with open(os.devnull, "wb") as sink:
-        os.dup2(sink.fileno(), 1)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-_connected: set[tuple[int, ...]] = set()
-
-
 def connect(group: Group) -> None:
-    """A group's first collective gives up on a rank after 30 s, so its ranks first meet in the store."""
-    platform.of_this_rank()
-    if group.callers in _connected:
-        return
-    chain.flush()
-    store, keys = topology.current().store, {rank: f"connect/{group.callers}/{rank}" for rank in group.callers}
-    store.set(keys[group.rank], "")
-    store.wait(list(keys.values()), timedelta(days=1))
-    with _silenced_stdout():
-        _gather(handshake.encode("the start"), group)
-    _connected.add(group.callers)
-
-
-def _after_joining() -> None:
-    if cpu_transport.is_needed():
-        cpu_transport.start()
-    connect(groups.resolve(None))
-    atexit.register(_at_exit)
-
-
-platform.after_joining.append(_after_joining)
+    """Waits until every rank of the group has come to its first collective."""
+    target = platform.of_this_rank()
+    if not peers.is_connected(group.callers):
+        chain.flush()
+        peers.connect(target, group.callers)

@@ -10,7 +10,6 @@ import contextlib
 import enum
 import functools
 import operator
-import os
 import signal
 import sys
 import threading
@@ -18,16 +17,17 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from lazyxla._engine.threads import thread
+from lazyxla._engine.scope import scope
 
-#: For the device guard, which can only use C callables. Under HOLD, a signal leaves a RESEND to call.
+#: For the device guard, which can only use C callables, such as this dict's methods. While the guard runs, the dict
+#: has the key HOLD. A signal then leaves under RESEND a C callable that sends it again.
 state: dict[str, Any] = {}
 HOLD, RESEND = "hold", "resend"
 
 #: The signals that a handler has been called for.
 received: set[int] = set()
 
-_mutex: Any = threading.RLock()
+_mutex: Any = threading.RLock()  # Its private methods have no types.
 #: The handlers that are waiting, by signal.
 _held: dict[int, "_Handler"] = {}
 
@@ -53,31 +53,32 @@ class _Lock:
             _call_held()
 
 
-#: Held while a storage is written, and while the graph is cut and launched. Recording a new result does not need it.
+#: `Engine.lock`. It belongs to the process, as signals do.
 lock = _Lock()
-# The thread that held it is not in the child.
-os.register_at_fork(after_in_child=_mutex._at_fork_reinit)
+
+
+def release_after_fork() -> None:
+    """The thread that held the lock is not in the child."""
+    _mutex._at_fork_reinit()
 
 
 class _Handler:
-    def __init__(self, inner: Callable[[int, FrameType | None], Any]) -> None:
+    """Stands in for a handler of the user's, and calls it at once or as soon as that is safe."""
+
+    def __init__(self, inner: Callable[[int, FrameType | None], object]) -> None:
         self.inner = inner
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         received.add(number)
         if HOLD in state:
             resend = functools.partial(_thread.interrupt_main, signal.Signals(number))
-            state[RESEND] = functools.partial(list, map(operator.call, (state.get(RESEND, int), resend)))
+            calls = [state[RESEND], resend] if RESEND in state else [resend]
+            state[RESEND] = functools.partial(list, map(operator.call, calls))
         elif self._must_wait():
             _held[number] = self
         else:
-            # A handler that saves a checkpoint is no part of the step that it interrupts.
-            objections, thread.objections = thread.objections, thread.objections if thread.tracing else []
-            was_in_handler, thread.is_in_signal_handler = thread.is_in_signal_handler, True
-            try:
+            with scope.handling_a_signal():
                 self.inner(number, frame)
-            finally:
-                thread.objections, thread.is_in_signal_handler = objections, was_in_handler
 
     def _must_wait(self) -> bool:
         if _rule is _Rule.ALL_BUT_CTRL_C_UNDER_THE_LOCK and self.inner is signal.default_int_handler:
@@ -94,12 +95,12 @@ def _call_held() -> None:
                 calls.callback(handler, number, sys._getframe())
 
 
-def wrapped(handler: Any) -> Any:
+def wrapped(handler: object) -> object:
     """What to install for a handler of the user's, which may also be SIG_DFL or SIG_IGN."""
     return _Handler(handler) if callable(handler) and not isinstance(handler, _Handler) else handler
 
 
-def unwrapped(handler: Any) -> Any:
+def unwrapped(handler: object) -> object:
     return handler.inner if isinstance(handler, _Handler) else handler
 
 

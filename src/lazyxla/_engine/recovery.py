@@ -1,97 +1,102 @@
-"""Takes out of the pending graph what depends on a failure, by the rules of `fallout`. Call it under the lock."""
+"""Takes out of the pending graph what depends on a failure, by the rules of `_ir.fallout`. Call it under the lock."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from lazyxla._backend import program
-from lazyxla._engine import failures
-from lazyxla._engine.failures import Failure, Fate
-from lazyxla._engine.run import fate_of, is_lost, origin_with
-from lazyxla._ir import tape
-from lazyxla._ir.cut import Cut
+from lazyxla._engine.cut import Cut
+from lazyxla._engine.failures import Failure, FailureLog, Fate
+from lazyxla._engine.node import Buffer, Node
+from lazyxla._engine.tape import Tape
 from lazyxla._ir.fallout import Cause, Fallout
-from lazyxla._ir.node import COLLECTIVE, CONVERT, GONE, Like, Node, Spec, flatten, intern, map_entries
+from lazyxla._ir.nested import flatten, map_to_tuples
+from lazyxla._ir.op import COLLECTIVE, CONVERT, Like, Spec, engine_op, intern
 
 
-def discard_spoiled(raising: Collection[Failure] = (), blamed: Mapping[Node, Failure] | None = None) -> list[Failure]:
+def discard_spoiled(
+    tape: Tape, log: FailureLog, raising: Collection[Failure], blamed: Mapping[Node, Failure]
+) -> list[Failure]:
     """Skips the spoiled writes, and marks the spoiled new results as lost.
 
-    The failures in `raising` are about to be raised, which ends the user's step. So they also spoil what uses a value
-    that they left out of date. `blamed` has pending nodes that cannot run.
+    Args:
+        raising: failures that are about to be raised, which ends the user's step. So they also spoil what uses a
+            value that they left out of date.
+        blamed: pending nodes that cannot run.
 
-    Returns a new failure for each that had been raised, and whose lost result the program has used again since.
+    Returns:
+        A new failure for each that had been raised, and whose lost result the program has used again since.
     """
-    cut = Cut(tape.pending())
-    nodes = cut.nodes
-    slots: defaultdict[Failure, list[int]] = defaultdict(list, {failure: [] for failure in raising})
+    cut = Cut(tape.pending(), tape)
+    spoiled: defaultdict[Failure, list[int]] = defaultdict(list, {failure: [] for failure in raising})
     renewed: dict[Failure, Failure] = {}
-    first_uses = {source: node.serial for node in reversed(nodes) for source in node.inputs}
-    for slot, node in enumerate(nodes):
-        if blamed and node in blamed:
-            slots[blamed[node]].append(slot)
-        elif node in first_uses and (fate := fate_of(node)):
-            for failure in fate.errors() if is_lost(node) else filter(raising.__contains__, fate.failures):
-                if failure not in failures.unreported and failure not in renewed:
-                    renewed[failure] = failures.found(Failure(failure.kind, failure.message, first_uses[node]))
-                slots[renewed.get(failure, failure)].append(slot)
-    ordered = sorted(slots, key=lambda failure: failure.serial)
-    causes = [
-        Cause(each.serial, slots[each], each.is_assertion and each in raising, each in raising) for each in ordered
-    ]
-    _apply(cut, Fallout(cut.steps(), causes, [node.serial for node in nodes]), ordered)
-    tape.forget_finished_effects()
+    first_uses = {source: node.serial for node in reversed(cut.nodes) for source in node.inputs}
+    for position, node in enumerate(cut.nodes):
+        if node in blamed:
+            spoiled[blamed[node]].append(position)
+        elif node in first_uses and (fate := node.fate):
+            for failure in fate.errors() if node.is_lost else [each for each in fate.failures if each in raising]:
+                if not failure.is_unreported and failure not in renewed:
+                    renewed[failure] = log.add(Failure(failure.kind, failure.message, first_uses[node]))
+                spoiled[renewed.get(failure, failure)].append(position)
+
+    ordered = sorted(spoiled, key=lambda failure: failure.serial)
+    causes = [Cause(x.serial, spoiled[x], x.is_assertion and x in raising, ends_step=x in raising) for x in ordered]
+    if skipped := _discard(cut.nodes, Fallout(cut.graph, causes, [node.serial for node in cut.nodes]), ordered):
+        log.note_skipped(range(min(skipped), max(skipped) + 1))
+    tape.forget_finished_assertions()
     return list(renewed.values())
 
 
-def _apply(cut: Cut, fallout: Fallout, causes: list[Failure]) -> None:
-    nodes, skipped = cut.nodes, []
-    for slot, node in enumerate(nodes):
-        if node.value is not None:
+def _discard(nodes: list[Node], fallout: Fallout, causes: list[Failure]) -> list[int]:
+    """Returns the serial numbers of the skipped writes of modules and optimizers."""
+    skipped = []
+    for position, node in enumerate(nodes):
+        if node.result is not None:
             continue
-        if spoilers := fallout.spoilers[slot]:
+        if spoilers := fallout.spoilers[position]:
             behind = tuple(failure for index, failure in enumerate(causes) if spoilers >> index & 1)
             if node.writes_state:
                 skipped.append(node.serial)
             # Inputs come first, so a spoiled earlier version has already given way to its own.
-            earlier = nodes[min(versions)] if (versions := fallout.rollbacks(slot).values()) else node.replaces
-            if earlier is None or is_lost(earlier):
-                node.resolve(node.op.data, GONE, origin_with(Fate(behind, has_value=False)))
+            earlier = nodes[min(versions)] if (versions := fallout.rollbacks(position).values()) else node.replaces
+            if earlier is None or earlier.is_lost:
+                node.lose(behind)
             else:
                 _keep_earlier(node, earlier, Fate(behind, has_value=True))
-        elif node.op.name == COLLECTIVE and fallout.upstream[slot]:
-            _without_data(node)
-        elif node.replaces is not None and is_lost(node.replaces):
+        elif node.op.name == COLLECTIVE and fallout.upstream[position]:
+            _leave_only_the_token(node)
+        elif node.replaces is not None and node.replaces.is_lost:
             node.replaces = None
-    if skipped:
-        failures.skipped.append(range(min(skipped), max(skipped) + 1))
+    return skipped
 
 
 def _keep_earlier(write: Node, earlier: Node, fate: Fate) -> None:
-    if earlier.value is None:
-        spec = write.op.spec
-        write.op, write.inputs, write.origin = intern(CONVERT, (spec,), (spec,)), (earlier,), origin_with(fate)
+    """Makes a write give the value that its tensor had before."""
+    if earlier.result is None:
+        leaf_op = write.op.leaf_op
+        write.op, write.inputs, write.verdict = engine_op(CONVERT, (leaf_op,), leaf_op), (earlier,), fate
     else:
         # No copy, since the failure may be a lack of memory.
-        program.sharing_buffers.update((write, earlier))
-        write.resolve(earlier.op, earlier.value, origin_with(fate))
+        earlier.buffer.is_shared = True
+        write.resolve(earlier.op, Buffer(earlier.buffer.array, is_shared=True), fate)
 
 
-def _without_data(collective: Node) -> None:
-    """Leaves a collective only its token. It then tells the other ranks, who wait for it, that this one has failed."""
+def _leave_only_the_token(collective: Node) -> None:
+    """A collective with no data tells the other ranks, who wait for it, that this rank has failed."""
     token, *others = collective.op.args
-    others = list(map_entries(lambda arg: Like(arg) if isinstance(arg, Spec) else arg, others))
-    collective.op, collective.inputs = intern(COLLECTIVE, (token, *others), collective.op.outs), collective.inputs[:1]
+    without_data = map_to_tuples(lambda arg: Like(arg) if isinstance(arg, Spec) else arg, others)
+    collective.op = intern(COLLECTIVE, (token, *without_data), collective.op.outs)
+    collective.inputs = collective.inputs[:1]
 
 
 def largest_node(cut: Cut, needed_bytes: int | None) -> Node:
     """The node to blame for a program that does not fit: a temporary value, unless the outputs are most of it."""
 
-    def size(slot: int) -> int:
-        return sum(spec.nbytes for spec in flatten(cut.nodes[slot].op.outs))
+    def size(node: Node) -> int:
+        return sum(spec.nbytes for spec in flatten(node.op.outs))
 
-    pending = [slot for slot, node in enumerate(cut.nodes) if node.value is None]
     earlier_versions = {node.replaces for node in cut.nodes}
-    temporary = [slot for slot in pending if not cut.held[slot] and cut.nodes[slot] not in earlier_versions]
-    new_outputs = [slot for slot in cut.outputs if cut.nodes[slot].replaces is None]
+    unheld = [node for node, is_held in zip(cut.nodes, cut.held) if not is_held and node.result is None]
+    temporary = [node for node in unheld if node not in earlier_versions]
+    new_outputs = [cut.nodes[position] for position in cut.graph.outputs if cut.nodes[position].replaces is None]
     candidates = new_outputs if needed_bytes and 2 * sum(map(size, new_outputs)) > needed_bytes else temporary
-    return cut.nodes[max(candidates or pending, key=size)]
+    return max(candidates or cut.pending, key=size)

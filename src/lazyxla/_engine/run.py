@@ -1,102 +1,96 @@
-"""One execution of a program, and what became of it."""
+"""One execution of a program, and what became of its outputs."""
 
 import contextlib
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from lazyxla._backend.program import Program
-from lazyxla._diagnostics.registry import Metric, metrics
-from lazyxla._engine import failures
-from lazyxla._engine.failures import Failure, Fate
-from lazyxla._ir.cut import Cut
-from lazyxla._ir.node import RECEIVED, Node
+from lazyxla._diagnostics.registry import metrics
+from lazyxla._engine.failures import Failure, FailureLog, Fate
+from lazyxla._ir.op import RECEIVED
 from lazyxla._lowering.context import Check
-
-#: A run, and the place of one of its outputs.
-Origin = tuple["Run", int]
 
 _DEVICE_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 
-class _Unfinished(NamedTuple):
+class Launch(NamedTuple):
+    """What a run keeps until it has finished. It holds no input, whose memory could otherwise not be freed."""
+
     program: Program
     findings: jax.Array
-    #: Where the values that it uses came from, by slot.
-    origins: list[Origin | None]
-    #: The serial numbers of its ops with checks, and a range with those of all its ops.
-    checked: list[int]
+    #: For each of the program's arrays, the run that computes it, if any, and which of that run's outputs it is.
+    origins: Sequence[tuple["Run | None", int]]
+    #: The fates that the host had given to nodes of the graph, by position.
+    verdicts: Mapping[int, Fate]
+    #: The serial numbers of the ops with checks, and a range with those of all ops.
+    checked: Sequence[int]
     serials: range
-    metric: Metric
-    sample: list[float]
+    #: The time, by `time.perf_counter_ns`.
     started: int
 
 
 class Run:
-    def __init__(self) -> None:
-        #: What became of the outputs that depend on a failure, by their place.
+    """A launched program. It is finished once the host has waited for it and examined its checks."""
+
+    def __init__(self, launch: Launch) -> None:
+        #: What became of the outputs that depend on a failure, by their index.
         self.fates: dict[int, Fate] = {}
-        #: As for its program.
-        self.fallible: frozenset[int] = frozenset()
-        self.spoilable: frozenset[int] = frozenset()
-        self._program: weakref.ref[Program] | None = None
+        self.fallible, self.spoilable = launch.program.fallible, launch.program.spoilable
+        #: Something went wrong in this very run, and not only in one that it depends on.
         self.has_failed = False
-        self._unfinished: _Unfinished | None = None
-
-    def start(self, program: Program, cut: Cut, findings: jax.Array, started: int) -> None:
-        nodes, metric = cut.nodes, metrics["ExecuteTime"]
-        # After a failure, a pending node can stand for a value that is out of date.
-        origins = [node.origin for node in (nodes if failures.alive else nodes[: cut.leaves])]
-        checked = [nodes[cause.position].serial for cause in program.fallout.causes]
-        self.fallible, self.spoilable, self._program = program.fallible, program.spoilable, weakref.ref(program)
-        self._unfinished = _Unfinished(program, findings, origins, checked, cut.serials, metric, metric.add(0), started)
-
-    def ran_another_than(self, program: Program | None) -> bool:
-        return self._program is not None and (program is None or self._program() is not program)
-
-    def fail(self, failure: Failure, outputs: int) -> None:
-        self.fates, self.has_failed = dict.fromkeys(range(outputs), Fate((failure,), has_value=False)), True
+        self._program = weakref.ref(launch.program)
+        self._launch: Launch | None = launch
+        # The run is counted now, and its time is filled in at the end.
+        self._metric = metrics["ExecuteTime"]
+        self._sample = self._metric.add(0)
 
     @property
     def is_finished(self) -> bool:
-        return self._unfinished is None
+        return self._launch is None
+
+    def is_of(self, program: Program | None) -> bool:
+        return program is not None and self._program() is program
 
     def block(self) -> None:
         """Waits for the program, and changes nothing. `finish` deals with any error."""
-        if unfinished := self._unfinished:
+        if launch := self._launch:
             with contextlib.suppress(*_DEVICE_ERRORS):
-                unfinished.findings.block_until_ready()
+                jax.block_until_ready(launch.findings)
 
-    def finish(self) -> None:
+    def finish(self, log: FailureLog) -> None:
         """Examines the program's checks. Earlier runs must have finished."""
-        if (unfinished := self._unfinished) is None:
+        if (launch := self._launch) is None:
             return
         try:
-            found = np.asarray(unfinished.findings.block_until_ready()).tolist()
+            found = np.asarray(jax.block_until_ready(launch.findings)).tolist()
         except _DEVICE_ERRORS as error:
-            inherited = [each for fate in _fates_by_slot(unfinished).values() for each in fate.failures]
-            self.fail(inherited[0] if inherited else failures.found(Failure.of(error)), len(unfinished.program.outputs))
+            inherited = [failure for fate in _fates_of_inputs(launch).values() for failure in fate.failures]
+            lost = Fate((inherited[0] if inherited else log.add(Failure.of(error)),), has_value=False)
+            self.fates, self.has_failed = dict.fromkeys(range(len(launch.program.outputs)), lost), True
         else:
-            if failures.alive:
-                self._inherit(unfinished)
-            if any(found[start] for start in unfinished.program.verdicts):
-                self._examine(unfinished, found)
-        unfinished.metric.revise(unfinished.sample, time.perf_counter_ns() - unfinished.started)
-        self._unfinished = None
+            if log.alive:
+                self._inherit(launch)
+            if any(found[start] for start in launch.program.verdicts):
+                self._examine(launch, found, log)
+        self._metric.revise(self._sample, time.perf_counter_ns() - launch.started)
+        self._launch = None
 
-    def _inherit(self, unfinished: _Unfinished) -> None:
-        fates = _fates_by_slot(unfinished)
-        for slot, step in enumerate(unfinished.program.steps if fates else ()):
-            if sources := [fates[source] for source in (slot, *step.inputs) if source in fates]:
-                fates[slot] = _combined(sources)
-        self.fates = {at: fates[slot] for at, slot in enumerate(unfinished.program.outputs) if slot in fates}
+    def _inherit(self, launch: Launch) -> None:
+        """Passes the fates of the inputs on to the outputs that depend on them."""
+        fates = _fates_of_inputs(launch)
+        for position, step in enumerate(launch.program.graph.steps if fates else ()):
+            if sources := [fates[source] for source in (position, *step.inputs) if source in fates]:
+                fates[position] = _combined(sources)
+        self.fates = {index: fates[output] for index, output in enumerate(launch.program.outputs) if output in fates}
 
-    def _examine(self, unfinished: _Unfinished, found: list[float]) -> None:
-        program, fallout = unfinished.program, unfinished.program.fallout
+    def _examine(self, launch: Launch, found: list[float], log: FailureLog) -> None:
+        """Makes a failure of each check that failed, and gives the outputs that it spoils their fate."""
+        program, fallout = launch.program, launch.program.fallout
         self.has_failed = True
         # By the bit of each op that failed, the failures behind it. An op that got junk is not at fault itself.
         blame: dict[int, tuple[Failure, ...]] = {}
@@ -106,69 +100,43 @@ class Run:
 
         # One bad value on another rank is one failure here, however many collectives it came through.
         from_peers: dict[str, tuple[Failure, ...]] = {}
-        for index, (kind, message) in _errors(program.checks, found):
-            cause, serial, bit = fallout.causes[index], unfinished.checked[index], 1 << index
-            is_received = program.steps[cause.position].op.name == RECEIVED
-            earlier = behind(fallout.spoilers[cause.position]) or from_peers.get(message)
-            blame[bit] = earlier or (failures.found(Failure(kind, message, serial, cause.is_assertion)),)
+        for index, kind, message in _failed_checks(program.checks, found):
+            cause, serial, bit = fallout.causes[index], launch.checked[index], 1 << index
+            is_received = program.graph.ops[cause.time].name == RECEIVED
+            earlier = behind(fallout.spoilers[cause.time]) or from_peers.get(message)
+            blame[bit] = earlier or (log.add(Failure(kind, message, serial, cause.is_assertion)),)
             if is_received:
                 from_peers[message] = blame[bit]
             if fallout.step_enders & bit:
-                failures.skipped.append(range(serial, unfinished.serials.stop))
+                log.note_skipped(range(serial, launch.serials.stop))
                 for failure in blame[bit]:
                     failure.is_of_every_rank |= is_received
         failed = sum(blame)
-        for at, slot in enumerate(program.outputs):
-            if fallout.spoilers[slot] & failed:
-                has_value = not fallout.spoilers[fallout.version_left(slot, failed)] & failed
-                own = Fate(behind(fallout.spoilers[slot]), has_value)
-                self.fates[at] = _combined([self.fates[at], own]) if at in self.fates else own
+        for index, output in enumerate(program.outputs):
+            if fallout.spoilers[output] & failed:
+                has_value = not fallout.spoilers[fallout.version_left(output, failed)] & failed
+                own = Fate(behind(fallout.spoilers[output]), has_value)
+                self.fates[index] = _combined([self.fates[index], own]) if index in self.fates else own
 
 
-def _errors(checks: Sequence[Sequence[Check]], found: list[float]) -> list[tuple[int, tuple[type[Exception], str]]]:
+def _failed_checks(checks: Sequence[Sequence[Check]], found: list[float]) -> Iterator[tuple[int, type[Exception], str]]:
     """The first failed check of each op that has one. `found` has, for each check, its verdict and then its values."""
-    errors, start = {}, 0
+    start = 0
     for index, own in enumerate(checks):
+        has_failed = False
         for check in own:
-            if found[start] and index not in errors:
-                errors[index] = check.error, check.describe(found[start + 1 : start + 1 + check.width])
+            if found[start] and not has_failed:
+                has_failed = True
+                yield index, check.error, check.describe(found[start + 1 : start + 1 + check.width])
             start += 1 + check.width
-    return list(errors.items())
 
 
-def _fates_by_slot(unfinished: _Unfinished) -> dict[int, Fate]:
-    fates = {slot: origin[0].fates.get(origin[1]) for slot, origin in enumerate(unfinished.origins) if origin}
-    return {slot: fate for slot, fate in fates.items() if fate and fate.errors()}
+def _fates_of_inputs(launch: Launch) -> dict[int, Fate]:
+    origins = zip(launch.program.arrays, launch.origins)
+    fates = {position: run.fates[output] for position, (run, output) in origins if run and output in run.fates}
+    return {position: fate for position, fate in sorted({**fates, **launch.verdicts}.items()) if fate.errors()}
 
 
 def _combined(fates: Sequence[Fate]) -> Fate:
     behind = dict.fromkeys(failure for fate in fates for failure in fate.failures)
     return Fate(tuple(behind), all(fate.has_value for fate in fates))
-
-
-def origin_with(fate: Fate) -> Origin:
-    """For a node whose fate the host has decided."""
-    run = Run()
-    run.fates[0] = fate
-    return run, 0
-
-
-def fate_of(node: Node) -> Fate | None:
-    """What is known to be wrong with a node."""
-    return node.origin and node.origin[0].fates.get(node.origin[1])
-
-
-def errors_of(node: Node) -> list[Failure]:
-    fate = fate_of(node)
-    return fate.errors() if fate else []
-
-
-def is_lost(node: Node) -> bool:
-    """Whether a failure is known to have left the node with no value."""
-    fate = fate_of(node)
-    return fate is not None and not fate.has_value
-
-
-def can_be_lost(node: Node) -> bool:
-    """Whether a computed node has been lost or ever could have been. It does not depend on how far the device is."""
-    return node.origin is not None and (node.origin[1] in node.origin[0].fallible or is_lost(node))

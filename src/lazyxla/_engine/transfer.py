@@ -3,33 +3,34 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import numpy as np
 import torch
 
 from lazyxla._backend import platform, sharded
+from lazyxla._backend.devices import HostArray
 from lazyxla._diagnostics import events
+from lazyxla._diagnostics.events import Event
 from lazyxla._diagnostics.registry import metrics
-from lazyxla._engine import executor, size_limit
-from lazyxla._ir.node import Node, Op
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Buffer, Node
+from lazyxla._ir.op import Op
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH
-
-HostArray = np.ndarray[Any, Any]
 
 #: NumPy itself lacks bfloat16 and the 8-bit floats, so their bits travel as integers.
 _CARRIERS = {dtype: torch.int16 if dtype.itemsize == 2 else torch.uint8 for dtype in TO_NUMPY if dtype.itemsize <= 2}
 
 
 def upload(source: torch.Tensor, op: Op) -> Node:
-    """A computed node with the values of `source`, broadcast and cast to the type of the data op `op`."""
+    """A computed node with the values of `source`, broadcast and cast to the type of the leaf op `op`."""
     with events.span(events.TRANSFER):
         return _upload(source, op)
 
 
 def _upload(source: torch.Tensor, op: Op) -> Node:
     start = time.perf_counter_ns()
-    target = platform.current()
+    target = engine.start()
     # On the CPU platform this copy, which no one else sees, becomes the device's buffer.
     private = torch.empty(op.spec.shape, dtype=op.spec.dtype, device="cpu")
     host = as_numpy(private)
@@ -39,35 +40,35 @@ def _upload(source: torch.Tensor, op: Op) -> Node:
     else:
         private.copy_(source.detach())
     array = sharded.put(host, placement) if (placement := sharded.declared(op)) else target.put(host)
-    size_limit.note_upload(private.nbytes)
+    engine.cut_policy.note_upload(private.nbytes)
     metrics["OutboundData"].add(private.nbytes)
     metrics["TransferToDeviceTime"].add(time.perf_counter_ns() - start)
-    return Node(op, (), array)
+    return Node(op, (), Buffer(array))
 
 
 def download(node: Node, result: torch.Tensor, select: Callable[[HostArray], HostArray] | None = None) -> None:
     """Copies the node's value, or the part that `select` takes, to a CPU tensor. Computes it if it is pending."""
     with reading([node]):
-        executor.compute([node])
+        engine.compute([node])
         start = time.perf_counter_ns()
-        platform.current()
+        platform.refuse_if_forked()
         with events.span(events.TRANSFER):
-            value = sharded.whole(node)
+            value = sharded.whole(node.buffer.get(), node.op)
             np.copyto(as_numpy(result), select(value) if select else value)
     metrics["InboundData"].add(result.nbytes)
     metrics["TransferFromDeviceTime"].add(time.perf_counter_ns() - start)
 
 
-def reading(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[Any]:
+def reading(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[Event | None]:
     """Reports a read on the host, saying whether it makes the graph run."""
-    if any(node.value is None for node in nodes):
+    if any(node.result is None for node in nodes):
         remedy = "Read after the step, for instance in lazyxla.after_step, or keep the decision on the device."
         return events.span(events.HOST_READ, "reading a tensor ran the ops that it needed, apart from the rest", remedy)
     remedy = "Read less often, such as every hundredth step, so that Python can run ahead of the device."
     return events.span(events.HOST_READ, "reading a tensor waited for the device", remedy)
 
 
-def to_torch(array: Any) -> torch.Tensor:
+def to_torch(array: jax.Array | HostArray) -> torch.Tensor:
     """A CPU copy of a JAX or NumPy array."""
     result = torch.empty(array.shape, dtype=TO_TORCH[array.dtype], device="cpu")
     np.copyto(as_numpy(result), np.asarray(array))

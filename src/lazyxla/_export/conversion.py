@@ -14,11 +14,11 @@ from lazyxla._backend import platform
 from lazyxla._errors import ExportError
 from lazyxla._export.dims import Dims, symbolic_sizes, unproven_bound
 from lazyxla._export.forms import FORMS
-from lazyxla._export.interpreter import Interpreter, Refused, lowering_name
+from lazyxla._export.interpreter import Interpreter, Refused, lowering_name, options_for
 from lazyxla._export.masks import Rows
 from lazyxla._export.module import Interface, StableHLOModule, outline
 from lazyxla._frontend.kernels import linalg
-from lazyxla._lowering.registry import OP_RULES, Unsupported
+from lazyxla._lowering.registry import LOWERINGS, Unsupported
 from lazyxla._lowering.trace import abstract, jax_scope
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -78,7 +78,7 @@ def _fakes(program: ExportedProgram) -> list[Any]:
 
 def _is_lowered(op: Any) -> bool:
     name = lowering_name(op)
-    is_pure = name is not None and not OP_RULES[name].mutates
+    is_pure = name is not None and not LOWERINGS[name].mutates
     return op.name() in FORMS or (is_pure and not _torch_private.has_kernel(op.name(), "CompositeImplicitAutograd"))
 
 
@@ -87,7 +87,7 @@ def _is_random(module: torch.nn.Module) -> bool:
     ops = {
         node.target for graph in graphs for node in graph.nodes if isinstance(node.target, _torch_private.OpOverload)
     }
-    return any(OP_RULES[name].random for name in map(lowering_name, ops) if name)
+    return any(LOWERINGS[name].random for name in map(lowering_name, ops) if name)
 
 
 def _convert(program: ExportedProgram, platforms: list[str], needs: list[str]) -> StableHLOModule:
@@ -142,7 +142,7 @@ def _convert(program: ExportedProgram, platforms: list[str], needs: list[str]) -
         return results + [interpreter.status] * bool(interpreter.checks)
 
     shapes += [jax.ShapeDtypeStruct((), jnp.int64)] * interface.is_random
-    with jax_scope("any"):
+    with jax_scope(options_for("any")):
         try:
             exported = jax.export.export(jax.jit(forward, keep_unused=True), platforms=platforms)(*shapes)
         except (ValueError, NotImplementedError, TypeError, jax.errors.InconclusiveDimensionOperation) as error:

@@ -14,7 +14,7 @@ import torch
 from jax import Array
 
 from lazyxla import _torch_private
-from lazyxla._ir.node import Spec
+from lazyxla._ir.op import Spec
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.elementwise import exact_divide_by_scalar
 

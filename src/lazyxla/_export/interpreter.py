@@ -12,6 +12,7 @@ from jax import Array, lax
 from torch import fx
 
 from lazyxla import _settings, _torch_private
+from lazyxla._engine.engine import engine
 from lazyxla._export import (
     interpolation,  # noqa: F401
     masks,
@@ -21,14 +22,16 @@ from lazyxla._export import (
 from lazyxla._export.dims import DataDependent, Dims
 from lazyxla._export.forms import FORMS
 from lazyxla._export.masks import Rows
-from lazyxla._frontend import plans, scalars, schemas
-from lazyxla._ir.node import Like, Spec, map_entries
-from lazyxla._lowering import platforms
-from lazyxla._lowering.context import Check, Context, Options
+from lazyxla._frontend import plans, scalars
+from lazyxla._ir.nested import map_to_tuples
+from lazyxla._ir.op import Like, Spec
+from lazyxla._lowering import platforms, schemas
+from lazyxla._lowering.context import Check, Context
 from lazyxla._lowering.dtypes import TO_TORCH, cast, is_number
 from lazyxla._lowering.evaluate import after_draws
-from lazyxla._lowering.registry import OP_RULES
-from lazyxla._lowering.trace import Lowered, abstract
+from lazyxla._lowering.options import CompileOptions
+from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._lowering.trace import LoweredOp, abstract
 from lazyxla._torch_private import OpOverload
 
 #: They assert what tracing has already established.
@@ -45,9 +48,9 @@ def lowering_name(op: OpOverload) -> str | None:
     """The op's own lowering, or that of the in-place random op that `torch.export` has made functional."""
     schema, name = _torch_private.schema(op), op.name()
     in_place = name.replace(schema.name, f"{schema.name.removesuffix('_functional')}_")
-    if name not in OP_RULES and in_place in OP_RULES and OP_RULES[in_place].random:
+    if name not in LOWERINGS and in_place in LOWERINGS and LOWERINGS[in_place].random:
         name = in_place
-    return name if name in OP_RULES and not schema.is_mutable else None
+    return name if name in LOWERINGS and not schema.is_mutable else None
 
 
 class Interpreter:
@@ -137,14 +140,14 @@ class Interpreter:
     def _apply(self, name: str, form: Any, args: list[Any], outs: Any) -> Any:
         wanted = _torch_private.tree_map_only(Spec, abstract, outs)
         platforms.check_types(self._platform, jax.tree.leaves(wanted))
-        context = Context(name, self._platform, (wanted,), options=_options())
+        context = Context(name, options_for(self._platform), (wanted,))
         result = form(context, *args)
         self._report(name, context.checks)
         return jax.tree.map(lambda x, out: jnp.broadcast_to(cast(x, out.dtype), out.shape), result, wanted)
 
     def _lower(self, op: OpOverload, bound: dict[str, Any], outs: Any) -> Any:
         name, schema, inputs = lowering_name(op) or "", _torch_private.schema(op), list[Array]()
-        lowering = OP_RULES[name]
+        lowering = LOWERINGS[name]
 
         def template(argument: Any, value: Any) -> Any:
             if value is None or argument.name in plans.PLACEMENT:
@@ -164,15 +167,15 @@ class Interpreter:
             assert self._seed is not None
             self._seed = after_draws(self._seed, 1)
             args, inputs = (*args, scalars.SEED.spec), [*inputs, self._seed]
-        entries = map_entries(lambda spec: spec, [outs] if len(schema.returns) == 1 else outs or ())
+        entries = map_to_tuples(lambda spec: spec, [outs] if len(schema.returns) == 1 else outs or ())
         written = (bound[key] for key in lowering.mutates)
         entries += tuple(None if x is None else Spec(x.shape, TO_TORCH[x.dtype]) for x in written)
-        lowered = Lowered(name, args + plans.default_float(), entries, self._platform, _options())
+        lowered = LoweredOp(name, args + plans.default_float(), entries, options_for(self._platform))
         lowered.trace()
         results, reports = lowered.call(*(cast(x, x.dtype) for x in inputs))
         self._report(name, zip(lowered.checks, reports))
         remaining = iter(results)
-        nested = map_entries(lambda _: next(remaining), lowered.outs)
+        nested = map_to_tuples(lambda _: next(remaining), lowered.outs)
         return nested[0] if len(schema.returns) == 1 else nested
 
     def _report(self, name: str, findings: Iterable[tuple[Check, Array]]) -> None:
@@ -228,5 +231,5 @@ def _dense_order(node: fx.Node) -> Sequence[int]:
     return order
 
 
-def _options() -> Options:
-    return Options(checks_values=_settings.value_checks.get())
+def options_for(platform: str) -> CompileOptions:
+    return CompileOptions(platform, engine.matmul_precision, checks_values=_settings.value_checks.get())

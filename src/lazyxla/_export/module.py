@@ -12,10 +12,10 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._backend import platform, xla_flags
-from lazyxla._engine import transfer
+from lazyxla._engine import random_stream, transfer
+from lazyxla._engine.engine import engine
 from lazyxla._errors import ExportError
 from lazyxla._export import stored
-from lazyxla._frontend import rng
 
 _ERRORS = {error.__name__: error for error in (IndexError, ValueError, torch.linalg.LinAlgError)}
 
@@ -110,7 +110,7 @@ class StableHLOModule:
         named = {entry["name"]: given[at] for at, entry in enumerate(own)}
         with jax.enable_x64(True), jax.default_device(platform.of_this_rank().device):
             arrays = [array for entry in self._interface.inputs for array in self._input(entry, named)]
-            seed = [np.int64(rng.seed_of(rng.default.skip(1 << 32)))] if self._interface.is_random else []
+            seed = [np.int64(random_stream.seed_of(engine.random.skip(1 << 32)))] if self._interface.is_random else []
             results = list(map(transfer.to_torch, self._function(*arrays, *seed)))
         if self._interface.checks and (failed := int(results.pop())):
             kind, message = self._interface.checks[failed - 1]

@@ -1,1 +1,1 @@
-"""The `xla` device: plain tensors whose kernels record ops into the graph."""
+"""The `xla` device as PyTorch sees it: plain tensors, whose kernels record ops on the engine."""

@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._engine import executor, failures
-from lazyxla._engine.run import errors_of, is_lost
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Node
+from lazyxla._engine.scope import scope
 from lazyxla._frontend import storage
-from lazyxla._ir import tape
-from lazyxla._ir.node import GRADIENT_OF, Node
+from lazyxla._frontend.slot import slot_of
+from lazyxla._ir.op import GRADIENT_OF, engine_op
 
 
 def prepare(roots: Sequence[object], seeds: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     """The gradients that a backward pass from `roots` is to start with, in place of `seeds`."""
-    if executor.thread.tracing or torch.compiler.is_compiling() or len(roots) != len(seeds):
+    if scope.is_tracing or torch.compiler.is_compiling() or len(roots) != len(seeds):
         return tuple(seeds)
-    if failures.alive:
+    if engine.failures.alive:
         drop_lost_gradients(_leaves(roots))
     return tuple(map(_tied, seeds, roots))
 
@@ -34,12 +35,12 @@ def _tied(seed: Tensor | None, root: object) -> Tensor | None:
     copy = seed.clone()
     if (node := _node(copy)) is not None:
         plain = _torch_private.without_transforms(copy)
-        storage.replace_contents(plain, _depending_on(loss, node), storage.contents(plain)[1])
+        storage.repoint(slot_of(plain), _depending_on(loss, node), slot_of(plain).layout)
     return copy
 
 
 def _depending_on(loss: Node, seed: Node) -> Node:
-    return tape.record(storage.engine_op(GRADIENT_OF, (seed.op.data, loss.op.data), seed.op.data), (seed, loss))
+    return engine.record(engine_op(GRADIENT_OF, (seed.op.leaf_op, loss.op.leaf_op), seed.op.leaf_op), (seed, loss))
 
 
 def _node(tensor: object) -> Node | None:
@@ -47,7 +48,7 @@ def _node(tensor: object) -> Node | None:
     if not (isinstance(tensor, Tensor) and storage.is_xla(tensor)):
         return None
     tensor = _torch_private.without_transforms(tensor)
-    return storage.contents(tensor)[0] if _torch_private.has_own_storage(tensor) else None
+    return slot_of(tensor).node if _torch_private.has_own_storage(tensor) else None
 
 
 def _leaves(roots: Iterable[object]) -> list[Tensor]:
@@ -64,5 +65,5 @@ def drop_lost_gradients(parameters: Iterable[Tensor]) -> None:
     """Once the error has been raised, a gradient of the failed pass is as if that pass had never run."""
     for parameter in parameters:
         node = _node(parameter.grad)
-        if node is not None and is_lost(node) and not any(map(failures.unreported.__contains__, errors_of(node))):
+        if node is not None and node.is_lost and not any(failure.is_unreported for failure in node.errors):
             parameter.grad = None

@@ -2,20 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from lazyxla import _settings, _torch_private
-from lazyxla._backend import platform
+from lazyxla import _torch_private
 from lazyxla._diagnostics import places
-from lazyxla._engine import executor
+from lazyxla._engine.engine import engine
+from lazyxla._engine.modes import CompareWithCpu
+from lazyxla._engine.scope import scope
 from lazyxla._errors import MismatchError
-from lazyxla._frontend import host, observing, schemas, storage
+from lazyxla._frontend import host, storage
 from lazyxla._frontend.kernels.recurrent import Loop
-from lazyxla._ir.node import flatten
+from lazyxla._ir.nested import flatten
+from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload, tree_map_only
+
+Result = TypeVar("Result")
 
 #: These have many right answers, such as an eigenvector's sign or the index of a tie. Their unique results, by place.
 _UNIQUE_RESULTS = {
@@ -62,30 +66,27 @@ def check_ops(tolerance: float | None = None) -> Iterator[None]:
     """
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"The tolerance cannot be {tolerance}")
-
-    def observer(*call: Any) -> Any:
-        return _compare(tolerance, *call)
-
-    observing.observe(observer, True)
+    mode = CompareWithCpu(tolerance)
+    engine.modes.turn(mode, True)
     try:
         yield
     finally:
-        observing.observe(observer, False)
+        engine.modes.turn(mode, False)
 
 
-def _compare(tolerance: float | None, op: OpOverload, args: Any, kwargs: Any, record: Callable[[], Any]) -> Any:
+def compare(
+    tolerance: float | None, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], record: Callable[[], Result]
+) -> Result:
+    """Records a call, and raises unless its results and what it writes are those of the CPU."""
     bound = schemas.bind(op, args, kwargs)
-    if executor.thread.objections or _is_random(op, bound):
+    if scope.launch_bans or _is_random(op, bound):
         return record()
     with _torch_private.plain_dispatch():
         copies = tree_map_only(Tensor, lambda x: host.download(x) if storage.is_xla(x) else x, bound)
     result = record()
-    if "device" in copies:
-        copies["device"] = torch.device("cpu")
-    cpu_args, cpu_kwargs = schemas.split(op, copies)
     with _torch_private.plain_dispatch():
         try:
-            expected = _REFERENCES.get(op.name(), op)(*cpu_args, **cpu_kwargs)
+            expected = schemas.call_on("cpu", op, copies, instead=_REFERENCES.get(op.name()))
         except (RuntimeError, IndexError):
             return result  # The CPU has no such kernel, or the values are bad, which the device reports itself.
         written = schemas.written_by(op)
@@ -101,7 +102,7 @@ def _is_random(op: OpOverload, bound: dict[str, Any]) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and bound.get("dropout_p") != 0
 
 
-def _listed(result: Any) -> tuple[Any, ...]:
+def _listed(result: object) -> tuple[object, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
@@ -127,6 +128,3 @@ def _message(op: OpOverload, bound: dict[str, Any], at: int, error: str) -> str:
         f"Result {at} of {op.name()}{f', in {node},' if node else ''} differs from the CPU's, at {place}\n"
         f"    > {place.source if place else ''}\nArguments: {described}\n{error}"
     )
-
-
-platform.once_set(_settings.check_ops.get, lambda: observing.observe(lambda *call: _compare(None, *call), True))

@@ -1,13 +1,13 @@
 """`torch.xla`: what PyTorch's own code asks of a device's module, after the pattern of `torch.cuda`."""
 
 import contextlib
-from typing import Any
 
 import torch
 
 from lazyxla._backend import allocator, platform
-from lazyxla._engine import executor
-from lazyxla._frontend import device_index, rng, steps
+from lazyxla._engine.engine import engine
+from lazyxla._frontend import device_index, steps
+from lazyxla._frontend.device_index import DeviceLike
 
 #: Checkpointing saves the random state only if this is set, and the state exists before the runtime does.
 _initialized = True
@@ -33,20 +33,20 @@ def current_device() -> int:
     return 0
 
 
-def set_device(device: Any) -> None:
+def set_device(device: DeviceLike) -> None:
     device_index.check(device)
 
 
 class device(contextlib.nullcontext[None]):
     """Selects a device for a block. There is only one, so this just checks it."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: DeviceLike) -> None:
         super().__init__()
         if device != -1:
             device_index.check(device)
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: DeviceLike = None) -> None:
     """Runs everything that is pending and waits for it."""
     device_index.check(device)
     steps.sync(wait=True)
@@ -55,7 +55,7 @@ def synchronize(device: Any = None) -> None:
 class Stream:
     """The device runs its programs in order, so all streams are one, and none has to wait for another."""
 
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, device: DeviceLike = None) -> None:
         device_index.check(device)
 
     def __eq__(self, other: object) -> bool:
@@ -69,7 +69,7 @@ class Stream:
 
     def synchronize(self) -> None:
         """Waits for the programs that have been launched. It ends no step, as background threads call it."""
-        executor.wait()
+        engine.runs.wait()
 
 
 current_stream = default_stream = Stream
@@ -81,7 +81,7 @@ def empty_cache() -> None:
     allocator.release_freed_memory()
 
 
-def memory_stats(device: Any = None) -> dict[str, int]:
+def memory_stats(device: DeviceLike = None) -> dict[str, int]:
     """What the device's arrays take, under the names of `torch.cuda`. On the CPU platform the peak is the process's."""
     device_index.check(device)
     usage = platform.current().memory_usage()
@@ -90,25 +90,25 @@ def memory_stats(device: Any = None) -> dict[str, int]:
 
 
 def manual_seed(seed: int) -> None:
-    rng.default.seed(int(seed))
+    engine.random.seed(int(seed))
 
 
 manual_seed_all = manual_seed
 
 
-def initial_seed(device: Any = None) -> int:
+def initial_seed(device: DeviceLike = None) -> int:
     device_index.check(device)
-    return rng.default.initial_seed
+    return engine.random.initial_seed
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
+def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
     device_index.check(device)
-    return rng.default.save()
+    return engine.random.save()
 
 
-def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
     device_index.check(device)
-    rng.default.restore(new_state)
+    engine.random.restore(new_state)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
-from lazyxla import _settings
-from lazyxla._backend import platform
 from lazyxla._diagnostics.registry import counters, metrics
-from lazyxla._engine import executor
-from lazyxla._frontend import observing, steps
-from lazyxla._torch_private import OpOverload
+from lazyxla._engine.engine import engine
+from lazyxla._engine.modes import RunAtOnce
+from lazyxla._engine.scope import scope
+
+Result = TypeVar("Result")
 
 
 class eager_mode:
@@ -21,29 +21,28 @@ class eager_mode:
 
     def __init__(self, enabled: bool = True) -> None:
         self._before = is_on()
-        observing.observe(_run_at_once, enabled)
+        engine.modes.turn(RunAtOnce(), enabled)
 
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, *_: Any) -> None:
-        observing.observe(_run_at_once, self._before)
+    def __exit__(self, *_: object) -> None:
+        engine.modes.turn(RunAtOnce(), self._before)
 
 
 def is_on() -> bool:
-    return _run_at_once in observing.observers
+    """Whether each op runs as soon as it is called."""
+    return RunAtOnce() in engine.modes.active
 
 
-def _run_at_once(op: OpOverload, args: Any, kwargs: Any, record: Callable[[], Any]) -> Any:
+def run_at_once(record: Callable[[], Result]) -> Result:
+    """Records a call and launches it."""
     result = record()
-    if not (steps.is_in_region() or executor.thread.objections):
+    if not (scope.region_depth or scope.launch_bans):
         start, compiles = time.perf_counter_ns(), counters.get("UncachedCompile")
-        if steps.launch():
+        if engine.launch_all():
             spent = time.perf_counter_ns() - start
             metrics["EagerOpExecuteTime"].add(spent)
             if counters.get("UncachedCompile") != compiles:
                 metrics["EagerOpCompileTime"].add(spent)
     return result
-
-
-platform.once_set(_settings.eager.get, eager_mode)

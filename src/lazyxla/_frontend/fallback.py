@@ -8,23 +8,27 @@ import torch
 from lazyxla import _torch_private
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
-from lazyxla._engine import executor
-from lazyxla._frontend import device_index, host, kernel_table, rng, schemas, storage
+from lazyxla._engine.scope import scope
+from lazyxla._frontend import device_index, host, rng, storage
 from lazyxla._frontend.layout import Symbolic
 from lazyxla._frontend.mirror import Mirror
-from lazyxla._ir.node import flatten
+from lazyxla._frontend.sizes import dispatch
+from lazyxla._ir.nested import flatten
+from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload, tree_map_only
 
 
 def kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """`run_on_cpu`, for a call that may have dynamic sizes."""
     try:
         return run_on_cpu(op, *args, **kwargs)
     except Symbolic:
         pass
-    return kernel_table.on_symbolic(op, args, kwargs)
+    return dispatch.run(op, args, kwargs)
 
 
 def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Downloads the op's tensors, runs PyTorch's CPU kernel, and uploads what that returns or writes."""
     schema = _torch_private.schema(op)
     bound = schemas.bind(op, args, kwargs)
     written = [value for value in flatten([bound[name] for name in schemas.written_by(op)]) if value is not None]
@@ -32,7 +36,7 @@ def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     for tensor in tensors.values():
         if tensor.dim() > 0 or not tensor.is_cpu or any(tensor is other for other in written):
             storage.locate(tensor)
-    executor.refuse_while_tracing(f"{schema.name} would run on the CPU")
+    scope.refuse_while_tracing(f"{schema.name} would run on the CPU")
     counters[schema.name] += 1
     with events.span(events.FALLBACK, *_explanation(op)):
         return _run(op, bound, [tensor for tensor in tensors.values() if not tensor.is_cpu], written)
@@ -55,11 +59,9 @@ def _run(op: OpOverload, bound: dict[str, Any], tensors: list[torch.Tensor], wri
         bound = tree_map_only(torch.Tensor, mirror.twin, bound)
         if bound.get("device") is not None:
             device_index.check(bound["device"])
-            bound["device"] = torch.device("cpu")
         if "generator" in bound:
             bound["generator"] = torch.default_generator.clone_state().manual_seed(rng.draw(bound["generator"]))
-        cpu_args, cpu_kwargs = schemas.split(op, bound)
-        results = op(*cpu_args, **cpu_kwargs)
+        results = schemas.call_on("cpu", op, bound) if bound.get("device") else schemas.call(op, bound)
         for tensor in written:
             mirror.write_back(tensor)
         return tree_map_only(torch.Tensor, mirror.to_device, results)

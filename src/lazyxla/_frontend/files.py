@@ -6,21 +6,27 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
 import torch
 
-from lazyxla._install import saving
-
 File = str | os.PathLike[str] | IO[bytes]
+
+#: While it is set, `torch.save` writes device tensors as CPU tensors, wherever in an object they are.
+saves_for_cpu = ContextVar("saves_for_cpu", default=False)
 
 
 def save(data: object, file: File) -> None:
     """`torch.save`, with every device tensor written as a CPU tensor."""
     opened = replacing(file) if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file)
-    with opened as stream, saving.for_cpu():
-        torch.save(data, stream)
+    token = saves_for_cpu.set(True)
+    try:
+        with opened as stream:
+            torch.save(data, stream)
+    finally:
+        saves_for_cpu.reset(token)
 
 
 @contextlib.contextmanager

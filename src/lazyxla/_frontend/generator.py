@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lazyxla import _torch_private
+from lazyxla._engine.random_stream import RandomStream
 from lazyxla._frontend import device_index, rng, storage
 
 Builtin: Any = torch.Generator
@@ -40,7 +41,7 @@ class XlaGenerator(Builtin):
     device = storage.DEVICE
 
     def __init__(self) -> None:
-        self.stream = rng.OF_GENERATORS[_torch_private.identity(self)] = rng.Stream(super().initial_seed())
+        self.stream = rng.OF_GENERATORS[_torch_private.identity(self)] = RandomStream(super().initial_seed())
 
     def manual_seed(self, seed: int) -> "XlaGenerator":
         super().manual_seed(seed)

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from lazyxla._backend import platform
-from lazyxla._engine import executor, transfer
-from lazyxla._engine.transfer import HostArray
+from lazyxla._backend.devices import HostArray
+from lazyxla._engine import transfer
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import Layout, contiguous, layout_of, like
-from lazyxla._ir.node import Node
+from lazyxla._frontend.slot import slot_of
 from lazyxla._ir.window import storage_order
 from lazyxla._lowering.dtypes import TO_NUMPY
 
@@ -21,7 +23,7 @@ _WORTH_A_PROGRAM = 16 << 20
 
 def compute(tensors: Iterable[torch.Tensor]) -> None:
     """Runs what these tensors need as one program, ahead of reading each."""
-    executor.compute(_nodes(tensors))
+    engine.compute(_nodes(tensors))
 
 
 @contextlib.contextmanager
@@ -32,12 +34,12 @@ def reading(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
         yield
         return
     with transfer.reading(nodes):
-        executor.compute(nodes)
+        engine.compute(nodes)
         yield
 
 
 def _nodes(tensors: Iterable[torch.Tensor]) -> list[Node]:
-    return [node for tensor in tensors if (node := storage.contents(tensor)[0]) is not None]
+    return [node for tensor in tensors if (node := slot_of(tensor).node) is not None]
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
@@ -95,7 +97,7 @@ def upload(source: torch.Tensor, layout: Layout | None = None) -> torch.Tensor:
     """A new device tensor with the values of a CPU tensor."""
     refuse_unless_strided(source)
     layout = layout or like(layout_of(source), source.dtype)
-    return storage.new_tensor(layout, transfer.upload(source, layout.data) if layout.numel else None)
+    return storage.new_tensor(layout, transfer.upload(source, layout.leaf_op) if layout.numel else None)
 
 
 def refuse_unless_strided(tensor: torch.Tensor) -> None:

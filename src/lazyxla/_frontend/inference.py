@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from lazyxla import _torch_private
-from lazyxla._frontend import host, schemas
+from lazyxla._frontend import aliasing, host
 from lazyxla._frontend.layout import Layout, contiguous, layout_of
-from lazyxla._ir.node import flatten
-from lazyxla._lowering.registry import OP_RULES
+from lazyxla._ir.nested import flatten
+from lazyxla._lowering import schemas
+from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._torch_private import OpOverload, tree_leaves, tree_map_only
 
 #: A call whose inputs, and whose results, have at most this many elements is run on the CPU.
@@ -52,7 +53,7 @@ def _for_fused_optimizer(op: OpOverload, bound: dict[str, Any]) -> dict[str, Any
                     f"{list(parameter.shape)}. Was the optimizer's state loaded from another model?"
                 )
             if layout.overlaps_itself and name != "grads":
-                raise overlap_error()
+                raise aliasing.overlap_error()
     return bound | tree_map_only(Layout, lambda layout: contiguous(layout.shape, layout.dtype), lists)
 
 
@@ -103,7 +104,7 @@ def _check_in_small(op: OpOverload, bound: dict[str, Any]) -> None:
     """Runs a small version of a large call, and passes on the errors that cannot come from making it small."""
     layouts = [value for value in flatten(list(bound.values())) if isinstance(value, Layout)]
     if any(layout.overlaps_itself for layout in _written(op, bound)):
-        raise overlap_error()
+        raise aliasing.overlap_error()
     sizes = {size for layout in layouts for size in layout.shape}
 
     def shrink(size: int) -> int:
@@ -128,7 +129,7 @@ def _check_in_small(op: OpOverload, bound: dict[str, Any]) -> None:
 
 def _numbers_that_are_no_sizes(op: OpOverload, bound: dict[str, Any]) -> list[str]:
     """The arguments that hold Python numbers to compute with, unlike the end of `arange` or the scale of an image."""
-    lowering = OP_RULES.get(op.name())
+    lowering = LOWERINGS.get(op.name())
     if op.overloadpacket in (torch.ops.aten.arange, torch.ops.aten.range):
         return []
     return [
@@ -158,19 +159,8 @@ def _written(op: OpOverload, bound: dict[str, Any]) -> list[Layout]:
     return flatten([bound[item.name] for item in _torch_private.schema(op).arguments if schemas.is_written(item)])
 
 
-def overlap_error() -> RuntimeError:
-    return RuntimeError(
-        "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
-        "Please clone() the tensor before performing the operation."
-    )
-
-
 def _call(op: OpOverload, bound: dict[str, Any], device: str, make: Callable[[Layout], torch.Tensor]) -> Any:
-    bound = tree_map_only(Layout, make, bound)
-    if "device" in bound:
-        bound |= {"device": torch.device(device), "pin_memory": None}
-    args, kwargs = schemas.split(op, bound)
-    return op(*args, **kwargs)
+    return schemas.call_on(device, op, tree_map_only(Layout, make, bound))
 
 
 def _filled(layout: Layout, value: int) -> torch.Tensor:

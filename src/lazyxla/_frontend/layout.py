@@ -3,18 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from lazyxla._backend import platform
-from lazyxla._ir.node import Spec, data_op
+from lazyxla._ir.op import Spec, leaf_op_of
 from lazyxla._ir.window import storage_order
 from lazyxla._lowering import platforms
 from lazyxla._lowering.dtypes import TO_NUMPY
-
-#: The bound on each table that is keyed by signature. A full one starts again.
-TABLE_LIMIT = 16384
+from lazyxla._tables import TABLE_LIMIT, remember
 
 
 class Symbolic(Exception):
@@ -22,13 +19,15 @@ class Symbolic(Exception):
 
 
 class Layout:
+    """How a tensor of fixed size lies in its storage, apart from its offset. Get one from `layout` or `layout_of`."""
+
     __slots__ = (
-        "data",
         "dtype",
         "extent",
         "is_complex",
         "is_contiguous",
         "is_dense",
+        "leaf_op",
         "nbytes",
         "numel",
         "shape",
@@ -44,7 +43,7 @@ class Layout:
         self.shape, self.stride, self.dtype = shape, stride, dtype
         self.is_complex = dtype.is_complex
         self.spec = Spec(shape, dtype)
-        self.data = data_op(self.spec)
+        self.leaf_op = leaf_op_of(self.spec)
         self.numel = math.prod(shape)
         #: How many elements of its storage the tensor spans, and how many bytes.
         self.extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride)) if self.numel else 0
@@ -78,14 +77,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-LAYOUTS: dict[tuple[Any, ...], Layout] = {}
-
-
-def remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(table) >= TABLE_LIMIT:
-        table.clear()
-    table[key] = value
-    return value
+LAYOUTS: dict[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], Layout] = {}
 
 
 def layout(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Layout:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
-from lazyxla._frontend import schemas
-from lazyxla._frontend.kernels import memory
+from lazyxla._frontend import aliasing
 from lazyxla._frontend.layout import layout_of
+from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload
 
 Record = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -75,7 +75,7 @@ def _independent_runs(
             yield slice(start, index)
             start, dirty = index, {}
         for target in (lists[name][index] for name in written if name in lists):
-            memory.check_overlap(target, used)
+            aliasing.check_overlap(target, used)
             own = _bytes(target)
             others = dirty.get(_storage_of(target), own)
             dirty[_storage_of(target)] = range(min(own.start, others.start), max(own.stop, others.stop))

@@ -8,8 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
 from lazyxla._engine import transfer
-from lazyxla._frontend import host, storage
-from lazyxla._frontend.kernels import memory
+from lazyxla._frontend import aliasing, host, storage
 from lazyxla._frontend.layout import layout_of
 
 #: The part of a storage that no tensor covers may be left on the device if it has more bytes than this.
@@ -48,9 +47,9 @@ class Mirror:
         layout, on_device = layout_of(twin), self._device_storage(twin)
         place = (on_device, twin.storage_offset(), twin.shape, twin.stride())
         if place != (tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()):
-            memory.restride(tensor, layout, on_device, twin.storage_offset())
+            aliasing.restride(tensor, layout, on_device, twin.storage_offset())
         if layout.numel:
-            storage.write(tensor, transfer.upload(twin, layout.data))
+            storage.write(tensor, transfer.upload(twin, layout.leaf_op))
 
     def to_device(self, result: Tensor) -> Tensor:
         """The op's result on the device. It is a view of an argument, or of another result, if it was on the CPU."""

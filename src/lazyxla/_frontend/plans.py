@@ -2,34 +2,43 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from lazyxla import _torch_private
-from lazyxla._backend import platform
+from lazyxla._engine.engine import engine
 from lazyxla._errors import LoweringWarning
-from lazyxla._frontend import device_index, inference, scalars, schemas
+from lazyxla._frontend import device_index, inference, scalars
 from lazyxla._frontend.layout import Layout, contiguous, layout_of, like
-from lazyxla._ir.node import Constant, DefaultFloat, Like, Op, Spec, flatten, intern, map_entries
-from lazyxla._lowering.registry import OP_RULES, Unsupported
-from lazyxla._lowering.trace import Lowered
+from lazyxla._ir.nested import flatten, map_to_lists, map_to_tuples
+from lazyxla._ir.op import Constant, DefaultFloat, Like, Number, Op, Result, Spec
+from lazyxla._lowering import schemas
+from lazyxla._lowering.registry import LOWERINGS, Unsupported
+from lazyxla._lowering.trace import traced_op
 from lazyxla._torch_private import Argument, OpOverload
 
 #: They say where a result lives and how it is laid out, which the lowering need not know.
 PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "generator")
 
-_SYMBOLIC: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+#: Stand in for dynamic sizes, whose values a plan must not depend on.
+_SYMBOLIC: dict[type, Number] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+
+
+#: The layouts of one of the things that an op returns or writes: a tensor, a list of tensors, or nothing.
+Layouts: TypeAlias = "Layout | tuple[Layouts, ...] | list[Layouts] | None"
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """All that recording a call needs, for every call of one op with the same layouts and constants."""
+
     #: None if every result is empty.
     op: Op | None
     #: The layouts of the new tensors, an entry for each, nested as the op returns them.
-    new: tuple[Any, ...]
+    new: tuple[Layouts, ...]
     #: For each argument that is written, its name and the layouts that it must have.
-    writes: tuple[tuple[str, Any], ...]
+    writes: tuple[tuple[str, Layouts], ...]
     #: The layout of the result, if that is one new tensor with elements and nothing is written.
     single: Layout | None
     #: The results are several new tensors or Nones, and nothing is written.
@@ -40,10 +49,10 @@ def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwa
     """The plan for calls like this one to `op`, a form of `lowered_op`, or None if they must run on the CPU."""
     schema, lowered_schema = _torch_private.schema(op), _torch_private.schema(lowered_op)
     name = _torch_private.full_name(lowered_schema)
-    lowering = OP_RULES[name]
+    lowering = LOWERINGS[name]
     actual = schemas.bind(op, args, kwargs)
     device_index.check(actual.get("device"))
-    bound = {key: _describe(value) for key, value in actual.items()}
+    bound = dict(zip(actual, map_to_lists(_describe, actual.values())))
     inputs = [argument for argument in schema.arguments if op is lowered_op or not argument.is_out]
     given = {argument.name for argument in schema.arguments[: len(args)]} | kwargs.keys()
     template = tuple(
@@ -67,20 +76,17 @@ def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwa
         if lowering.mutates or not _can_stand_in(computed, targets, lowered_op):
             return None
 
-    new = map_entries(lambda layout: layout if layout.is_dense else like(layout, layout.dtype), new)
-    outs = map_entries(lambda layout: layout.spec, (*new, *computed))
+    new = map_to_tuples(lambda layout: layout if layout.is_dense else like(layout, layout.dtype), new)
+    outs = map_to_tuples(lambda layout: layout.spec, (*new, *computed))
     if (specs := flatten(outs)) and not any(spec.nbytes for spec in specs) and not lowering.traced_shapes:
         return Plan(None, new, tuple(zip(written, targets)), None)
 
-    lowered = _trace(name, template, outs)
-    if lowered is None:
+    if (node_op := _traced(name, template, outs)) is None:
         return None
-    node_op = intern(name, template, lowered.outs)
-    node_op.lowered = node_op.lowered or lowered
     if lowering.traced_shapes and op is lowered_op:
         count = sum(returned.alias_info is None for returned in schema.returns)
-        new = map_entries(lambda spec: contiguous(spec.shape, spec.dtype), lowered.outs[:count])
-    kept = _where_given((*new, *targets), lowered.outs)
+        new = map_to_tuples(lambda spec: contiguous(spec.shape, spec.dtype), node_op.outs[:count])
+    kept = _where_given((*new, *targets), node_op.outs)
     new, targets = kept[: len(new)], kept[len(new) :]
     is_single = not written and len(new) == 1 and isinstance(new[0], Layout)
     is_flat = not written and len(new) == len(schema.returns) > 1 and tuple not in map(type, new)
@@ -93,13 +99,11 @@ def default_float() -> tuple[DefaultFloat, ...]:
     return () if dtype == torch.float32 else (DefaultFloat(dtype),)
 
 
-def _trace(name: str, template: tuple[Any, ...], outs: tuple[Any, ...]) -> Lowered | None:
-    known = intern(name, template, outs).lowered
-    if known is not None:
-        return known
-    lowered = Lowered(name, template, outs, platform.name(), platform.options())
+def _traced(name: str, template: tuple[object, ...], outs: tuple[Result, ...]) -> Op | None:
+    """The node's op, or None if the lowering declines or fails."""
+    options = engine.options()
     try:
-        lowered.trace()
+        return traced_op(name, template, outs, options)
     except Unsupported:
         return None
     except Exception as error:
@@ -108,10 +112,9 @@ def _trace(name: str, template: tuple[Any, ...], outs: tuple[Any, ...]) -> Lower
         warning.__cause__ = error
         warnings.warn(warning, stacklevel=2)
         return None
-    return lowered
 
 
-def _can_stand_in(computed: tuple[Any, ...], targets: tuple[Any, ...], functional: OpOverload) -> bool:
+def _can_stand_in(computed: tuple[Layouts, ...], targets: tuple[Layouts, ...], functional: OpOverload) -> bool:
     """Whether the functional op's results, cast, are what the in-place or `out=` form writes."""
     casts_last = torch.Tag.pointwise in functional.tags or "_foreach_" in functional.name()
     ours, theirs = flatten(computed), flatten(targets)
@@ -127,23 +130,20 @@ def _where_given(layouts: Any, outs: Any) -> Any:
     return layouts if isinstance(outs, Spec) else tuple(map(_where_given, layouts, outs))
 
 
-def _describe(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return layout_of(value)
-    if type(value) is list:
-        return list(map(_describe, value))
-    return _SYMBOLIC.get(type(value), value)
+def _describe(value: object) -> object:
+    return layout_of(value) if isinstance(value, torch.Tensor) else _SYMBOLIC.get(type(value), value)
 
 
 def is_input(argument: Argument, name: str) -> bool:
     """Whether the values of this argument are inputs of the node, rather than part of its op."""
-    lowering = OP_RULES[name]
+    lowering = LOWERINGS[name]
     if argument.name in (*lowering.static, *lowering.like):
         return False
     return schemas.holds_tensors(argument) or schemas.holds_numbers(argument) or argument.name in lowering.checked
 
 
-def _template(argument: Argument, name: str, value: Any, is_given: bool) -> Any:
+def _template(argument: Argument, name: str, value: Any, is_given: bool) -> object:
+    """An argument's part of the template. The dispatcher leaves out a default, which is therefore no input."""
     if value is None or argument.name in PLACEMENT:
         return None
     if type(value) in (list, tuple):

@@ -4,27 +4,28 @@ import torch
 from torch import Tensor, nn
 
 from lazyxla import _torch_private
-from lazyxla._engine import interrupts
-from lazyxla._engine.run import can_be_lost
-from lazyxla._engine.threads import thread
+from lazyxla._engine.engine import engine
+from lazyxla._engine.scope import scope
 from lazyxla._frontend import callers, storage
 from lazyxla._frontend.layout import layout_of
+from lazyxla._frontend.slot import slot_of
 
 
 def note(old: Tensor, new: Tensor) -> None:
     """`new` is about to take the place of `old`."""
-    if thread.tracing or _torch_private.is_transformed() or not (_is_whole(old) and _is_whole(new)):
+    if scope.is_tracing or _torch_private.is_transformed() or not (_is_whole(old) and _is_whole(new)):
         return
-    with interrupts.lock:
-        (earlier, earlier_layout), (node, layout) = storage.contents(old), storage.contents(new)
-        if earlier is None or node is None or node is earlier or layout is not earlier_layout:
+    with engine.lock:
+        slot, layout = slot_of(new), layout_of(new)
+        earlier, node = slot_of(old).node, slot.node
+        if earlier is None or node is None or node is earlier or layout is not slot_of(old).layout:
             return
         # A tensor that was itself being overwritten has an earlier value of its own.
-        is_fresh = node.value is None and node.replaces is None
-        if is_fresh or can_be_lost(node):
+        is_fresh = node.result is None and node.replaces is None
+        if is_fresh or node.can_be_lost:
             write = storage.convert(node, layout)
             write.replaces, write.writes_state = earlier, callers.is_in_module_or_optimizer()
-            storage.replace_contents(new, write, layout)
+            storage.repoint(slot, write, layout)
 
 
 def _is_whole(tensor: Tensor) -> bool:
@@ -34,7 +35,7 @@ def _is_whole(tensor: Tensor) -> bool:
         and storage.is_xla(tensor)
         and _torch_private.has_own_storage(tensor)
         and not storage.is_padded(tensor)
-        and storage.contents(tensor)[1] is layout_of(tensor)
+        and slot_of(tensor).layout is layout_of(tensor)
     )
 
 

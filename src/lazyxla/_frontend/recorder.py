@@ -10,23 +10,26 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
 from lazyxla._engine import interrupts
-from lazyxla._frontend import callers, fallback, kernel_table, lists, rng, scalars, schemas, storage
-from lazyxla._frontend.kernels import memory
-from lazyxla._frontend.layout import Layout, Symbolic, layout_of, remember
-from lazyxla._frontend.observing import observed, observers
-from lazyxla._frontend.plans import Plan, is_input, make_plan
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Node
+from lazyxla._frontend import aliasing, callers, fallback, kernel_table, lists, rng, scalars, storage
+from lazyxla._frontend.layout import Layout, Symbolic, layout_of
+from lazyxla._frontend.op_modes import under_modes
+from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
+from lazyxla._frontend.plans import Layouts, Plan, is_input, make_plan
+from lazyxla._frontend.sizes import dispatch
 from lazyxla._frontend.storage import PLAIN_TYPES, new_tensor, read
-from lazyxla._ir.node import Node
-from lazyxla._ir.tape import record, record_all
-from lazyxla._lowering.registry import OP_RULES
+from lazyxla._lowering import schemas
+from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._tables import remember
 from lazyxla._torch_private import Argument, OpOverload
 
 #: Adds one argument to the signature of a call, and to the inputs of its node.
-Scanner = Callable[[Any, list[Any], list[Node]], None]
+Scanner = Callable[[Any, list[object], list[Node]], None]
 
 
 def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
-    def scan(value: Any, key: list[Any], inputs: list[Node]) -> None:
+    def scan(value: Any, key: list[object], inputs: list[Node]) -> None:
         if type(value) in PLAIN_TYPES or isinstance(value, Tensor):
             layout, node = read(value)
             key.append(layout)
@@ -58,12 +61,12 @@ def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
 
 
 _scan_input = _input_scanner(scalars.ARGUMENT, by_value=False)
-_scan_checked = _input_scanner(scalars.CONSTANT_INTEGER, by_value=True)
-_scan_specialized = _input_scanner(scalars.CONSTANT_IF_SIMPLE, by_value=False)
-_scan_checked_and_specialized = _input_scanner(scalars.CONSTANT_IF_SIMPLE, by_value=True)
+_scan_checked = _input_scanner(scalars.INDEX, by_value=True)
+_scan_specialized = _input_scanner(scalars.EXPONENT, by_value=False)
+_scan_checked_and_specialized = _input_scanner(scalars.EXPONENT, by_value=True)
 
 
-def _scan_layout(value: Any, key: list[Any], inputs: list[Node]) -> None:
+def _scan_layout(value: object, key: list[object], inputs: list[Node]) -> None:
     if type(value) is list:
         key.append(len(value))
         for item in value:
@@ -74,22 +77,22 @@ def _scan_layout(value: Any, key: list[Any], inputs: list[Node]) -> None:
         key.append(value)
 
 
-def _scan_constant(value: Any, key: list[Any], inputs: list[Node]) -> None:
+def _scan_constant(value: object, key: list[object], inputs: list[Node]) -> None:
     key.append(tuple(value) if type(value) is list else value)
 
 
-def _scan_static_number(value: Any, key: list[Any], inputs: list[Node]) -> None:
+def _scan_static_number(value: object, key: list[object], inputs: list[Node]) -> None:
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         raise Symbolic
     key.append(repr(value))
 
 
-def _scan_nothing(value: Any, key: list[Any], inputs: list[Node]) -> None:
+def _scan_nothing(value: object, key: list[object], inputs: list[Node]) -> None:
     pass
 
 
 def _scanner(argument: Argument, name: str) -> Scanner:
-    lowering = OP_RULES[name]
+    lowering = LOWERINGS[name]
     if argument.name == "generator":
         return _scan_nothing
     if not is_input(argument, name):
@@ -119,7 +122,7 @@ class Recorder:
             for own, argument in zip(schema.arguments, lowered_arguments)
             if type(own.default_value) is float and is_input(argument, name)
         }
-        self.is_random = OP_RULES[name].random
+        self.is_random = LOWERINGS[name].random
         self.is_pointwise = torch.Tag.pointwise in self.lowered_op.tags
         #: For each return, the name of the argument that it is, or None for a new tensor.
         aliases = {
@@ -127,7 +130,7 @@ class Recorder:
         }
         self.returns = [item.alias_info and aliases[min(item.alias_info.before_set)] for item in schema.returns]
         self.counter = f"xla::{schema.name.removeprefix('aten::')}"
-        self.plans: dict[tuple[Any, ...], Plan | None] = {}
+        self.plans: dict[tuple[object, ...], Plan | None] = {}
         #: What a kernel calls.
         self.call = self.record
         if lists.is_written_in_place(op):
@@ -137,13 +140,14 @@ class Recorder:
 
     def _record_under_lock(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """No other thread, and no signal handler, may come between a write and its read of the earlier value."""
-        with interrupts.lock:
+        with engine.lock:
             return self.record(args, kwargs)
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Finds the plan for the call's signature, records its node, and returns the tensors that the op returns."""
         if self.float_defaults:
             args, kwargs = self._with_float_defaults(args, kwargs)
-        key: list[Any] = [torch.get_default_dtype()]
+        key: list[object] = [torch.get_default_dtype()]
         inputs: list[Node] = []
         for scan, value in zip(self.scanners, args):
             scan(value, key, inputs)
@@ -173,19 +177,20 @@ class Recorder:
         if self.is_random:
             generator = (dict(zip(self.names, args)) | kwargs).get("generator")
             inputs.append(Node(scalars.SEED, (), rng.draw(generator)))
-        if plan.single is not None:
-            return new_tensor(plan.single, record(plan.op, inputs))  # type: ignore[arg-type]
-        if plan.is_flat:
-            nodes = iter(record_all(plan.op, inputs))  # type: ignore[arg-type]
-            return tuple([entry and new_tensor(entry, next(nodes)) for entry in plan.new])
+        op = plan.op
+        if op is not None and plan.single is not None:
+            return new_tensor(plan.single, engine.record(op, inputs))
+        if op is not None and plan.is_flat:
+            nodes = iter(engine.record_all(op, inputs))
+            return tuple([new_tensor(entry, next(nodes)) if type(entry) is Layout else None for entry in plan.new])
         return self._record_general(plan, inputs, args, kwargs)
 
     def _record_general(self, plan: Plan, inputs: list[Node], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = dict(zip(self.names, args), **kwargs) if plan.writes else {}
         if self.is_pointwise:
             for name, _ in plan.writes:
-                memory.check_overlap(named[name], args)
-        nodes = iter(record_all(plan.op, inputs) if plan.op else ())
+                aliasing.check_overlap(named[name], args)
+        nodes = iter(engine.record_all(plan.op, inputs) if plan.op else ())
         new = iter([_wrap(entry, nodes) for entry in plan.new])
         writes_state = bool(plan.writes) and callers.is_in_module_or_optimizer()
         for name, entry in plan.writes:
@@ -193,44 +198,61 @@ class Recorder:
         results = [named[name] if name else next(new) for name in self.returns]
         return results[0] if len(results) == 1 else tuple(results) or None
 
-    def _with_float_defaults(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def _with_float_defaults(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         named = self.float_defaults | kwargs
         return args, {name: named[name] for name in self.names[len(args) :] if name in named}
 
 
 def recording_kernel(name: str, lowered_name: str) -> Callable[..., Any]:
     """The kernel for the op `name`, a form of the op that has the lowering."""
-    recorder: Any = None
+    recorder: Recorder | None = None  # Made at the first call, since most ops are never called.
+    active_modes = engine.modes.active
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         nonlocal recorder
         if recorder is None:
             recorder = Recorder(_torch_private.find_op(name), lowered_name)
         try:
-            if observers:
-                return observed(recorder.op, args, kwargs, functools.partial(recorder.call, args, kwargs))
+            if active_modes:
+                return under_modes(recorder.op, args, kwargs, functools.partial(recorder.call, args, kwargs))
             return recorder.call(args, kwargs)
         except Symbolic:
             pass
-        return kernel_table.on_symbolic(recorder.op, args, kwargs)
+        return dispatch.run(recorder.op, args, kwargs)
 
     return kernel
 
 
-def _wrap(entry: Any, nodes: Iterator[Node]) -> Any:
-    if type(entry) is Layout:
+def declare_recording_kernels(name: str) -> list[str]:
+    """Makes the device record the op of this lowering, and its in-place and `out=` forms. Returns their names."""
+    if not _torch_private.is_op(name):
+        return []  # One of the engine's own, or an op that this version of PyTorch lacks.
+    if DEVICE_KEY not in rule_of(name).kernels and schemas.decomposes_above_autograd(name):
+        raise ValueError(f"{name} is CompositeImplicit, and a lowering would cost it its gradient")
+    derived = schemas.other_forms(_torch_private.schema(_torch_private.find_op(name)))
+    forms = [name, *(form for form in derived if form not in LOWERINGS)]
+    forms = [x for x in forms if DEVICE_KEY not in rule_of(x).kernels and not schemas.decomposes_above_autograd(x)]
+    for form in forms:
+        kernel_table.declare(form, recording_kernel(form, name))
+    return forms
+
+
+def _wrap(entry: Layouts, nodes: Iterator[Node]) -> object:
+    if isinstance(entry, Layout):
         return new_tensor(entry, next(nodes, None))
     return None if entry is None else [_wrap(item, nodes) for item in entry]
 
 
-def _store(target: Any, entry: Any, nodes: Iterator[Node], writes_state: bool) -> None:
-    if type(entry) is Layout:
+def _store(target: Any, entry: Layouts, nodes: Iterator[Node], writes_state: bool) -> None:
+    if isinstance(entry, Layout):
         if target.shape != entry.shape:
-            memory.restride(target, entry)
+            aliasing.restride(target, entry)
         if (node := next(nodes, None)) is not None:
             storage.write_result(target, node, entry, writes_state)
     elif entry is not None:
         # The tensors of a list are never resized.
         for item, layout in zip(target, entry):
-            if layout is not None and (node := next(nodes, None)) is not None:
+            if isinstance(layout, Layout) and (node := next(nodes, None)) is not None:
                 storage.write_result(item, node, layout, writes_state)

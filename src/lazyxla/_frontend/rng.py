@@ -1,67 +1,23 @@
-"""The device's random state: one 64-bit integer on the host, which each random op takes and advances."""
+"""Finds the random stream that an op draws from."""
 
-import threading
 import weakref
 
 import torch
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
-from lazyxla._ir.numbers import SEED_STEP
+from lazyxla._engine.engine import engine
+from lazyxla._engine.random_stream import RandomStream
 
-_MODULUS = 1 << 64
-_INVERSE_STEP = pow(SEED_STEP, -1, _MODULUS)
-
-
-class Stream:
-    def __init__(self, state: int) -> None:
-        self._lock = threading.RLock()  # A signal handler may draw too.
-        self.seed(state)
-
-    def seed(self, state: int) -> None:
-        if not -_MODULUS // 2 <= state < _MODULUS:
-            raise RuntimeError(f"A seed must fit in 64 bits, but got {state}")
-        self.initial_seed = self.state = state % _MODULUS
-
-    def draw(self) -> int:
-        return seed_of(self.skip(1))
-
-    def skip(self, draws: int) -> int:
-        with self._lock:
-            self.state = state = (self.state + draws * SEED_STEP) % _MODULUS
-        return state
-
-    def save(self) -> torch.Tensor:
-        return torch.tensor(list(self.state.to_bytes(8, "little")), dtype=torch.uint8, device="cpu")
-
-    def restore(self, saved: torch.Tensor) -> None:
-        if not isinstance(saved, torch.Tensor) or saved.dtype != torch.uint8 or saved.shape != (8,):
-            raise RuntimeError("The xla random state is a uint8 tensor of 8 elements, as get_rng_state returns")
-        self.state = int.from_bytes(bytes(saved.tolist()), "little")
-
-
-def seed_of(state: int) -> int:
-    """A state as the signed 64-bit integer that an op takes."""
-    return state - _MODULUS // 2
-
-
-def state_of(seed: int) -> int:
-    return seed + _MODULUS // 2
-
-
-def draws_between(earlier: int, later: int) -> int:
-    return (later - earlier) * _INVERSE_STEP % _MODULUS
-
-
-default = Stream(torch.initial_seed())
 #: A kernel gets a new Python object for a generator, so its stream is found by the C++ object.
-OF_GENERATORS: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+OF_GENERATORS: weakref.WeakValueDictionary[int, RandomStream] = weakref.WeakValueDictionary()
 
 
 def draw(generator: torch.Generator | None) -> int:
+    """The seed for one random op."""
     counters["RandomDraw"] += 1
     if generator is None:
-        return default.draw()
+        return engine.random.draw()
     stream = OF_GENERATORS.get(_torch_private.identity(generator))
     if stream is None:
         raise RuntimeError(f"Expected a 'xla' device type for generator but found '{generator.device.type}'")

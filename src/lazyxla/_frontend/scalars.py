@@ -4,32 +4,33 @@ import functools
 import math
 import sys
 from bisect import bisect_left
-from typing import Any
 
 import torch
 
-from lazyxla._ir.node import Node, Op
-from lazyxla._ir.numbers import Binding, number_op
+from lazyxla._engine.node import Node
+from lazyxla._ir.numbers import NumberRole, number_op
+from lazyxla._ir.op import Number, Op
 
 DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
+#: For each type of number, its op.
 Table = dict[type, Op]
 
-ARGUMENT: Table = {kind: number_op(dtype, Binding.NEVER) for kind, dtype in DTYPES.items()}
-CONSTANT_INTEGER: Table = ARGUMENT | {int: number_op(torch.int64, Binding.AT_FIRST)}
-CONSTANT_IF_SIMPLE: Table = {kind: number_op(dtype, Binding.IF_SIMPLE) for kind, dtype in DTYPES.items()}
+ARGUMENT: Table = {kind: number_op(dtype, NumberRole.ARGUMENT) for kind, dtype in DTYPES.items()}
+INDEX: Table = ARGUMENT | {int: number_op(torch.int64, NumberRole.INDEX)}
+EXPONENT: Table = {kind: number_op(dtype, NumberRole.EXPONENT) for kind, dtype in DTYPES.items()}
 
-SEED = number_op(torch.int64, Binding.SEED)
-_UNSIGNED = number_op(torch.uint64, Binding.NEVER)
+SEED = number_op(torch.int64, NumberRole.SEED)
+_UNSIGNED = number_op(torch.uint64, NumberRole.ARGUMENT)
 _INT64_END = 1 << 63
 
 
-def number(value: Any, table: Table = ARGUMENT) -> Node:
-    kind = type(value)
-    if kind is int and value >= _INT64_END:
+def number(value: Number, table: Table = ARGUMENT) -> Node:
+    """A leaf for a Python number. The table gives it its role."""
+    if type(value) is int and value >= _INT64_END:
         # Integers are packed as int64, and this one is cast back on the device.
         return Node(_UNSIGNED, (), value - 2 * _INT64_END)
-    return Node(table[kind], (), value)
+    return Node(table[type(value)], (), value)
 
 
 def _limits() -> set[float]:

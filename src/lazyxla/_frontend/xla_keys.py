@@ -5,7 +5,6 @@ Each such kernel gets a forwarder under the matching `PrivateUse1` key. The forw
 a library is loaded, an op is first looked up in `torch.ops`, or an op is about to run on the CPU.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +12,13 @@ import torch
 from torch.library import Library
 
 from lazyxla import _torch_private
-from lazyxla._frontend import fallback, kernel_table, schemas
+from lazyxla._frontend import fallback, kernel_table
 from lazyxla._frontend.kernels import autocast
-from lazyxla._install.patching import patch
+from lazyxla._frontend.op_rules import AUTOCAST_KEY, AUTOGRAD_KEY, DEVICE_KEY
+from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload
 
-OUR_KEYS = {"XLA": kernel_table.DEVICE_KEY, "AutogradXLA": kernel_table.AUTOGRAD_KEY, "AutocastXLA": autocast.KEY}
+OUR_KEYS = {"XLA": DEVICE_KEY, "AutogradXLA": AUTOGRAD_KEY, "AutocastXLA": AUTOCAST_KEY}
 
 #: The ops and keys that have been given a forwarder.
 _forwarded: set[tuple[str, str]] = set()
@@ -28,7 +28,7 @@ def forward_all() -> None:
     for key in OUR_KEYS:
         for name in _torch_private.ops_with_kernel(key):
             if (name, key) not in _forwarded:
-                _forward(name, key, _torch_private.library_with_kernel(name, key))
+                forward(name, key, _torch_private.library_with_kernel(name, key))
 
 
 def forward_aten_again() -> None:
@@ -37,17 +37,17 @@ def forward_aten_again() -> None:
     forward_all()
 
 
-def _forward(name: str, key: str, library: Library | None) -> None:
+def forward(name: str, key: str, library: Library | None) -> None:
+    """Gives the op's kernel under one of the `XLA` keys its forwarder."""
     library = library or kernel_table.library(name.partition("::")[0])
     _forwarded.add((name, key))
     is_defined = _torch_private.is_op(name)
     falls_through = is_defined and _torch_private.falls_through(name, key)
     forwarders = {OUR_KEYS[key]: torch.library.fallthrough_kernel if falls_through else _forwarder(name, key)}
     if key == "XLA" and _decomposes_before_the_device(name):
-        forwarders[kernel_table.AUTOGRAD_KEY] = torch.library.fallthrough_kernel
-    with warnings.catch_warnings():
-        # To replace one of lazyxla's own kernels is what the user asked for.
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        forwarders[AUTOGRAD_KEY] = torch.library.fallthrough_kernel
+    # To replace one of lazyxla's own kernels is what the user asked for.
+    with _torch_private.overriding_kernels():
         for our_key, forwarder in forwarders.items():
             _torch_private.add_kernel(library, name, our_key, forwarder)
 
@@ -55,7 +55,8 @@ def _forward(name: str, key: str, library: Library | None) -> None:
 def _decomposes_before_the_device(name: str) -> bool:
     """Whether lazyxla rewrites the op at the autograd key, so that a kernel below that key would never be reached."""
     return (
-        (name, kernel_table.AUTOGRAD_KEY) in kernel_table.replaceable
+        name.startswith("aten::")
+        and _torch_private.has_kernel(name, AUTOGRAD_KEY)
         and schemas.decomposes_above_autograd(name)
         and not _torch_private.has_kernel(name, "AutogradXLA")
     )
@@ -82,34 +83,3 @@ def kernel_or_fallback(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if _torch_private.has_kernel(op.name(), "XLA") or _torch_private.has_fallback("XLA"):
         return _torch_private.registered_kernel(op, "XLA")(*args, **kwargs)
     return fallback.kernel(op, *args, **kwargs)
-
-
-@patch((Library, "impl"))
-def _register(
-    original: Callable[..., None],
-    library: Library,
-    op_name: str | OpOverload,
-    fn: Callable[..., Any],
-    dispatch_key: str = "",
-    **options: bool,
-) -> None:
-    original(library, op_name, fn, dispatch_key, **options)
-    if (key := dispatch_key or library.dispatch_key) in OUR_KEYS:
-        name = op_name if isinstance(op_name, str) else op_name.name()
-        _forward(name if "::" in name else f"{library.ns}::{name}", key, library)
-
-
-@patch((type(torch.ops), "load_library"))
-def _load_library(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    original(*args, **kwargs)
-    forward_all()
-
-
-@patch(_torch_private.LOOK_UP_OVERLOADS)
-def _look_up(original: Callable[..., Any], packet: str, *args: Any, **kwargs: Any) -> Any:
-    """An extension module registers its kernels when it is imported, which is before its ops can be looked up."""
-    if not packet.startswith("aten::"):
-        names = map(_torch_private.full_name, _torch_private.overload_schemas(packet))
-        if any(_torch_private.has_kernel(name, key) for name in names for key in OUR_KEYS):
-            forward_all()
-    return original(packet, *args, **kwargs)

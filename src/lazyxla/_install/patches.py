@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._engine import size_limit
-from lazyxla._frontend import backward, device_module, generator, host, kernel_table, rebinding, storage
+from lazyxla._distributed import batch_norm
+from lazyxla._engine.engine import engine
+from lazyxla._frontend import backward, device_module, files, generator, host, rebinding, storage
 from lazyxla._install import (
     guard,
     loss_scaling,  # noqa: F401
@@ -35,39 +36,20 @@ def apply() -> None:
     torch.serialization.register_package(19, saving.tag_storage, storage_methods.restore)  # type: ignore[arg-type]
     torch.Generator = generator.Generator  # type: ignore[misc]
     torch.nn.TransformerEncoder.mask_check = _MaskCheck()  # type: ignore[assignment]
-    # There is no pinned memory, and no need of it: transfers copy.
-    kernel_table.register("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+    _apply_for_sync_batch_norm(batch_norm.for_torch)
 
 
-def apply_for_sync_batch_norm(ours: Callable[..., Tensor]) -> None:
+def _apply_for_sync_batch_norm(ours: Callable[..., Tensor]) -> None:
     """The function behind `nn.SyncBatchNorm` calls ops that only CUDA has, and reads sizes back."""
     owner, name = _torch_private.SYNC_BATCH_NORM
     original = getattr(owner, name)
     setattr(owner, name, staticmethod(lambda x, *args: (ours if storage.is_xla(x) else original)(x, *args)))
 
 
-def apply_for_spmd(attributes: dict[str, Callable[[Tensor], Any]], is_sharded: Callable[[Tensor], bool]) -> None:
-    """Sharded tensors get these attributes. A subclass could not be a leaf's own alias, or pass through Dynamo."""
-    for name in attributes.keys() - vars(Tensor).keys():
-        setattr(Tensor, name, _OnlyWhen(is_sharded, name, attributes[name]))
-
-
-class _OnlyWhen:
-    def __init__(self, applies: Callable[[Tensor], bool], name: str, get: Callable[[Tensor], Any]) -> None:
-        self._applies, self._name, self._get = applies, name, get
-
-    def __get__(self, tensor: Any, owner: type) -> Any:
-        if tensor is None:
-            return self
-        if not self._applies(tensor):
-            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
-        return self._get(tensor)
-
-
 @patch(*_torch_private.RUN_BACKWARD)
 def _run_backward(original: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
     """Autograd's device thread would still be in the guard at exit, and abort. The guard also hides hooks' errors."""
-    size_limit.note_backward()
+    engine.cut_policy.note_backward()
     seeds = backward.prepare(roots, seeds)
     try:
         with torch.autograd.set_multithreading_enabled(False):
@@ -121,7 +103,9 @@ def _reduce(original: Callable[..., Any], tensor: Tensor, protocol: int) -> Any:
     """PyTorch takes xla tensors to have no storage, so `torch.save` and `copy.copy` would lose their aliasing."""
     if not _is_ours(tensor):
         # A subclass that wraps other tensors records its device itself.
-        return original(tensor.detach().cpu() if saving.is_for_cpu() and storage.is_xla(tensor) else tensor, protocol)
+        return original(
+            tensor.detach().cpu() if files.saves_for_cpu.get() and storage.is_xla(tensor) else tensor, protocol
+        )
     torch.utils.hooks.warn_if_has_hooks(tensor)
     if storage.is_padded(tensor):
         tensor = host.exact_copy(tensor)

@@ -1,52 +1,83 @@
-"""Makes `xla` a PyTorch device. Importing this module does it, and starts no runtime."""
+"""Makes `xla` a PyTorch device. It starts no runtime."""
 
+import atexit
+import functools
 import importlib
+import os
 import pkgutil
 
+import torch
+
 from lazyxla import _lowering, _torch_private
-from lazyxla._frontend import device_module, kernel_table, kernels, schemas, steps, xla_keys
-from lazyxla._frontend.kernels import autocast
-from lazyxla._frontend.recorder import recording_kernel
-from lazyxla._install import autograd_threads, ending, guard, libraries, patches, signals
-from lazyxla._lowering.registry import OP_RULES
+from lazyxla._backend import platform
+from lazyxla._distributed import host as ranks
+from lazyxla._engine import interrupts
+from lazyxla._engine.engine import engine
+from lazyxla._frontend import device_module, kernel_table, kernels, recorder, xla_keys
+from lazyxla._frontend.kernels import autocast, recurrent, refusals, segments
+from lazyxla._frontend.op_rules import AUTOCAST_KEY, DEVICE_KEY, OP_RULES
+from lazyxla._frontend.sizes import cpu_operands, python_numbers, rules
+from lazyxla._install import (
+    autocast_dtype,
+    autograd_threads,
+    ending,
+    guard,
+    libraries,
+    moved_modules,
+    optimizer_hooks,
+    patches,
+    signals,
+    xla_key_patches,  # noqa: F401
+)
+from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._staging import control_flow
 
 # C++ keeps only pointers to them.
 _guard, _hooks = guard.Guard(), guard.Hooks()
 
 
-def register_lowering(name: str) -> None:
-    """Makes the device record the op of this lowering, and its in-place and `out=` forms."""
-    if not _torch_private.is_op(name):
-        return  # One of the engine's own, or an op that this version of PyTorch lacks.
-    if name not in kernel_table.REGISTERED and schemas.decomposes_above_autograd(name):
-        raise ValueError(f"{name} is CompositeImplicit, and a lowering would cost it its gradient")
-    derived = schemas.other_forms(_torch_private.schema(_torch_private.find_op(name)))
-    for form in [name, *(form for form in derived if form not in OP_RULES)]:
-        if form not in kernel_table.REGISTERED and not schemas.decomposes_above_autograd(form):
-            kernel_table.register(form, recording_kernel(form, name))
+def _load_kernels() -> None:
+    _lowering.load()
+    for package in kernels, rules:
+        for family in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{family.name}")
+    for module in recurrent, segments:
+        module.define_ops(_own_ops())
+    for name in LOWERINGS:
+        recorder.declare_recording_kernels(name)
+    autocast.declare_kernels()
+    kernel_table.register_kernels(list(OP_RULES))
+    kernel_table.library("_").fallback(torch.library.fallthrough_kernel, AUTOCAST_KEY)
+    refusals.register_fallbacks()
 
 
-def _register() -> None:
+@functools.cache
+def _own_ops() -> torch.library.Library:
+    return torch.library.Library("lazyxla", "FRAGMENT")
+
+
+def install() -> None:
     taken = _torch_private.backend_name()
     if taken != "privateuseone":
         raise ImportError(f"lazyxla needs PyTorch's one slot for an outside device, but {taken!r} has taken it")
     autograd_threads.forgo()
     _torch_private.register_backend("xla", device_module, _hooks, _guard)
-    kernel_table.library("_").fallback(
-        _torch_private.hide_from_dynamo(xla_keys.kernel_or_fallback), kernel_table.DEVICE_KEY
-    )
-    _lowering.load()
-    for family in pkgutil.iter_modules(kernels.__path__):
-        importlib.import_module(f"{kernels.__name__}.{family.name}")
-    for name in OP_RULES:
-        register_lowering(name)
-    autocast.register()
+    kernel_table.library("_").fallback(_torch_private.hide_from_dynamo(xla_keys.kernel_or_fallback), DEVICE_KEY)
+    _load_kernels()
+    autocast_dtype.set_default_dtype()
+    python_numbers.install()
+    cpu_operands.install()
+    control_flow.take_over_higher_order_ops()
     patches.apply()
     xla_keys.forward_all()
     libraries.apply()
-    steps.end_steps_at_optimizers()
+    optimizer_hooks.end_steps_at_optimizers()
     signals.wrap_handlers()
     ending.watch()
-
-
-_register()
+    atexit.register(ranks.leave_at_exit)
+    lock = platform.start_lock
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    os.register_at_fork(after_in_child=interrupts.release_after_fork)
+    os.register_at_fork(after_in_child=engine.forget_the_parent)
+    moved_modules.add_forwarders()
+    engine.follow_debug_settings()

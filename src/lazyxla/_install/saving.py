@@ -18,24 +18,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
-from lazyxla._frontend import host, storage
-from lazyxla._install import storage_methods
+from lazyxla._frontend import files, host, storage
 from lazyxla._install.patching import patch
 
 Value = TypeVar("Value")
 
 #: The bytes of each device storage that the `torch.save` in progress has met.
 _pickled: ContextVar[list[Tensor] | None] = ContextVar("pickled", default=None)
-_is_for_cpu = ContextVar("is_for_cpu", default=False)
-
-
-def for_cpu() -> AbstractContextManager[None]:
-    """Within the block, `torch.save` writes device tensors as CPU tensors, wherever in an object they are."""
-    return _setting(_is_for_cpu, True)
-
-
-def is_for_cpu() -> bool:
-    return _is_for_cpu.get()
 
 
 def tag_storage(memory: UntypedStorage) -> str | None:
@@ -43,8 +32,8 @@ def tag_storage(memory: UntypedStorage) -> str | None:
     if memory.device.type != "xla":
         return None
     if (pickled := _pickled.get()) is not None:
-        pickled.append(storage_methods.as_bytes(memory))
-    return "cpu" if is_for_cpu() else None
+        pickled.append(storage.as_bytes(memory))
+    return "cpu" if files.saves_for_cpu.get() else None
 
 
 @contextlib.contextmanager

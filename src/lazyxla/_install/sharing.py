@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
-from lazyxla._engine import executor, transfer
+from lazyxla._backend.devices import HostArray
+from lazyxla._engine import transfer
+from lazyxla._engine.engine import engine
 from lazyxla._frontend import host, storage
 from lazyxla._frontend.layout import contiguous
-from lazyxla._install import storage_methods
 
 #: A function and its arguments, as `__reduce__` returns them.
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -59,7 +60,7 @@ def _reduce_storage(memory: UntypedStorage) -> Recipe:
             "the tensor on the CPU."
         )
     try:
-        data = host.download(storage_methods.as_bytes(memory))
+        data = host.download(storage.as_bytes(memory))
     except Exception as error:
         if not multiprocessing.current_process().name.rpartition("-")[0].endswith("PoolWorker"):
             raise
@@ -69,7 +70,7 @@ def _reduce_storage(memory: UntypedStorage) -> Recipe:
     return _rebuild_storage, (transfer.as_numpy(data),)
 
 
-def _rebuild_storage(data: transfer.HostArray) -> UntypedStorage:
+def _rebuild_storage(data: HostArray) -> UntypedStorage:
     try:
         return host.upload(torch.from_numpy(data)).untyped_storage()
     except RuntimeError as error:  # As in a forked process, which cannot use the device.
@@ -80,5 +81,5 @@ def _failed_storage(nbytes: int, kind: type[Exception], message: str) -> Untyped
     """A storage whose tensors raise when they are read."""
     layout = contiguous((nbytes,), torch.uint8)
     node = storage.zeros(layout)
-    executor.abandon([node], kind, message)
+    engine.abandon([node], kind, message)
     return storage.new_tensor(layout, node).untyped_storage()

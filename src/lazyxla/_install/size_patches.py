@@ -6,27 +6,17 @@ nothing, and every public function stays the object that modes, Dynamo, fx and T
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import SymBool, Tensor
 
 from lazyxla import _torch_private
 from lazyxla._frontend import storage
+from lazyxla._frontend.sizes import composites
+from lazyxla._frontend.sizes.interception import interception
+from lazyxla._frontend.sizes.sym_node import is_ours
 from lazyxla._install.patching import patch
 from lazyxla._torch_private import tree_map_only
-
-
-@dataclass(frozen=True)
-class DynamicSizes:
-    """What the patches need from `_dynamic`, which is a layer above them."""
-
-    node_type: type
-    verify_batch_size: Callable[[Callable[..., None], Sequence[Any]], None]
-
-
-#: None until the first dynamic size is made.
-dynamic: DynamicSizes | None = None
 
 
 def apply() -> None:
@@ -35,7 +25,7 @@ def apply() -> None:
 
 
 def _has_dynamic_size(tensor: Tensor) -> bool:
-    if dynamic is None:
+    if not interception.is_on:
         return False
     with _torch_private.without_function_modes():  # They would see these attributes being read.
         return (
@@ -47,7 +37,7 @@ def _has_dynamic_size(tensor: Tensor) -> bool:
 
 @patch(_torch_private.VERIFY_BATCH_SIZE)
 def _verify_batch_size(original: Callable[..., None], size: Sequence[int]) -> None:
-    return original(size) if dynamic is None else dynamic.verify_batch_size(original, size)
+    return composites.verify_batch_size(original, size) if interception.is_on else original(size)
 
 
 @patch(_torch_private.MAKE_FAKE)
@@ -71,7 +61,7 @@ class _ToList:
 
 
 def _is_our_condition(value: object) -> bool:
-    return dynamic is not None and isinstance(value, SymBool) and isinstance(value.node, dynamic.node_type)
+    return isinstance(value, SymBool) and is_ours(value)
 
 
 class _Condition(SymBool):

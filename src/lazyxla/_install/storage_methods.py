@@ -25,10 +25,6 @@ def _storage_method(*places: Place) -> Callable[[Callable[..., Any]], None]:
     return add
 
 
-def as_bytes(memory: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
-
-
 @_storage_method((UntypedStorage, "resize_"))
 def _resize_storage(memory: UntypedStorage, nbytes: int) -> UntypedStorage:
     if nbytes < 0:
@@ -108,7 +104,7 @@ else:
     def _copy_storage(original: Callable[..., Any], memory: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
         if "xla" not in (memory.device.type, source.device.type):
             return original(memory, source, *args, **kwargs)
-        as_bytes(memory).copy_(as_bytes(source))
+        storage.as_bytes(memory).copy_(storage.as_bytes(source))
         return memory
 
 
@@ -147,4 +143,4 @@ def restore(memory: UntypedStorage | TypedStorage, location: str) -> UntypedStor
         return TypedStorage(wrap_storage=restore(memory.untyped(), location), dtype=memory.dtype)
     device_index.check(location)
     platform.name()
-    return as_bytes(memory).to("xla").untyped_storage()
+    return storage.as_bytes(memory).to("xla").untyped_storage()

@@ -1,1 +1,1 @@
-"""The recorded graph. It knows neither the dispatcher nor JAX."""
+"""Ops and graphs as immutable values. Of PyTorch they know only its dtypes, and of JAX nothing."""

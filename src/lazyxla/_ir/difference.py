@@ -1,37 +1,24 @@
-"""Why one graph could not reuse the program of another."""
+"""Why one graph could not reuse the program of another, in words for `explain`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lazyxla._ir.cut import Step, call_behind, is_leaf
-from lazyxla._ir.node import DATA, NUMBER, PICK, Like, Op, Spec, flatten
+from lazyxla._ir.graph import Graph
+from lazyxla._ir.nested import flatten
+from lazyxla._ir.op import DATA, NUMBER, Like, Number, Op, Spec
 
 #: Graphs that share less than this much at their starts and ends are not versions of one another.
 _LEAST_LIKENESS = 0.3
-
 _BUCKETS = "Keep the size fixed, by padding or by a few buckets, or bound it with lazyxla.bounded."
 
 
-class Graph(NamedTuple):
-    steps: Sequence[Step]
-    outputs: Sequence[int]
-    #: The numbers that are compiled in, by slot.
-    constants: Mapping[int, Any]
-
-    @property
-    def calls(self) -> list[int]:
-        return [slot for slot, step in enumerate(self.steps) if not is_leaf(step.op) and step.op.name != PICK]
-
-    @property
-    def names(self) -> list[str]:
-        return [self.steps[slot].op.name for slot in self.calls]
-
-
 class Difference(NamedTuple):
+    """What changed between two graphs, and what the user can do about it."""
+
     reason: str
     remedy: str
-    #: The slot of the new graph's op at which it shows, if any.
-    slot: int | None = None
+    #: The position of the new graph's op at which the difference shows, if any.
+    position: int | None = None
 
 
 #: For a graph that is the same as before, when other references to its inputs have come or gone.
@@ -41,54 +28,72 @@ OTHER_DONORS = Difference(
 )
 
 
-def _shared_start(a: Sequence[Any], b: Sequence[Any]) -> int:
+def _shared_start(a: Sequence[str], b: Sequence[str]) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
 
 
+def _call_names(graph: Graph) -> list[str]:
+    return [graph.ops[position].name for position in graph.calls]
+
+
 def nearest(new: Graph, earlier: Iterable[Graph]) -> Graph | None:
-    """The most alike of `earlier`, and of equals the first."""
-    names, ops = new.names, {step.op for step in new.steps}
+    """The graph among `earlier` that is most like `new`, if any is like it at all. Of equals, the first."""
+    names, ops = _call_names(new), set(new.ops)
 
     def likeness(old: Graph) -> tuple[float, int]:
-        theirs = old.names
+        theirs = _call_names(old)
         shared = _shared_start(names, theirs) + _shared_start(names[::-1], theirs[::-1])
-        return min(shared, len(names), len(theirs)) / max(len(names), len(theirs)), len(ops & {s.op for s in old.steps})
+        return min(shared, len(names), len(theirs)) / max(len(names), len(theirs)), len(ops.intersection(old.ops))
 
-    scored = [(likeness(old), old) for old in earlier]
-    score, best = max(scored, key=lambda pair: pair[0], default=((0.0, 0), None))
-    return best if score[0] >= _LEAST_LIKENESS else None
+    best = max(earlier, key=likeness, default=None)
+    return best if best is not None and likeness(best)[0] >= _LEAST_LIKENESS else None
 
 
-def between(old: Graph, new: Graph) -> Difference:
-    """The first difference, in the order in which the ops were recorded."""
-    for before, slot in zip(old.calls, new.calls):
-        (old_op, old_inputs, *_), (op, inputs, *_) = old.steps[before], new.steps[slot]
-        if old_op.name != op.name:
-            return _branch(f"{_name(op)} comes where {_name(old_op)} did", slot)
-        if len(old_inputs) == len(inputs):
-            for was, source in zip(old_inputs, inputs):
-                if found := _input_difference(old, was, new, source, op):
-                    return Difference(*found, slot)
-        if old_op is not op:
-            return Difference(*_argument_difference(old_op, op), slot)
+def between(old: Graph, new: Graph, constants: Mapping[int, Number], numbers: Mapping[int, Number]) -> Difference:
+    """The first difference, in the order in which the ops were recorded.
+
+    Args:
+        constants: the numbers that were compiled into the old graph's program, by position.
+        numbers: the numbers of the new graph, by position.
+    """
+    for before, position in zip(old.calls, new.calls):
+        was, step = old.steps[before], new.steps[position]
+        if was.op.name != step.op.name:
+            return _branch(f"{_name(step.op)} comes where {_name(was.op)} did", position)
+        if len(was.inputs) == len(step.inputs):
+            for old_input, new_input in zip(was.inputs, step.inputs):
+                ops = old.ops[old_input], new.ops[new_input]
+                if ops[0].name == ops[1].name == NUMBER:
+                    found = _number_difference(*ops, constants.get(old_input), numbers[new_input], step.op)
+                else:
+                    found = _array_difference(*ops, new, new_input)
+                if found:
+                    return found._replace(position=position)
+        if was.op is not step.op:
+            return _argument_difference(was.op, step.op)._replace(position=position)
+    return _structure_difference(old, new)
+
+
+def _structure_difference(old: Graph, new: Graph) -> Difference:
+    """For graphs whose ops agree as far as both go."""
     if len(new.calls) > len(old.calls):
-        slot = new.calls[len(old.calls)]
-        return _branch(f"the graph goes on with {_name(new.steps[slot].op)} where it ended before", slot)
+        position = new.calls[len(old.calls)]
+        return _branch(f"the graph goes on with {_name(new.ops[position])} where it ended before", position)
     if len(new.calls) < len(old.calls):
-        return _branch(f"the graph ends where {_name(old.steps[old.calls[len(new.calls)]].op)} came before", None)
-    for before, slot in zip(old.calls, new.calls):
-        if old.steps[before].inputs != new.steps[slot].inputs:
-            return _branch(f"{_name(new.steps[slot].op)} takes another tensor than before", slot)
-    for slot, (earlier, step) in enumerate(zip(old.steps, new.steps)):
-        if (earlier.replaces, earlier.writes_state) != (step.replaces, step.writes_state):
-            call = call_behind(new.steps, slot)
-            reason = f"{_name(new.steps[call].op)} overwrites another tensor than before, or is called from other code"
+        return _branch(f"the graph ends where {_name(old.ops[old.calls[len(new.calls)]])} came before", None)
+    for before, position in zip(old.calls, new.calls):
+        if old.steps[before].inputs != new.steps[position].inputs:
+            return _branch(f"{_name(new.ops[position])} takes another tensor than before", position)
+    for position, (was, step) in enumerate(zip(old.steps, new.steps)):
+        if (was.replaces, was.writes_state) != (step.replaces, step.writes_state):
+            call = new.call_behind(position)
+            reason = f"{_name(new.ops[call])} overwrites another tensor than before, or is called from other code"
             return _branch(reason, call)
-    for slot in sorted(set(old.outputs) ^ set(new.outputs)):
-        call = call_behind(new.steps, slot)
-        fate = "is now kept" if slot in new.outputs else "is no longer kept"
+    if changed := set(old.outputs) ^ set(new.outputs):
+        call = new.call_behind(min(changed))
+        fate = "is now kept" if min(changed) in new.outputs else "is no longer kept"
         remedy = "Hold on to the same tensors in every step, for instance by always or never storing this one."
-        return Difference(f"the result of {_name(new.steps[call].op)} {fate} after the step", remedy, call)
+        return Difference(f"the result of {_name(new.ops[call])} {fate} after the step", remedy, call)
     return Difference("the compiler's settings or the matmul precision changed", "Choose them before the loop.")
 
 
@@ -100,52 +105,56 @@ def _dtype(spec: Spec) -> str:
     return str(spec.dtype).removeprefix("torch.")
 
 
-def _branch(what: str, slot: int | None) -> Difference:
+def _branch(what: str, position: int | None) -> Difference:
     remedy = "Each path compiles once. If there are many, choose with torch.where or torch.cond, or sync() before it."
-    return Difference(f"the program took another branch: {what}", remedy, slot)
+    return Difference(f"the program took another branch: {what}", remedy, position)
 
 
-def _input_difference(old: Graph, was: int, new: Graph, slot: int, user: Op) -> tuple[str, str] | None:
-    before, op = old.steps[was].op, new.steps[slot].op
-    if before.name == op.name == NUMBER:
-        if before.spec != op.spec:
-            reason = f"a Python number given to {_name(user)} had dtype {_dtype(before.spec)}, now {_dtype(op.spec)}"
-            return reason, "Pass the same type each time, such as 1.0 rather than 1."
-        if was in old.constants and old.constants[was] != new.constants.get(slot, old.constants[was]):
-            reason = f"a Python constant given to {_name(user)} was {old.constants[was]}, now {new.constants[slot]}"
-            return reason, "None is needed: from now on the program takes it as an argument."
+def _number_difference(before: Op, op: Op, constant: Number | None, number: Number, user: Op) -> Difference | None:
+    if before.spec != op.spec:
+        reason = f"a Python number given to {_name(user)} had dtype {_dtype(before.spec)}, now {_dtype(op.spec)}"
+        return Difference(reason, "Pass the same type each time, such as 1.0 rather than 1.")
+    if constant is not None and constant != number:
+        reason = f"a Python constant given to {_name(user)} was {constant}, now {number}"
+        return Difference(reason, "None is needed: from now on the program takes it as an argument.")
+    return None
+
+
+def _array_difference(before: Op, op: Op, new: Graph, position: int) -> Difference | None:
     if before.name != DATA or op.name != DATA or before is op:
         return None
-    label = f"input {sum(step.op.name == DATA for step in new.steps[:slot])}"
+    label = f"input {new.arrays.index(position)}"
     if before.spec.shape != op.spec.shape:
         reason = f"{label} was {list(before.spec.shape)}, now {list(op.spec.shape)}"
         if len(before.spec.shape) != len(op.spec.shape):
-            return reason, "Give it the same number of dimensions each time."
+            return Difference(reason, "Give it the same number of dimensions each time.")
         dims = [dim for dim, (a, b) in enumerate(zip(before.spec.shape, op.spec.shape)) if a != b]
         named = f"dimension {dims[0]}" if len(dims) == 1 else f"dimensions {' and '.join(map(str, dims))}"
         call = f"lazyxla.bounded(x, {dims[0]}, limit)" if len(dims) == 1 else f"lazyxla.bounded(x, {dims}, limits)"
-        return f"{reason}; bound {named}", f"Upload it with {call}, or pad it to a fixed shape."
+        return Difference(f"{reason}; bound {named}", f"Upload it with {call}, or pad it to a fixed shape.")
     if before.spec.dtype != op.spec.dtype:
-        return f"{label} had dtype {_dtype(before.spec)}, now {_dtype(op.spec)}", "Convert it to one dtype on the CPU."
-    return f"{label} is sharded differently", "Give it the same sharding in every step, with mark_sharding."
+        reason = f"{label} had dtype {_dtype(before.spec)}, now {_dtype(op.spec)}"
+        return Difference(reason, "Convert it to one dtype on the CPU.")
+    return Difference(f"{label} is sharded differently", "Give it the same sharding in every step, with mark_sharding.")
 
 
-def _argument_difference(before: Op, op: Op) -> tuple[str, str]:
-    def constants(each: Op) -> list[Any]:
+def _argument_difference(before: Op, op: Op) -> Difference:
+    def constants(each: Op) -> list[object]:
         return [arg for arg in each.args if not any(isinstance(part, Spec | Like) for part in flatten([arg]))]
 
-    def shown(arg: Any) -> str:
+    def shown(arg: object) -> str:
         return str(list(arg) if type(arg) is tuple else arg).removeprefix("torch.")
 
     changed = [(a, b) for a, b in zip(constants(before), constants(op)) if repr(a) != repr(b)]
     if changed and op.name.startswith("xla::call"):
-        return f"the traced function {changed[0][1]} is not the one of before", "Keep its constants and shapes fixed."
+        reason = f"the traced function {changed[0][1]} is not the one of before"
+        return Difference(reason, "Keep its constants and shapes fixed.")
     if changed and not op.name.startswith("xla::"):
         reason = f"a Python constant given to {op.name} was {shown(changed[0][0])}, now {shown(changed[0][1])}"
-        return reason, "Each value has its own program. Keep it fixed, or limit it to a few values."
+        return Difference(reason, "Each value has its own program. Keep it fixed, or limit it to a few values.")
     for a, b in zip(flatten(before.outs), flatten(op.outs)):
         if a.shape != b.shape:
-            return f"the shape of {_name(op)} was {list(a.shape)}, now {list(b.shape)}", _BUCKETS
+            return Difference(f"the shape of {_name(op)} was {list(a.shape)}, now {list(b.shape)}", _BUCKETS)
         if a.dtype != b.dtype:
-            return f"{_name(op)} gave dtype {_dtype(a)}, now {_dtype(b)}", "Use one dtype in every step."
-    return f"{_name(op)} has other operands or strides than before", "Give it the same ones in every step."
+            return Difference(f"{_name(op)} gave dtype {_dtype(a)}, now {_dtype(b)}", "Use one dtype in every step.")
+    return Difference(f"{_name(op)} has other operands or strides than before", "Give it the same ones in every step.")

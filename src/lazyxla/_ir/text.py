@@ -1,47 +1,65 @@
-"""The graph as text."""
+"""A graph as text, in the manner of PyTorch/XLA's IR dumps."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-from lazyxla._ir.node import NUMBER, Like, Node, Spec
+import torch
+
+from lazyxla._ir.graph import Graph
+from lazyxla._ir.op import Constant, Number, Op, fill_template
 
 _PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "s", "complex": "c", "bool": "pred"}
 
 
-def type_text(dtype: Any, sizes: Sequence[Any]) -> str:
+def render(graph: Graph, numbers: Mapping[int, Number], shapes: Mapping[int, Sequence[object]]) -> str:
+    """One line for each step that the outputs need, such as `%1 = f32[3] aten::neg(%0), ROOT=0`.
+
+    Args:
+        numbers: the value of each Python number, by position.
+        shapes: the sizes to show for the values that are padded, by position.
+    """
+    names: dict[int, str] = {}
+    lines = []
+    for position in _depth_first(graph):
+        step = graph.steps[position]
+        names[position] = f"%{len(names)}"
+        inputs = [str(numbers[position])] if position in numbers else [names[source] for source in step.inputs]
+        arguments = inputs if position in numbers else _arguments(step.op, iter(inputs))
+        roots = "".join(f", ROOT={index}" for index, output in enumerate(graph.outputs) if output == position)
+        result = _result_type(step.op, shapes.get(position))
+        lines.append(f"  {names[position]} = {result} {step.op.name}({', '.join(arguments)}){roots}\n")
+    return f"IR {{\n{''.join(lines)}}}\n"
+
+
+def _depth_first(graph: Graph) -> Iterator[int]:
+    """The positions that the outputs need, each after its inputs. A long loop's graph is too deep for recursion."""
+    done: set[int] = set()
+    stack = list(reversed(graph.outputs))
+    while stack:
+        if missing := [source for source in graph.steps[stack[-1]].inputs if source not in done]:
+            stack += reversed(missing)
+        elif (position := stack.pop()) not in done:
+            done.add(position)
+            yield position
+
+
+def _type_text(dtype: torch.dtype, sizes: Sequence[object]) -> str:
     name = str(dtype).removeprefix("torch.")
     prefix = next(prefix for prefix in _PREFIXES if name.startswith(prefix))
     return f"{_PREFIXES[prefix]}{name.removeprefix(prefix)}[{','.join(map(str, sizes))}]"
 
 
-def render(roots: Sequence[Node], shapes: Mapping[Node, Sequence[Any]]) -> str:
-    """One line for each node that `roots` need. `shapes` has the sizes to show for nodes that are padded."""
-    names: dict[Node, str] = {}
-    lines = []
-    stack = list(reversed(roots))
-    while stack:
-        node = stack[-1]
-        missing = [source for source in node.inputs if source not in names]
-        if missing:
-            stack += reversed(missing)
-        elif stack.pop() not in names:
-            names[node] = f"%{len(names)}"
-            marks = "".join(f", ROOT={index}" for index, root in enumerate(roots) if root is node)
-            lines.append(f"  {names[node]} = {_line(node, names, shapes)}{marks}\n")
-    return f"IR {{\n{''.join(lines)}}}\n"
+def _result_type(op: Op, shape: Sequence[object] | None) -> str:
+    if op.has_one_result:
+        return _type_text(op.spec.dtype, op.spec.shape if shape is None else shape)
+    return f"({', '.join(_result_type(pick, None) for pick in op.picks)})"
 
 
-def _line(node: Node, names: Mapping[Node, str], shapes: Mapping[Node, Sequence[Any]]) -> str:
-    op, inputs = node.op, (names[source] for source in node.inputs)
+def _arguments(op: Op, inputs: Iterator[str]) -> list[str]:
+    def show(arg: object) -> str:
+        return f"[{', '.join(map(show, arg))}]" if type(arg) is list else str(arg)
 
-    def show(arg: Any) -> str:
-        if isinstance(arg, Spec):
-            return next(inputs)
-        if isinstance(arg, Like):
-            return type_text(arg.spec.dtype, arg.spec.shape)
-        return f"[{', '.join(map(show, arg))}]" if type(arg) is tuple else str(arg)
-
-    results = [op.spec] if op.spec else [pick.spec for pick in op.picks]
-    types = ", ".join(type_text(spec.dtype, shapes.get(node, spec.shape)) for spec in results)
-    arguments = [str(node.value)] if op.name == NUMBER else [*map(show, op.args), *inputs]
-    return f"{types if op.spec else f'({types})'} {op.name}({', '.join(arguments)})"
+    filled = fill_template(
+        op.args, next_input=lambda _: next(inputs), like=lambda x: _type_text(x.dtype, x.shape), constant=Constant
+    )
+    # A pick's input has no place in its template.
+    return [*map(show, filled), *inputs]

@@ -41,17 +41,17 @@ def storage_order(stride: tuple[int, ...]) -> list[int]:
 def find_window(length: int, shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> Window:
     """The window of a view, which has elements, on a storage of `length` elements."""
     extents, sizes, steps = [], [], []
-    outer = length
+    remaining = length
     for size, distance in [*_runs(shape, stride), (1, 1)]:
-        unit = math.gcd(distance, outer)
-        extent, step = outer // unit, distance // unit
+        unit = math.gcd(distance, remaining)
+        extent, step = remaining // unit, distance // unit
         if offset // unit + (size - 1) * step >= extent:
             return Window(shape, stride)
         if extent > 1:
             extents.append(extent)
             sizes.append(size)
             steps.append(step)
-        outer, offset = unit, offset % unit
+        remaining, offset = unit, offset % unit
     return Window(shape, stride, tuple(extents), tuple(sizes), tuple(steps))
 
 

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from lazyxla._lowering.options import CompileOptions
+
 
 class Check(NamedTuple):
     """The error to raise if a check fails, and how to word it from the `width` numbers that the program reports."""
@@ -20,40 +22,34 @@ class Check(NamedTuple):
     width: int
 
 
-@dataclass(frozen=True)
-class Options:
-    """The settings that change what a graph is lowered to."""
-
-    #: XLA divides the program among the devices, as it does under SPMD.
-    is_partitioned: bool = False
-    checks_values: bool = True
-
-
-DEFAULT_OPTIONS = Options()
-
-
 @dataclass
 class Context:
+    """The first argument of every lowering: the types that it must give, and where it reports bad values."""
+
     name: str
-    #: "cpu", "cuda" or "tpu", for a form that suits one platform only.
-    platform: str
+    options: CompileOptions
     #: The shape and dtype of each result, laid out as the lowering returns them.
     outs: tuple[Any, ...]
     #: For a random op, a uint64 scalar that differs with every draw. Nearby seeds must give unrelated numbers.
     seed: Any = None
     checks: list[tuple[Check, Array]] = field(default_factory=list)
-    options: Options = DEFAULT_OPTIONS
     #: PyTorch's default dtype when the op was recorded.
     default_float: DTypeLike = jnp.float32
     #: Whether a check that this op depends on has failed, for the lowerings that ask to know. None if none can.
     stop: Array | None = None
 
     @property
+    def platform(self) -> str:
+        """One of "cpu", "cuda" and "tpu", for a form that suits one platform only."""
+        return self.options.platform
+
+    @property
     def out(self) -> jax.ShapeDtypeStruct:
         """The shape and dtype of the first result."""
-        return self.outs[0]
+        first: jax.ShapeDtypeStruct = self.outs[0]
+        return first
 
-    def with_outs(self, *outs: Any) -> "Context":
+    def with_outs(self, *outs: object) -> "Context":
         """The context for calling another lowering as a part of this one."""
         return replace(self, outs=outs)
 

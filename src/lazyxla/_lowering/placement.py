@@ -9,9 +9,6 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-#: The op that gives a value a `Placement`.
-SHARD = "xla::shard"
-
 
 @dataclass(frozen=True)
 class Placement:

@@ -12,7 +12,9 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class OpRule:
+class Lowering:
+    """How one op becomes JAX. The docstring of `lowering` explains the options."""
+
     function: Callable[..., Any]
     static: tuple[str, ...] = ()
     checked: tuple[str, ...] = ()
@@ -25,10 +27,11 @@ class OpRule:
     skips_itself: bool = False
 
 
-OP_RULES: dict[str, OpRule] = {}
+LOWERINGS: dict[str, Lowering] = {}
 
 
 def qualify(name: str) -> str:
+    """The name with its namespace, which is "aten" unless it has one."""
     return name if "::" in name else f"aten::{name}"
 
 
@@ -78,9 +81,9 @@ def lowering(
 
     def register(function: Function) -> Function:
         for name in map(qualify, names):
-            if name in OP_RULES:
+            if name in LOWERINGS:
                 raise ValueError(f"{name} already has a lowering")
-            OP_RULES[name] = OpRule(
+            LOWERINGS[name] = Lowering(
                 function, static, checked, specialized, like, mutates, random, traced_shapes, stoppable, skips_itself
             )
         return function

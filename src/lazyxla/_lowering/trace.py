@@ -1,6 +1,7 @@
 """Turns a recorded op into a JAX function, once for each op."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,19 +12,18 @@ from jax import Array
 from jax.extend.core import Jaxpr
 
 from lazyxla import _jax_private
-from lazyxla._ir.node import Constant, DefaultFloat, Like, Op, Spec, flatten, map_entries
+from lazyxla._ir.nested import flatten, map_to_lists, map_to_tuples
+from lazyxla._ir.op import DefaultFloat, Op, Result, Spec, fill_template, input_specs, intern
 from lazyxla._lowering import platforms, rounding
 from lazyxla._lowering.axes import assume_shape
-from lazyxla._lowering.context import DEFAULT_OPTIONS, Check, Context, Options
+from lazyxla._lowering.context import Check, Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
-from lazyxla._lowering.registry import OP_RULES
-
-#: Accelerators multiply float32 in fewer bits unless told otherwise.
-matmul_precision = "highest"
+from lazyxla._lowering.options import CompileOptions
+from lazyxla._lowering.registry import LOWERINGS
 
 
 @contextlib.contextmanager
-def jax_scope(platform: str) -> Iterator[None]:
+def jax_scope(options: CompileOptions) -> Iterator[None]:
     """JAX as the lowerings expect it, whatever the user's own JAX code has configured."""
     with (
         jax.enable_x64(True),
@@ -32,23 +32,25 @@ def jax_scope(platform: str) -> Iterator[None]:
         jax.disable_jit(False),
         jax.debug_nans(False),
         _jax_private.embedding_constants(),
-        jax.default_matmul_precision(None if platform == "cpu" else matmul_precision),
+        jax.default_matmul_precision(None if options.platform == "cpu" else options.matmul_precision),
     ):
         yield
 
 
 def abstract(spec: Spec) -> jax.ShapeDtypeStruct:
+    """The type as JAX spells it."""
     return jax.ShapeDtypeStruct(spec.shape, TO_NUMPY[spec.dtype])
 
 
-class Lowered:
-    """A lowering with its constant arguments bound."""
+class LoweredOp:
+    """A lowering with its constant arguments bound, as a jitted function of the op's inputs.
 
-    def __init__(
-        self, name: str, args: tuple[Any, ...], outs: tuple[Any, ...], platform: str, options: Options = DEFAULT_OPTIONS
-    ) -> None:
-        self.name, self.wanted, self.platform, self.options = name, outs, platform, options
-        self.args, self._default_float = args, torch.float32
+    JAX keeps the trace of that function, so a program with the op in a hundred layers runs the lowering once.
+    """
+
+    def __init__(self, name: str, args: tuple[object, ...], outs: tuple[Result, ...], options: CompileOptions) -> None:
+        self.name, self.args, self.wanted, self.options = name, args, outs, options
+        self._default_float = torch.float32
         if args and isinstance(args[-1], DefaultFloat):
             self.args, self._default_float = args[:-1], args[-1].dtype
         self.checks: list[Check] = []
@@ -56,7 +58,6 @@ class Lowered:
         self.outs = outs
         #: For each result, whether `rounding.settle` must stand between it and the next op.
         self.is_open: list[bool] = []
-        self._is_traced = False
 
         def op(inputs: list[Array], stop: Array | None) -> tuple[list[Array], list[Array]]:
             return self._apply(inputs, stop)
@@ -66,72 +67,61 @@ class Lowered:
         self.call_unsettled = jax.jit(op)
 
     def call(self, *inputs: Array) -> tuple[list[Array], list[Array]]:
-        """The results, ready for another op to read, and the report of each check."""
-        is_open = self.examined().is_open
+        """The results, ready for another op to read, and the report of each check. Call `trace` first."""
         results, reports = self.call_unsettled(list(inputs), None)
-        return [rounding.settle(x) if needs_it else x for x, needs_it in zip(results, is_open)], reports
+        settled = zip(results, self.is_open[: len(results)], strict=True)
+        return [rounding.settle(x) if is_open else x for x, is_open in settled], reports
 
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
-        return [abstract(arg) for arg in flatten(self.args) if isinstance(arg, Spec)]
+        return list(map(abstract, input_specs(self.args)))
 
     def trace(self) -> Jaxpr:
-        """Runs the lowering on abstract values, which fills in `outs`, `checks` and `is_open`."""
-        with jax_scope(self.platform):
-            program = self._trace()
-        platforms.check_program(self.platform, program)
+        """Runs the lowering on abstract values, to fill in `outs`, `checks` and `is_open`. Raises `Unsupported`."""
+        with jax_scope(self.options):
+            program = self._trace_in_scope()
+        platforms.check_program(self.options.platform, program)
         return program
 
-    def examined(self) -> "Lowered":
-        """Itself, traced if it has not been."""
-        if not self._is_traced:
-            self._trace()
-        return self
-
-    def _trace(self) -> Jaxpr:
-        program = self.call_unsettled.trace(self.inputs(), None).jaxpr.jaxpr
-        self.is_open, self._is_traced = rounding.open_results(program), True
+    def _trace_in_scope(self) -> Jaxpr:
+        program: Jaxpr = self.call_unsettled.trace(self.inputs(), None).jaxpr.jaxpr
+        self.is_open = rounding.open_results(program)
         return program
 
     def _apply(self, inputs: Sequence[Array], stop: Array | None) -> tuple[list[Array], list[Array]]:
-        lowering = OP_RULES[self.name]
-        platforms.check_types(self.platform, [*inputs, *map(abstract, flatten(self.wanted))])
+        lowering = LOWERINGS[self.name]
+        platforms.check_types(self.options.platform, [*inputs, *map(abstract, flatten(self.wanted))])
         remaining = iter(inputs)
 
-        def fill(arg: Any) -> Any:
-            if isinstance(arg, Spec):
-                return _jax_private.weaken(next(remaining)) if arg.weak else next(remaining)
-            if isinstance(arg, Constant):
-                return jnp.asarray(arg.value)
-            if isinstance(arg, Like):
-                return abstract(arg.spec)
-            return TO_NUMPY[arg] if isinstance(arg, torch.dtype) else arg
+        def next_input(spec: Spec) -> Array:
+            return _jax_private.weaken(next(remaining)) if spec.weak else next(remaining)
 
-        args = _as_lists(map_entries(fill, self.args))
-        outs, default_float = tuple(_as_lists(map_entries(abstract, self.wanted))), TO_NUMPY[self._default_float]
-        context = Context(self.name, self.platform, outs, options=self.options, default_float=default_float, stop=stop)
+        template = map_to_tuples(lambda arg: TO_NUMPY[arg] if isinstance(arg, torch.dtype) else arg, self.args)
+        args = fill_template(template, next_input=next_input, like=abstract, constant=jnp.asarray)
+        outs = tuple(map_to_lists(abstract, self.wanted))
+        context = Context(self.name, self.options, outs, default_float=TO_NUMPY[self._default_float], stop=stop)
         if lowering.random:
             context.seed = cast(args.pop(), jnp.uint64)
         results = lowering.function(context, *args)
         if not lowering.traced_shapes:
-            results = _conform(context, _entries(results, len(self.wanted)), self.wanted)
+            results = _conform(context, _as_entries(results, len(self.wanted)), self.wanted)
         elif not isinstance(results, tuple):
             results = (results,)
-        self.outs = map_entries(lambda x: Spec(x.shape, TO_TORCH[x.dtype]), results)
+        self.outs = map_to_tuples(lambda x: Spec(x.shape, TO_TORCH[x.dtype]), results)
         self.checks = [check for check, _ in context.checks]
         return [cast(x, x.dtype) for x in flatten(results)], [value for _, value in context.checks]
 
 
-def _as_lists(entries: Sequence[Any]) -> list[Any]:
-    return [_as_lists(entry) if type(entry) is tuple else entry for entry in entries]
-
-
-def _entries(results: Any, count: int) -> Sequence[Any]:
+def _as_entries(results: object, count: int) -> Sequence[object]:
+    """What a lowering returned, with an entry for each of the op's `count` results."""
     if count == 0:
         return ()
-    return results if isinstance(results, tuple) or (count > 1 and isinstance(results, list)) else (results,)
+    if isinstance(results, tuple):
+        return results
+    return results if count > 1 and isinstance(results, list) else (results,)
 
 
-def _conform(ctx: Context, results: Any, wanted: Any) -> Any:
+def _conform(ctx: Context, results: Any, wanted: Result) -> object:
+    """The results, cast and broadcast to the types that PyTorch gives."""
     if results is None or wanted is None:
         return None
     if isinstance(wanted, Spec):
@@ -142,7 +132,29 @@ def _conform(ctx: Context, results: Any, wanted: Any) -> Any:
     return tuple(_conform(ctx, result, entry) for result, entry in zip(results, wanted, strict=True))
 
 
-def lowered(op: Op, platform: str, options: Options) -> Lowered:
-    if op.lowered is None or op.lowered.options != options:
-        op.lowered = Lowered(op.name, op.args, op.outs, platform, options)
-    return op.lowered.examined()
+_lowered: weakref.WeakKeyDictionary[Op, LoweredOp] = weakref.WeakKeyDictionary()
+
+
+def traced_op(name: str, args: tuple[object, ...], outs: tuple[Result, ...], options: CompileOptions) -> Op:
+    """The op for a call that its lowering accepts. Raises what the lowering raises.
+
+    The op's results are those that the lowering gave, which may leave out some of `outs`.
+    """
+    function = _lowered.get(intern(name, args, outs))
+    if function is None:
+        function = LoweredOp(name, args, outs, options._replace(xla_flags=()))
+        function.trace()
+    op = intern(name, args, function.outs)
+    _lowered.setdefault(op, function)
+    return op
+
+
+def lowered(op: Op, options: CompileOptions) -> LoweredOp:
+    """The traced function of an op. Call it under `jax_scope`."""
+    options = options._replace(xla_flags=())  # They matter only to the compiler.
+    function = _lowered.get(op)
+    if function is None or function.options != options:
+        function = LoweredOp(op.name, op.args, op.outs, options)
+        function._trace_in_scope()
+        _lowered[op] = function
+    return function

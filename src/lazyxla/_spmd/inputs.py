@@ -48,7 +48,7 @@ class ShardingSpec:
         if not source.is_cpu or source.requires_grad or not source.numel():
             return mark_sharding(source.to("xla"), self.mesh, self.partition_spec)
         layout = like(layout_of(source), source.dtype)
-        return storage.new_tensor(layout, transfer.upload(source, sharded.data_op(layout.data, self._placement)))
+        return storage.new_tensor(layout, transfer.upload(source, sharded.placed_op(layout.leaf_op, self._placement)))
 
     def _upload_own_rows(self, source: Tensor, processes: int) -> Tensor:
         result = torch.empty(len(source) * processes, *source.shape[1:], dtype=source.dtype, device="xla")

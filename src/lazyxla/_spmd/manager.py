@@ -23,7 +23,7 @@ import torch.distributed.checkpoint as dcp
 
 from lazyxla._backend import topology
 from lazyxla._containers import map_instances
-from lazyxla._frontend import steps
+from lazyxla._engine.engine import engine
 from lazyxla._spmd import planners
 
 FORMAT = 1
@@ -103,7 +103,7 @@ class CheckpointManager:
         if not (force or is_preempted or step % self._interval == 0):
             return False
         self._wait(self._max_pending - 1)
-        steps.launch()
+        engine.launch_all()
         states = {key: x.state_dict() if isinstance(x, dcp.stateful.Stateful) else x for key, x in state_dict.items()}
         frozen = map_instances(states, lambda item: not isinstance(item, dict | list | tuple), _freeze)
         self._pending.append(self._worker.submit(self._write, step, frozen))

@@ -11,7 +11,9 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, TensorWrite
 
 from lazyxla import _torch_private
 from lazyxla._backend import platform
-from lazyxla._frontend import steps, storage
+from lazyxla._engine.engine import engine
+from lazyxla._frontend import storage
+from lazyxla._frontend.region import Region
 from lazyxla._spmd import tensors
 
 Offsets = tuple[int, ...]
@@ -68,7 +70,7 @@ class SavePlanner(DefaultSavePlanner):
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
         super().set_up_planner(state_dict, storage_meta, is_coordinator)
         if any(map(is_sharded, self.state_dict.values())):
-            steps.launch()
+            engine.launch_all()
         self.state_dict = {key: snapshot(x) if is_sharded(x) else x for key, x in self.state_dict.items()}
 
 
@@ -116,7 +118,7 @@ def prime_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """Has the optimizer make its state, so that a checkpoint has something to load into. Parameters do not change."""
     parameters = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
     before = [(parameter.detach().clone(), parameter.grad) for parameter in parameters]
-    with steps.Region(), torch.no_grad():
+    with Region(), torch.no_grad():
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
         optimizer.step()

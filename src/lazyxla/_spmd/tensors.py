@@ -1,6 +1,7 @@
 """Marks tensors, and shows which part of one each device holds."""
 
 import enum
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +12,19 @@ import torch
 from torch import Tensor
 
 from lazyxla._backend import platform, sharded
-from lazyxla._engine import executor, transfer
+from lazyxla._engine import transfer
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Buffer, Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import layout_of
 from lazyxla._frontend.sizes import padded
-from lazyxla._install import patches
-from lazyxla._ir.node import Node
+from lazyxla._frontend.slot import Slot, slot_of
 from lazyxla._lowering.placement import Placement
 from lazyxla._spmd import marks, mesh
 from lazyxla._spmd.mesh import Mesh, PartitionSpec, placement_on
+
+#: The mesh and the spec that the user gave for each marked storage.
+_marked_as: weakref.WeakKeyDictionary[Slot, tuple[Mesh, tuple[Any, ...]]] = weakref.WeakKeyDictionary()
 
 
 class ShardingType(enum.IntEnum):
@@ -65,10 +70,10 @@ def parts(placement: Placement, shape: Sequence[int]) -> list[tuple[int, list[sl
 
 def local_shards(tensor: Tensor) -> list[Shard]:
     """The buffers of this process's devices. Runs what the tensor needs."""
-    executor.compute([padded.read(tensor).node])
+    engine.compute([padded.read(tensor).node])
     node = padded.read(tensor).node
-    executor.compute([node])
-    buffers = {shard.device: shard.data for shard in node.value.addressable_shards}
+    engine.compute([node])
+    buffers = {shard.device: shard.data for shard in node.buffer.get().addressable_shards}
     return [
         Shard(
             transfer.to_torch(buffers[mesh.devices()[device]]), bounds, f"{platform.name().upper()}:{device}", replica
@@ -93,7 +98,7 @@ def load_local_shards(tensor: Tensor, shards: Sequence[Tensor]) -> None:
             buffer[tuple(map(slice, data.shape))] = data
             buffers.append(jax.device_put(transfer.as_numpy(buffer), mesh.devices()[device]))
         array = jax.make_array_from_single_device_arrays(shape, sharded.sharding(placement), buffers)
-    storage.write(tensor, Node(sharded.data_op(layout.data, placement), (), array))
+    storage.write(tensor, Node(sharded.placed_op(layout.leaf_op, placement), (), Buffer(array)))
 
 
 def sharding_text(tensor: Tensor) -> str:
@@ -116,7 +121,7 @@ def _full_copy(tensor: Tensor) -> Tensor:
 def _as_marked(tensor: Tensor) -> tuple[Mesh, tuple[Any, ...]]:
     """The mesh and the spec of the mark, or for a sharding that XLA chose a mesh with an axis for each dimension."""
     grid = placement_or_whole(tensor).grid()
-    return getattr(tensor.untyped_storage(), "_xla_marked_as", None) or (
+    return _marked_as.get(slot_of(tensor)) or (
         Mesh(grid, grid.shape),
         (*range(tensor.dim()),),
     )
@@ -139,7 +144,7 @@ _ATTRIBUTES: dict[str, Callable[[Tensor], Any]] = {
 def _is_sharded(x: Any) -> bool:
     if type(x) not in storage.PLAIN_TYPES or not storage.is_xla(x):
         return False
-    return hasattr(x.untyped_storage(), "_xla_marked_as") or marks.placement_of(x) is not None
+    return slot_of(x) in _marked_as or marks.placement_of(x) is not None
 
 
 class _AnySharded(type):
@@ -160,9 +165,9 @@ def mark_sharding(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tenso
     """
     placement = _placement_for(t, mesh, partition_spec)
     marks.mark(t, placement)
-    patches.apply_for_spmd(_ATTRIBUTES, _is_sharded)
-    if marks.placement_of(t) == placement or not hasattr(t.untyped_storage(), "_xla_marked_as"):
-        t.untyped_storage()._xla_marked_as = mesh, tuple(partition_spec)  # type: ignore[attr-defined]
+    _add_attributes(_ATTRIBUTES, _is_sharded)
+    if marks.placement_of(t) == placement or slot_of(t) not in _marked_as:
+        _marked_as[slot_of(t)] = mesh, tuple(partition_spec)
     return t
 
 
@@ -182,7 +187,7 @@ def clear_sharding(t: Tensor) -> Tensor:
     """Makes the tensor whole on every device."""
     mesh.devices()
     marks.clear(t)
-    vars(t.untyped_storage()).pop("_xla_marked_as", None)
+    _marked_as.pop(slot_of(t), None)
     return t
 
 
@@ -201,3 +206,21 @@ class _WithGradients(torch.autograd.Function):
 def mark_sharding_with_gradients(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tensor:
     """A copy with this sharding, whose gradient has it too."""
     return _WithGradients.apply(t, _placement_for(t, mesh, partition_spec))
+
+
+def _add_attributes(attributes: dict[str, Callable[[Tensor], Any]], is_sharded: Callable[[Tensor], bool]) -> None:
+    """Sharded tensors get these attributes. A subclass could not be a leaf's own alias, or pass through Dynamo."""
+    for name in attributes.keys() - vars(Tensor).keys():
+        setattr(Tensor, name, _OnlyWhen(is_sharded, name, attributes[name]))
+
+
+class _OnlyWhen:
+    def __init__(self, applies: Callable[[Tensor], bool], name: str, get: Callable[[Tensor], Any]) -> None:
+        self._applies, self._name, self._get = applies, name, get
+
+    def __get__(self, tensor: Any, owner: type) -> Any:
+        if tensor is None:
+            return self
+        if not self._applies(tensor):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        return self._get(tensor)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._frontend import rng
+from lazyxla._engine.engine import engine
 from lazyxla._frontend.layout import contiguous
-from lazyxla._ir.node import Spec
+from lazyxla._ir.op import Spec
 from lazyxla._staging import functions, tracer
 from lazyxla._staging.functions import Pure, Tensors, Traced, nodes_of, type_of
 from lazyxla._staging.tracer import Untraceable
@@ -54,7 +54,7 @@ def _require_same(before: Tensors, before_form: Any, after: Tensors, after_form:
 def _called(name: str, body: Traced, predicate: Tensors, arguments: Tensors) -> Tensors:
     """Records `xla::call`, or with a predicate `xla::cond`."""
     state, count = tracer.random_state(), len(predicate)
-    rng.default.skip(body.draws)
+    engine.random.skip(body.draws)
 
     def record(closures: list[tracer.Closure], tensors: Tensors) -> Tensors:
         nodes = nodes_of(tensors)
@@ -149,7 +149,7 @@ def while_loop(
         def forward(inputs: Tensors) -> tuple[Tensors, Tensors]:
             nodes = nodes_of(inputs)
             args = loop.forwards, loop.draws, nodes[: len(init)], nodes[len(init) :], tracer.random_state()
-            rng.default.skip(loop.draws * _MOST_PASSES)
+            engine.random.skip(loop.draws * _MOST_PASSES)
             return tracer.record("xla::while_loop", args, _specs(init)), []
 
         with torch.no_grad():
@@ -218,7 +218,7 @@ def traced_scan(
 def _scanned(body: Traced, init: Tensors, rows: Tensors, length: int) -> Tensors:
     carried, own = len(init), len(init) + len(rows)
     state, results = tracer.random_state(), body.forwards[0].graph.results
-    rng.default.skip(body.draws * length)
+    engine.random.skip(body.draws * length)
 
     def stacked(specs: Sequence[Spec]) -> list[Spec]:
         return [Spec((length, *spec.shape), spec.dtype) for spec in specs]
@@ -251,5 +251,6 @@ def _take_over(op: Any, ours: Callable[..., Any]) -> None:
     _torch_private.implement_higher_order(op, _torch_private.hide_from_dynamo(ours), is_plain)
 
 
-_take_over(_torch_private.COND, cond)
-_take_over(_torch_private.WHILE_LOOP, while_loop)
+def take_over_higher_order_ops() -> None:
+    _take_over(_torch_private.COND, cond)
+    _take_over(_torch_private.WHILE_LOOP, while_loop)

@@ -19,11 +19,13 @@ from torch.overrides import TorchFunctionMode
 from lazyxla import _torch_private
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
+from lazyxla._engine.node import Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import Layout, contiguous, layout_of, like
-from lazyxla._ir.node import Node
+from lazyxla._frontend.slot import slot_of
 from lazyxla._staging import python_state, tracer
 from lazyxla._staging.tracer import Closure, Tracer, Untraceable
+from lazyxla._tables import remember
 
 Tensors = list[Tensor]
 #: Gives its result's tensors, and whatever else the caller needs to know about that result.
@@ -108,7 +110,7 @@ class _Inputs(TorchFunctionMode):
                 self._note_cpu_tensor(x)
             if not storage.is_xla(x):
                 return x
-            node = storage.contents(x)[0]
+            node = slot_of(x).node
             if x.untyped_storage() in self._unwritten if node is None else self._trace.is_inner(node):
                 return x
             self._stand_ins[id(x)] = self.add(type_of(x)[0], x.requires_grad)
@@ -133,7 +135,7 @@ class _Inputs(TorchFunctionMode):
             raise Untraceable("it draws random numbers on the CPU")
         args, kwargs = _torch_private.tree_map_only(Tensor, self.lift, (args, kwargs or {}))
         result = function(*args, **kwargs)
-        if isinstance(result, Tensor) and storage.is_xla(result) and storage.contents(result)[0] is None:
+        if isinstance(result, Tensor) and storage.is_xla(result) and slot_of(result).node is None:
             self._unwritten.add(result.untyped_storage())
         return result
 
@@ -249,10 +251,8 @@ def traced(
     result = _trace_anew(functions, types, carried, clean_up)
     # A tensor that reached the trace without a stand-in, as in a checkpoint's second pass, would go stale.
     if all(node.op.spec.weak for closure in result.forwards + result.backwards for node in closure.free):
-        if len(traces.by_key) >= _TRACES_KEPT:
-            traces.by_key.clear()
         traces.effects |= traces.state(pure).changes_since(before)
-        traces.by_key[signature, traces.state(pure).key()] = result
+        remember(traces.by_key, (signature, traces.state(pure).key()), result, _TRACES_KEPT)
     return result
 
 

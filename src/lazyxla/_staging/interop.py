@@ -14,18 +14,20 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._backend import platform, sharded
-from lazyxla._backend.program import sharing_buffers
-from lazyxla._engine import executor
+from lazyxla._engine import placing
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Buffer, Node
 from lazyxla._frontend import storage
-from lazyxla._frontend.layout import contiguous, remember
+from lazyxla._frontend.layout import contiguous
 from lazyxla._frontend.sizes import padded, sizes
 from lazyxla._frontend.sizes.views import exact_view
-from lazyxla._ir.node import Node, Spec
+from lazyxla._ir.op import Spec
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH
 from lazyxla._lowering.registry import lowering
 from lazyxla._staging import functions, python_state, tracer
 from lazyxla._staging.functions import Tensors, is_inexact, nodes_of
+from lazyxla._tables import remember
 
 
 @dataclass(eq=False, repr=False)
@@ -144,11 +146,11 @@ def to_jax(tensor: Tensor) -> Array:
     Later writes to the tensor do not change the array. Do not donate it to a JAX function while the tensor is in use.
     """
     node = storage.read(_exact(tensor.detach()))[1]
-    executor.compute([node])
-    if (placement := sharded.declared(node.op)) and node.value.shape != node.op.spec.shape:
-        node = sharded.move(node, placement.replicated(tensor.dim()))
-    sharing_buffers.add(node)
-    return node.value if platform.is_spmd() else node.value.addressable_data(0)
+    engine.compute([node])
+    if (placement := sharded.declared(node.op)) and node.buffer.get().shape != node.op.spec.shape:
+        node = placing.moved(node, placement.replicated(tensor.dim()))
+    node.buffer.is_shared = True
+    return node.buffer.get() if platform.is_spmd() else node.buffer.get().addressable_data(0)
 
 
 def from_jax(array: Array) -> Tensor:
@@ -156,6 +158,5 @@ def from_jax(array: Array) -> Tensor:
     if not isinstance(array, jax.Array) or array.dtype not in TO_TORCH:
         raise TypeError(f"from_jax needs a JAX array of a dtype that PyTorch has, but got {array!r:.80}")
     layout = contiguous(array.shape, TO_TORCH[array.dtype])
-    node = Node(layout.data, (), platform.current().adopt(array))
-    sharing_buffers.add(node)
+    node = Node(layout.leaf_op, (), Buffer(engine.start().adopt(array), is_shared=True))
     return storage.new_tensor(layout, node)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lazyxla import _torch_private
 from lazyxla._frontend import storage
+from lazyxla._frontend.slot import slot_of
 from lazyxla._staging import control_flow, functions, python_state
 from lazyxla._staging.tracer import Untraceable
 
@@ -148,7 +149,7 @@ def _scanned(layers: list[nn.Module], states: list[dict[str, Tensor]], x: Any, p
     def apply(carry: Any, state: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
         """Leaves the stand-ins in place, since a checkpoint runs the layer again while the gradient is traced."""
         state |= {name: state[name].clone() for name in buffers}
-        before = {name: storage.contents(state[name])[0] for name in buffers}
+        before = {name: slot_of(state[name]).node for name in buffers}
         stand_ins.enter_context(_replacing(first, state))
         stand_ins.enter_context(_watching(first, differing, used))
         result, after = first(carry), _tensors(first)
@@ -157,7 +158,7 @@ def _scanned(layers: list[nn.Module], states: list[dict[str, Tensor]], x: Any, p
         with _torch_private.without_function_modes():
             if changed := _PythonState(first).differences_from(layer_state):
                 raise Untraceable(f"it changes {min(changed)[1]}, and would do so for one layer only")
-        written = {name: after[name] for name in buffers if storage.contents(after[name])[0] is not before[name]}
+        written = {name: after[name] for name in buffers if slot_of(after[name]).node is not before[name]}
         if not written.keys().isdisjoint(shared):
             raise Untraceable("it writes to a buffer that is shared")
         return result, written

@@ -12,13 +12,16 @@ from torch.fx.passes.split_module import split_module
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
-from lazyxla._frontend import kernel_table, rng, storage
-from lazyxla._frontend.layout import Layout, Symbolic, remember
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Node
+from lazyxla._frontend import storage
+from lazyxla._frontend.layout import Layout, Symbolic
+from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
 from lazyxla._frontend.storage import PLAIN_TYPES
-from lazyxla._ir import tape
-from lazyxla._ir.node import Node, Op
-from lazyxla._lowering.registry import OP_RULES
+from lazyxla._ir.op import Op
+from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._staging import python_state, tracer
+from lazyxla._tables import remember
 from lazyxla._torch_private import OpOverload
 
 
@@ -43,8 +46,8 @@ class _Replay:
 
     def __call__(self, args: Sequence[Any], inputs: list[Node]) -> Any:
         counters["xla::call"] += 1
-        nodes = tape.record_all(self.op, [*self.free, *inputs, tracer.random_state()]) if self.storages else ()
-        rng.default.skip(self.draws)
+        nodes = engine.record_all(self.op, [*self.free, *inputs, tracer.random_state()]) if self.storages else ()
+        engine.random.skip(self.draws)
         made = [*args, *map(storage.new_tensor, self.storages, nodes)]
         results = [made[entry] if type(entry) is int else _rebuild(entry, made) for entry in self.results]
         return results[0] if self.is_single else results
@@ -139,13 +142,13 @@ def _can_trace(node: fx.Node) -> bool:
         return not tensors and getattr(op, "__module__", "") in ("_operator", "math", "torch")
     name = op.name()
     # An op of the user's may keep state in Python, and `as_strided` may reach outside its argument.
-    is_known = name in OP_RULES or (op.namespace in ("aten", "prims") and "as_strided" not in name)
+    is_known = name in LOWERINGS or (op.namespace in ("aten", "prims") and "as_strided" not in name)
     return (
         is_known
         and not _torch_private.schema(op).is_mutable
         and torch.Tag.data_dependent_output not in op.tags
         and all(tensor.device.type == "xla" for tensor in tensors)
-        and (name in kernel_table.REGISTERED or not _torch_private.has_kernel(name, "CPU"))
+        and (DEVICE_KEY in rule_of(name).kernels or not _torch_private.has_kernel(name, "CPU"))
     )
 
 

@@ -3,16 +3,21 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from lazyxla._engine import executor, interrupts
-from lazyxla._frontend import rng, scalars, storage
-from lazyxla._frontend.layout import TABLE_LIMIT, Layout
-from lazyxla._ir import tape
-from lazyxla._ir.node import Node, Op, Spec, flatten, intern, map_entries
-from lazyxla._ir.subgraph import Subgraph, needed_by, subgraph
+from lazyxla._engine import calls, interrupts, random_stream
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Node
+from lazyxla._engine.scope import scope
+from lazyxla._engine.tape import needed_by
+from lazyxla._frontend import scalars, storage
+from lazyxla._frontend.layout import Layout
+from lazyxla._ir.graph import Graph
+from lazyxla._ir.nested import map_to_tuples
+from lazyxla._ir.op import SEED, Op, Spec, engine_op, intern, leaf_op_of
+from lazyxla._tables import TABLE_LIMIT
 
 Result = TypeVar("Result")
 
@@ -26,97 +31,93 @@ class Untraceable(RuntimeError):
 class Closure(NamedTuple):
     """A subgraph, and the values from outside that it takes after its parameters."""
 
-    graph: Subgraph
+    graph: Graph
     free: tuple[Node, ...]
 
 
 class Tracer:
     def __init__(self) -> None:
-        self._outer = set(tape.pending())
-        self._outer_effects = len(tape.effects)
-        self._state = rng.default.state
+        self._outer = set(engine.tape.pending())
+        self._outer_effects = len(engine.tape.assertions)
+        self._state = engine.random.state
         self._parameters: weakref.WeakSet[Node] = weakref.WeakSet()
 
     @property
     def draws(self) -> int:
         """How many random ops have been recorded."""
-        return rng.draws_between(self._state, rng.default.state)
+        return random_stream.draws_between(self._state, engine.random.state)
 
     def parameter(self, layout: Layout) -> tuple[Tensor, Node]:
-        node = tape.record(storage.engine_op("xla::parameter", (), layout.data), ())
+        node = engine.record(engine_op("xla::parameter", (), layout.leaf_op), ())
         self._parameters.add(node)
         return storage.new_tensor(layout, node), node
 
     def is_inner(self, node: Node) -> bool:
-        return node.value is None and node not in self._outer
+        return node.result is None and node not in self._outer
 
     def take_checks(self) -> list[Node]:
         """The ops without a result that have been recorded since this was last called."""
-        checks = tape.effects[self._outer_effects :]
-        del tape.effects[self._outer_effects :]
-        return checks
+        return engine.tape.take_assertions(self._outer_effects)
 
     def extract(self, parameters: Sequence[Node], outputs: Sequence[Node], checks: Sequence[Node]) -> Closure:
         """The function from `parameters` to `outputs`."""
         given = set(parameters)
-        inner = [node for node in tape.pending() if node not in self._outer and node not in given]
+        inner = [node for node in engine.tape.pending() if node not in self._outer and node not in given]
         body = needed_by([*outputs, *checks], inner)
         known = given.union(body)
         used = dict.fromkeys([*(source for node in body for source in node.inputs), *outputs])
         seeds = {node: self._draw_of(node) for node in used if node.op is scalars.SEED}
         free = tuple(node for node in used if node not in known and node not in seeds)
-        return Closure(subgraph([*parameters, *free], seeds, body, outputs), free)
+        return Closure(_subgraph([*parameters, *free], seeds, body, outputs), free)
 
     def _draw_of(self, seed: Node) -> int:
-        draw = rng.draws_between(self._state, rng.state_of(seed.value))
+        draw = random_stream.draws_between(self._state, random_stream.state_of(int(seed.number.real)))
         if draw > self.draws:
             raise Untraceable("it uses a generator of its own, or sets the seed")
         return draw
 
     def _close(self) -> None:
-        rng.default.state = self._state
+        engine.random.state = self._state
         self.take_checks()
         if valueless := set(self._parameters):
-            for node in tape.pending():
+            for node in engine.tape.pending():
                 if not valueless.isdisjoint(node.inputs):
                     valueless.add(node)
-            executor.abandon(valueless, RuntimeError, _ESCAPED)
+            engine.abandon(valueless, RuntimeError, _ESCAPED)
 
 
 def trace(body: Callable[[Tracer], Result]) -> Result:
     """Calls `body`, during which nothing runs. It leaves the random state and the pending graph as they were."""
-    with executor.lock:
+    with engine.lock:
         tracer = Tracer()
-        executor.thread.objections.append("the function is being traced")
-        executor.thread.tracing += 1
         try:
-            with interrupts.allowing_ctrl_c():
+            with scope.tracing(), interrupts.allowing_ctrl_c():
                 return body(tracer)
         finally:
-            executor.thread.tracing -= 1
-            executor.thread.objections.pop()
             tracer._close()
 
 
 def random_state() -> Node:
-    return Node(scalars.SEED, (), rng.seed_of(rng.default.state))
+    return Node(scalars.SEED, (), random_stream.seed_of(engine.random.state))
 
 
-def prepare(name: str, args: tuple[Any, ...], results: Sequence[Spec]) -> tuple[Op, list[Node]]:
+def _subgraph(inputs: Sequence[Node], seeds: dict[Node, int], body: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+    """The body as a graph whose leaves are the inputs, and then each seed with the number of its draw."""
+    position_of = {node: position for position, node in enumerate([*inputs, *seeds, *body])}
+    seed_ops = [intern(SEED, (draw,), (node.op.spec,)) for node, draw in seeds.items()]
+    ops = (*(node.op.leaf_op for node in inputs), *seed_ops, *(node.op for node in body))
+    edges = tuple(position_of[source] for node in body for source in node.inputs)
+    return Graph(ops, edges, tuple(position_of[node] for node in outputs)).interned()
+
+
+def prepare(name: str, args: tuple[object, ...], results: Sequence[Spec]) -> tuple[Op, list[Node]]:
     """An op that calls subgraphs, and its inputs: the nodes among `args`, which may be nested and hold closures."""
-    nested = _as_tuples(args)
-    template = map_entries(lambda arg: arg.op.data if isinstance(arg, Node) else arg, nested)
-    return _op(name, template, tuple(results)), [arg for arg in flatten(nested) if isinstance(arg, Node)]
+    plain = map_to_tuples(lambda arg: tuple(arg) if isinstance(arg, Closure) else arg, args)
+    return calls.split_call(name, plain, list(map(_leaf_op_of, results)))
 
 
-def record(name: str, args: tuple[Any, ...], results: Sequence[Spec]) -> list[Tensor]:
-    return list(map(storage.from_node, tape.record_all(*prepare(name, args, results))))
+def record(name: str, args: tuple[object, ...], results: Sequence[Spec]) -> list[Tensor]:
+    return list(map(storage.from_node, engine.record_all(*prepare(name, args, results))))
 
 
-def _as_tuples(arg: Any) -> Any:
-    return tuple(map(_as_tuples, arg)) if isinstance(arg, tuple | list) else arg
-
-
-@functools.lru_cache(TABLE_LIMIT)
-def _op(name: str, template: tuple[Any, ...], results: tuple[Spec, ...]) -> Op:
-    return intern(name, map_entries(lambda arg: arg.spec if isinstance(arg, Op) else arg, template), results)
+_leaf_op_of = functools.lru_cache(TABLE_LIMIT)(leaf_op_of)

@@ -17,9 +17,8 @@ from lazyxla._backend import dumps
 from lazyxla._diagnostics.rate import RateTracker as RateTracker
 from lazyxla._distributed import chain, replication
 from lazyxla._distributed.groups import Groups, resolve
-from lazyxla._frontend import device_index, host
+from lazyxla._frontend import device_index, host, inspection
 from lazyxla._frontend.files import File
-from lazyxla._frontend.sizes import inspection
 from lazyxla._spmd import inputs as batches
 from torch_xla import _left_out, runtime
 

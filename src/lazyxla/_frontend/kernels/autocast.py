@@ -4,7 +4,6 @@ Casts of weights are not cached, whatever `cache_enabled` says: XLA merges equal
 weight that is updated inside the region is never stale.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,17 +11,17 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._frontend import kernel_table, schemas, storage
-from lazyxla._install.patching import patch
+from lazyxla._frontend import kernel_table, storage
+from lazyxla._frontend.op_rules import AUTOCAST_KEY
+from lazyxla._ir.nested import map_to_lists
+from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload, tree_leaves
-
-KEY = "AutocastPrivateUse1"
 
 #: Calls an op, given its arguments, while autocast is off.
 Rule = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def _is_eligible(value: Any) -> bool:
+def _is_eligible(value: object) -> bool:
     return (
         isinstance(value, Tensor)
         and value.is_floating_point()
@@ -32,12 +31,10 @@ def _is_eligible(value: Any) -> bool:
 
 
 def _call_in(dtype: torch.dtype, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def cast(value: Any) -> Any:
-        if type(value) is list:
-            return list(map(cast, value))
+    def cast(value: Any) -> object:
         return value.to(dtype) if _is_eligible(value) and value.dtype != dtype else value
 
-    return op(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+    return op(*map_to_lists(cast, args), **dict(zip(kwargs, map_to_lists(cast, kwargs.values()))))
 
 
 def _in_lower_precision(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -58,8 +55,7 @@ def _to_float32_by_default(op: OpOverload, args: tuple[Any, ...], kwargs: dict[s
     bound = schemas.bind(op, args, kwargs)
     if bound["dtype"] is None and _is_eligible(args[0]):
         bound["dtype"] = torch.float32
-    positional, keywords = schemas.split(op, bound)
-    return op(*positional, **keywords)
+    return schemas.call(op, bound)
 
 
 def _refuse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,39 +99,9 @@ def _kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
     return lambda *args, **kwargs: call_while_off(rule, op, args, kwargs)
 
 
-class _ThreadState(threading.local):
-    has_default_dtype = False
-
-
-_thread = _ThreadState()
-
-
-def _set_default_dtype() -> None:
-    """PyTorch keeps the dtype for each thread, and starts every one at float16 for a device from outside."""
-    if not _thread.has_default_dtype:
-        _thread.has_default_dtype = True
-        torch.set_autocast_dtype("xla", torch.bfloat16)
-
-
-@patch((threading.Thread, "_bootstrap_inner"))
-def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
-    _set_default_dtype()
-    original(thread)
-
-
-@patch((torch.autocast, "__init__"))
-def _make_region(original: Callable[..., None], region: object, device_type: str, *args: Any, **kwargs: Any) -> None:
-    """For threads that are older than the import, or that `threading` did not start."""
-    if device_type == "xla" and not torch.compiler.is_compiling():
-        _set_default_dtype()
-    original(region, device_type, *args, **kwargs)
-
-
-def register() -> None:
-    _set_default_dtype()
-    kernel_table.library("_").fallback(torch.library.fallthrough_kernel, KEY)
+def declare_kernels() -> None:
     for rule, names in RULES.items():
         for name in (f"aten::{name}" for name in names.split()):
             # The list varies a little with PyTorch's version.
             if _torch_private.is_op(name) and _torch_private.has_kernel(name, "AutocastCUDA"):
-                kernel_table.register(name, _kernel(_torch_private.find_op(name), rule), KEY)
+                kernel_table.declare(name, _kernel(_torch_private.find_op(name), rule), AUTOCAST_KEY)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._frontend.kernel_table import register
+from lazyxla._frontend.kernel_table import declare
 from lazyxla._frontend.recorder import recording_kernel
 
 aten = torch.ops.aten
@@ -22,4 +22,4 @@ def convolution(*args: Any) -> Tensor:
     return _record(*args)
 
 
-register("convolution", convolution)
+declare("convolution", convolution)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lazyxla._frontend.kernel_table import AUTOGRAD_KEY, register_replaceable
+from lazyxla._frontend.kernel_table import declare
+from lazyxla._frontend.op_rules import AUTOGRAD_KEY
 
 
 def _extreme(reduce: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -18,5 +19,5 @@ def _extreme(reduce: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.where(nans > 0, x.where(nan, 0).sum() / nans.clamp(min=1), reduce(x.masked_fill(nan, 0)))
 
 
-register_replaceable("max", functools.partial(_extreme, torch.amax), AUTOGRAD_KEY)
-register_replaceable("min", functools.partial(_extreme, torch.amin), AUTOGRAD_KEY)
+declare("max", functools.partial(_extreme, torch.amax), AUTOGRAD_KEY, needs_fixed_sizes=True)
+declare("min", functools.partial(_extreme, torch.amin), AUTOGRAD_KEY, needs_fixed_sizes=True)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._frontend.kernel_table import AUTOGRAD_KEY, register_replaceable
+from lazyxla._frontend.kernel_table import declare
+from lazyxla._frontend.op_rules import AUTOGRAD_KEY
 from lazyxla._frontend.recorder import recording_kernel
 from lazyxla._frontend.storage import PLAIN_TYPES
 
@@ -36,5 +37,5 @@ def _on_device(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (_record if _is_ordinary(x, weight, bias) else _decomposed)(x, weight, bias)
 
 
-register_replaceable("linear", _above_autograd, AUTOGRAD_KEY)
-register_replaceable("linear", _on_device)
+declare("linear", _above_autograd, AUTOGRAD_KEY, needs_fixed_sizes=True)
+declare("linear", _on_device, needs_fixed_sizes=True)

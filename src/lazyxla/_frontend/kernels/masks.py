@@ -1,19 +1,17 @@
 """Indexing by boolean masks and by CPU tensors, reduced to what the lowerings take."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from lazyxla._frontend import storage
-from lazyxla._frontend.kernel_table import register
+from lazyxla._frontend.kernel_table import declare
 from lazyxla._frontend.recorder import recording_kernel
+from lazyxla._frontend.sizes import sources
 
 Indices = Sequence[Tensor | None]
 
-#: Bounded dynamic shapes put their own here.
-nonzero_of_cpu_mask: Callable[[Tensor], Tensor] = torch.nonzero
 
 _index = recording_kernel("aten::index.Tensor", "aten::index.Tensor")
 
@@ -52,7 +50,7 @@ def without_masks(tensor: Tensor, indices: Indices) -> list[Tensor | None]:
         if index is None or not is_mask(index):
             expanded.append(index)
         else:
-            expanded += (index.nonzero() if storage.is_xla(index) else nonzero_of_cpu_mask(index)).unbind(1)
+            expanded += (index.nonzero() if storage.is_xla(index) else sources.nonzero_of_cpu_mask(index)).unbind(1)
     return on_device(expanded)
 
 
@@ -79,16 +77,16 @@ def _fills_selection(tensor: Tensor, indices: Indices, values: Tensor) -> bool:
 def _index_put(name: str, lowered_name: str) -> None:
     record = recording_kernel(f"aten::{name}", f"aten::{lowered_name}")
 
-    def index_put(tensor: Tensor, indices: Indices, values: Tensor, *flags: bool) -> Any:
+    def index_put(tensor: Tensor, indices: Indices, values: Tensor, *flags: bool) -> object:
         if _fills_selection(tensor, indices, values):
             masks = [index if index is None else index.bool() for index in on_device(indices)]
             return record(tensor, masks, values, *flags)
         return record(tensor, without_masks(tensor, indices), values, *flags)
 
-    register(name, index_put)
+    declare(name, index_put)
 
 
-register("index.Tensor", index)
+declare("index.Tensor", index)
 _index_put("index_put", "index_put")
 _index_put("index_put_", "index_put")
 _index_put("_index_put_impl_", "_index_put_impl_")

@@ -1,20 +1,23 @@
 """The kernels that allocate, copy, resize and alias tensors."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
 from lazyxla._backend import platform
 from lazyxla._diagnostics.registry import counters
-from lazyxla._engine import interrupts, transfer
-from lazyxla._frontend import device_index, host, inference, rebinding, storage
-from lazyxla._frontend.kernel_table import AUTOGRAD_KEY, DEVICE_KEY, decomposition, register, register_replaceable
-from lazyxla._frontend.layout import TABLE_LIMIT, Layout, Symbolic, contiguous, layout_of, like
-from lazyxla._frontend.observing import observed
+from lazyxla._engine import transfer
+from lazyxla._engine.engine import engine
+from lazyxla._frontend import aliasing, device_index, host, rebinding, storage
+from lazyxla._frontend.kernel_table import declare, decomposition
+from lazyxla._frontend.layout import Layout, Symbolic, contiguous, layout_of, like
+from lazyxla._frontend.op_modes import under_modes
+from lazyxla._frontend.op_rules import AUTOGRAD_KEY, DEVICE_KEY
+from lazyxla._ir.op import Number
+from lazyxla._tables import TABLE_LIMIT
 
 _TO_COPY, _COPY = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
 
@@ -22,7 +25,7 @@ _TO_COPY, _COPY = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
 METADATA_OPS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
 
 for _name in METADATA_OPS:
-    register_replaceable(_name, _torch_private.kernel_at(_torch_private.find_op(f"aten::{_name}"), "CPU"))
+    declare(_name, _torch_private.kernel_at(_torch_private.find_op(f"aten::{_name}"), "CPU"), needs_fixed_sizes=True)
 
 
 def check_placement(layout: torch.layout | None, device: torch.device | None) -> None:
@@ -33,14 +36,21 @@ def check_placement(layout: torch.layout | None, device: torch.device | None) ->
 
 
 @functools.lru_cache(TABLE_LIMIT)
-def _new_layout(size: tuple[int, ...], stride: Any, dtype: torch.dtype, memory_format: Any) -> Layout:
+def _new_layout(
+    size: tuple[int, ...], stride: tuple[int, ...] | None, dtype: torch.dtype, memory_format: torch.memory_format | None
+) -> Layout:
     with _torch_private.plain_dispatch():
         if stride is not None:
             return layout_of(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
         return layout_of(torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format))
 
 
-def new_layout(size: Sequence[int], stride: Sequence[int] | None, dtype: Any, memory_format: Any = None) -> Layout:
+def new_layout(
+    size: Sequence[int],
+    stride: Sequence[int] | None,
+    dtype: torch.dtype | None,
+    memory_format: torch.memory_format | None = None,
+) -> Layout:
     """The layout of a new tensor, with PyTorch's errors for sizes and strides that are not valid."""
     if not all(type(number) is int for number in (*size, *(stride or ()))):
         raise Symbolic
@@ -89,7 +99,9 @@ def to_copy(
     new = like(old, dtype or old.dtype, memory_format)
     if new.dtype == old.dtype:
         return storage.new_tensor(new, node)
-    return observed(_TO_COPY, (source,), {"dtype": dtype}, lambda: storage.new_tensor(new, storage.convert(node, new)))
+    return under_modes(
+        _TO_COPY, (source,), {"dtype": dtype}, lambda: storage.new_tensor(new, storage.convert(node, new))
+    )
 
 
 @decomposition("copy_")
@@ -104,41 +116,23 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         # For its error, if the shapes do not broadcast.
         torch.empty(source.shape, device="meta").expand(layout.shape)
     if not layout.is_dense and layout.overlaps_itself:
-        raise inference.overlap_error()
+        raise aliasing.overlap_error()
     if storage.is_xla(source):
-        check_overlap(target, (source,))
-        observed(_COPY, (target, source), {}, lambda: _copy_on_device(target, source))
+        aliasing.check_overlap(target, (source,))
+        under_modes(_COPY, (target, source), {}, lambda: _copy_on_device(target, source))
     elif layout.numel:
-        storage.write(target, transfer.upload(source, contiguous(source.shape, layout.dtype).data))
+        storage.write(target, transfer.upload(source, contiguous(source.shape, layout.dtype).leaf_op))
     return target
 
 
 def _copy_on_device(target: Tensor, source: Tensor) -> Tensor:
-    with interrupts.lock:
+    with engine.lock:
         storage.write(target, storage.read(source)[1])
     return target
 
 
-def check_overlap(target: Tensor, sources: Iterable[Any]) -> None:
-    """Refuses, as the CPU does, an elementwise write whose input is a different part of the same bytes."""
-    memory = target.untyped_storage()
-    for source in sources:
-        if source is target or not isinstance(source, Tensor) or source.untyped_storage() is not memory:
-            continue
-        ours, theirs = layout_of(target), layout_of(source)
-        if not (ours.is_dense and theirs.is_dense and ours.numel and theirs.numel):
-            continue
-        start, other = target.storage_offset() * ours.dtype.itemsize, source.storage_offset() * theirs.dtype.itemsize
-        is_same = (start, ours.nbytes, ours.stride) == (other, theirs.nbytes, theirs.stride)
-        if not is_same and start < other + theirs.nbytes and other < start + ours.nbytes:
-            raise RuntimeError(
-                "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
-                "single memory location. Please clone() the tensor before performing the operation."
-            )
-
-
 @decomposition("_local_scalar_dense")
-def item(tensor: Tensor) -> Any:
+def item(tensor: Tensor) -> Number:
     value = host.download(tensor).item()
     counters["aten::_local_scalar_dense"] += 1
     return value
@@ -151,40 +145,23 @@ def equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())
 
 
-def restride(tensor: Tensor, layout: Layout, memory: Any = None, offset: Any = None) -> Tensor:
-    """Gives the tensor this layout on `memory` or on its own storage, which grows if it must."""
-    memory = tensor.untyped_storage() if memory is None else memory
-    offset = tensor.storage_offset() if offset is None else offset
-    if _torch_private.is_symbolic(tensor):
-        raise Symbolic
-    if memory.device.type != "xla":
-        raise RuntimeError(f'Attempted to set the storage of an xla tensor to a storage on device "{memory.device}".')
-    if not isinstance(memory._xla[1], Layout):
-        raise Symbolic
-    if offset < 0:
-        raise RuntimeError(f"Tensor: invalid storage offset {offset}")
-    needed = offset * layout.dtype.itemsize + layout.nbytes
-    if layout.numel and needed > memory._xla[1].nbytes:
-        storage.resize(memory, needed)
-    _torch_private.set_storage(tensor, memory, offset, layout.shape, layout.stride)
-    return tensor
-
-
 @decomposition("resize_")
 def resize_(tensor: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
     layout = new_layout(size, None, tensor.dtype, memory_format)
     if storage.locate(tensor)[2].shape == layout.shape and memory_format is None:
         return tensor
-    return restride(tensor, layout)
+    return aliasing.restride(tensor, layout)
 
 
 @decomposition("set_.source_Storage_storage_offset")
-def set_window(tensor: Tensor, memory: Any, offset: Any, size: Sequence[int], stride: Sequence[int] = ()) -> Tensor:
-    return restride(tensor, new_layout(size, stride or None, tensor.dtype), memory, offset)
+def set_window(
+    tensor: Tensor, memory: UntypedStorage, offset: int | torch.SymInt, size: Sequence[int], stride: Sequence[int] = ()
+) -> Tensor:
+    return aliasing.restride(tensor, new_layout(size, stride or None, tensor.dtype), memory, offset)
 
 
 @decomposition("set_.source_Storage")
-def set_storage(tensor: Tensor, memory: Any) -> Tensor:
+def set_storage(tensor: Tensor, memory: UntypedStorage) -> Tensor:
     return set_window(tensor, memory, 0, [memory.nbytes() // tensor.dtype.itemsize])
 
 
@@ -201,7 +178,7 @@ def set_empty(tensor: Tensor) -> Tensor:
 
 
 @decomposition("record_stream")
-def record_stream(tensor: Tensor, stream: Any) -> None:
+def record_stream(tensor: Tensor, stream: object) -> None:
     """Cannot matter: the device has one stream, and a buffer lives as long as a program needs it."""
 
 
@@ -218,4 +195,4 @@ def _shares_tensor_type(a: Tensor, b: Tensor) -> bool:
 
 _default_shares_tensor_type = _torch_private.composite_kernel(torch.ops.aten._has_compatible_shallow_copy_type.default)
 for _key in (AUTOGRAD_KEY, DEVICE_KEY):
-    register("_has_compatible_shallow_copy_type", _shares_tensor_type, _key)
+    declare("_has_compatible_shallow_copy_type", _shares_tensor_type, _key)

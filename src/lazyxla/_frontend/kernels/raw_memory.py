@@ -5,9 +5,8 @@ from functools import partial
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._frontend import fallback, storage
-from lazyxla._frontend.kernel_table import composite, decomposition
-from lazyxla._frontend.kernels import memory
+from lazyxla._frontend import aliasing, fallback, storage
+from lazyxla._frontend.kernel_table import composite, declare, decomposition
 from lazyxla._frontend.kernels.refusals import refuse
 
 ON_THE_CPU = """_rowwise_prune _sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_
@@ -20,10 +19,14 @@ QUANTIZED = """_saturate_weight_to_fp16 _wrapped_linear_prepack _wrapped_quantiz
     fbgemm_pack_quantized_matrix.KN"""
 
 
+# There is no pinned memory, and no need of it: transfers copy.
+declare("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+
+
 @decomposition("_lazy_clone")
 def lazy_clone(source: Tensor) -> Tensor:
     _, _, layout, offset = storage.locate(source)
-    result = memory.restride(source.new_empty(0), layout, storage.clone(source.untyped_storage()), offset)
+    result = aliasing.restride(source.new_empty(0), layout, storage.clone(source.untyped_storage()), offset)
     _torch_private.copy_flags(result, source)
     return result
 

@@ -10,15 +10,17 @@ from torch.autograd import forward_ad
 
 from lazyxla._frontend.kernel_table import composite
 
-_library = torch.library.Library("lazyxla", "FRAGMENT")
-_library.define(
-    "recurrence(str cell, Tensor input_gates, Tensor[] initial, Tensor[] weights, Tensor? active, bool reverse)"
-    " -> (Tensor[] states, Tensor hidden_gates)"
-)
-_library.define(
-    "recurrence_backward(str cell, Tensor[] grad_states, Tensor input_gates, Tensor hidden_gates, Tensor[] initial,"
-    " Tensor[] states, Tensor[] weights, Tensor? active, bool reverse) -> (Tensor, Tensor[], Tensor[])"
-)
+
+def define_ops(library: torch.library.Library) -> None:
+    """Defines the fused ops, which have lowerings and no kernel on the CPU."""
+    library.define(
+        "recurrence(str cell, Tensor input_gates, Tensor[] initial, Tensor[] weights, Tensor? active, bool reverse)"
+        " -> (Tensor[] states, Tensor hidden_gates)"
+    )
+    library.define(
+        "recurrence_backward(str cell, Tensor[] grad_states, Tensor input_gates, Tensor hidden_gates, Tensor[] initial,"
+        " Tensor[] states, Tensor[] weights, Tensor? active, bool reverse) -> (Tensor, Tensor[], Tensor[])"
+    )
 
 
 class Loop(NamedTuple):

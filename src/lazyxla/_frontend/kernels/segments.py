@@ -13,13 +13,6 @@ from lazyxla._frontend.kernel_table import decomposition
 
 aten = torch.ops.aten
 
-_library = torch.library.Library("lazyxla", "FRAGMENT")
-_library.define("repeat_interleave(Tensor repeats, SymInt output_size) -> Tensor")
-_library.define(
-    "segment_reduce(Tensor data, str reduce, *, Tensor? lengths=None, Tensor? indices=None, Tensor? offsets=None, "
-    "int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor"
-)
-
 
 def _repeat_interleave_unchecked(repeats: Tensor, output_size: int) -> Tensor:
     found = aten.repeat_interleave.Tensor(repeats)
@@ -36,10 +29,16 @@ def _segment_reduce_shape(data: Tensor, reduce: str, **options: Any) -> Tensor:
     return data.new_empty(*segments, *data.shape[len(segments) :])
 
 
-_library.impl("repeat_interleave", Tensor.new_empty, "Meta")
-_library.impl("repeat_interleave", _repeat_interleave_unchecked, "CPU")
-_library.impl("segment_reduce", _segment_reduce_shape, "Meta")
-_library.impl("segment_reduce", _segment_reduce_unchecked, "CPU")
+def define_ops(library: torch.library.Library) -> None:
+    library.define("repeat_interleave(Tensor repeats, SymInt output_size) -> Tensor")
+    library.define(
+        "segment_reduce(Tensor data, str reduce, *, Tensor? lengths=None, Tensor? indices=None, Tensor? offsets=None, "
+        "int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor"
+    )
+    library.impl("repeat_interleave", Tensor.new_empty, "Meta")
+    library.impl("repeat_interleave", _repeat_interleave_unchecked, "CPU")
+    library.impl("segment_reduce", _segment_reduce_shape, "Meta")
+    library.impl("segment_reduce", _segment_reduce_unchecked, "CPU")
 
 
 @decomposition("repeat_interleave.Tensor")

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._frontend import fallback
+from lazyxla._frontend import aliasing, fallback
 from lazyxla._frontend.kernel_table import decomposition
-from lazyxla._frontend.kernels import memory
 from lazyxla._frontend.layout import layout_of
 from lazyxla._frontend.recorder import recording_kernel
-from lazyxla._ir.node import flatten
+from lazyxla._ir.nested import flatten
 
 #: The `out=` forms that read their inputs out of order, so that the CPU lets `out` share no memory with them.
 SELECTIONS = ("cat", "gather", "index_select", "masked_select", "take")
@@ -33,13 +32,10 @@ def _refusing_overlap(name: str) -> Callable[..., Any]:
 
     def kernel(*args: Any, out: Tensor, **kwargs: Any) -> Any:
         inputs = [value for value in flatten(list(args)) if isinstance(value, Tensor)]
-        memory.check_overlap(out, inputs)
+        aliasing.check_overlap(out, inputs)
         # `gather` reads each index just before it writes that element, so `out` may be its index.
         if any(_covers_same_bytes(out, value) for value in inputs[: 1 if name == "gather" else None]):
-            raise RuntimeError(
-                "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
-                "single memory location. Please clone() the tensor before performing the operation."
-            )
+            raise aliasing.partial_overlap_error()
         return run(*args, **kwargs, out=out)
 
     return kernel

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyxla._frontend.op_rules import rule_of
 from lazyxla._frontend.sizes import expr, shapes, sizes
 from lazyxla._frontend.sizes.padded import NoRule
 from lazyxla._frontend.sizes.sym_node import dims, to_torch
-from lazyxla._lowering.registry import qualify
 
 aten = torch.ops.aten
 
-REWRITES: dict[str, Callable[..., Any]] = {}
-
 
 def _rewrite(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda function: REWRITES.setdefault(qualify(name), function)
+    def add(function: Callable[..., Any]) -> Callable[..., Any]:
+        rule_of(name).dynamic_rewrite = function
+        return function
+
+    return add
 
 
 @_rewrite("squeeze")

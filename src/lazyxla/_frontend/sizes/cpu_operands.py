@@ -6,14 +6,12 @@ turns on a dispatch key for one op, whose kernel reads the size if the op is the
 """
 
 from torch import Tensor
-from torch.library import Library
 
 from lazyxla import _torch_private
+from lazyxla._frontend import kernel_table
 from lazyxla._frontend.sizes import sizes
 from lazyxla._frontend.sizes.sym_node import from_torch, is_ours
 from lazyxla._torch_private import PLACEHOLDERS_NUMBER, SPARE_KEY, OpOverload
-
-_library = Library("_", "IMPL")
 
 
 class _NumberOfPlaceholder:
@@ -41,5 +39,5 @@ def _kernel(op: OpOverload, *args: object, **kwargs: object) -> object:
 
 
 def install() -> None:
-    _library.fallback(_torch_private.hide_from_dynamo(_kernel), SPARE_KEY)
+    kernel_table.library("_").fallback(_torch_private.hide_from_dynamo(_kernel), SPARE_KEY)
     setattr(Tensor, PLACEHOLDERS_NUMBER, _NumberOfPlaceholder())

@@ -1,6 +1,7 @@
 """Runs an op that has met a dynamic size: as a view, by its rule, or else on the exact shapes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,16 +11,16 @@ from lazyxla import _torch_private
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._engine import failures
-from lazyxla._frontend import inference, schemas
+from lazyxla._frontend import aliasing
+from lazyxla._frontend.op_rules import PaddingRule, rule_of
 from lazyxla._frontend.sizes import padded, shapes, sizes, views
 from lazyxla._frontend.sizes.expr import Expr
 from lazyxla._frontend.sizes.padded import NoRule, Padded
-from lazyxla._frontend.sizes.registry import Call, Rule, rule_for, rule_name
-from lazyxla._frontend.sizes.sym_node import SYMBOLIC, dims, from_torch
-from lazyxla._ir.node import flatten
+from lazyxla._frontend.sizes.registry import Call, rule_for, rule_name
+from lazyxla._frontend.sizes.sym_node import SYMBOLIC, dims, from_torch, is_ours
+from lazyxla._ir.nested import flatten, map_to_lists
+from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload
-
-_name_of = functools.cache(OpOverload.name)
 
 
 def is_refusal(error: Exception) -> bool:
@@ -29,6 +30,19 @@ def is_refusal(error: Exception) -> bool:
 
 
 def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Takes over a call in which a kernel met a dynamic size."""
+    try:
+        return _run(op, args, kwargs)
+    except AttributeError:
+        # Only our own sizes have a value. Looking for others beforehand would slow every call.
+        operands = flatten([*args, *kwargs.values()])
+        numbers = [size for x in operands for size in (x.shape if isinstance(x, Tensor) else [x])]
+        if any(isinstance(number, SYMBOLIC) and not is_ours(number) for number in numbers):
+            raise RuntimeError(f"{op} got a symbolic size that did not come from the xla device") from None
+        raise
+
+
+def _run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_view(op):
         return _run_view(op, args, kwargs)
     rule = rule_for(op)
@@ -45,43 +59,45 @@ def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def is_view(op: OpOverload) -> bool:
     schema = _torch_private.schema(op)
     aliases = any(item.alias_info is not None and not item.alias_info.is_write for item in schema.returns)
-    return aliases or _torch_private.full_name(schema) in views.VIEWS
+    return aliases or _view_of(op) is not None
+
+
+@functools.cache
+def _view_of(op: OpOverload) -> Callable[..., Any] | None:
+    return rule_of(op.name()).dynamic_view
 
 
 def _run_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (function := views.VIEWS.get(_name_of(op))) is not None:
+    if (function := _view_of(op)) is not None:
         try:
             return function(*args, **kwargs)
         except NoRule:
             pass
     count_exact(op)
-    return op(views.exact_alias(args[0]), *map_arguments(read_number, args[1:]), **kwargs)
+    return op(views.exact_alias(args[0]), *map_to_lists(read_number, args[1:]), **kwargs)
 
 
-def _apply(rule: Rule, op: OpOverload, bound: dict[str, Any]) -> Any:
+def _apply(rule: PaddingRule, op: OpOverload, bound: dict[str, Any]) -> Any:
     in_place = schemas.written_by(op) == ["self"]
     if in_place:
         target = bound["self"]
         shape = dims(target.shape)
         is_expanded = any(step == 0 and size != 1 for size, step in zip(shape, dims(target.stride())))
         if is_expanded and rule_name(op) not in ("fill", "zero", "set") and torch.Tag.inplace_view not in op.tags:
-            raise inference.overlap_error()
+            raise aliasing.overlap_error()
     if not rule.sees_buffers:
-        args, kwargs = schemas.split(op, bound)
-        result = rule.function(*args, **kwargs)
+        result = schemas.call(op, bound, instead=rule.function)
         return result if not in_place or result is target else target.copy_(result)
-    call = Call({name: _as_padded(value) for name, value in bound.items()})
+    call = Call(zip(bound, map_to_lists(_as_padded, bound.values())))
     call.op = op
     result = rule.function(call)
     if in_place:
-        padded.write(target, shapes.toward(result, shape))
+        padded.write(target, shapes.aligned_with(result, shape))
         return target
     return _as_tensors(result, call.name)
 
 
 def _as_padded(value: Any) -> Any:
-    if type(value) is list:
-        return list(map(_as_padded, value))
     if not isinstance(value, Tensor) or (value.is_cpu and value.dim() == 0):
         return value
     found = padded.read(value)
@@ -106,10 +122,6 @@ def read_number(value: Any) -> Any:
     return sizes.read(from_torch(value)) if isinstance(value, SYMBOLIC) else value
 
 
-def map_arguments(function: Any, values: Any) -> list[Any]:
-    return [map_arguments(function, value) if type(value) in (list, tuple) else function(value) for value in values]
-
-
 def dynamic_sizes_in(values: Any) -> list[Expr]:
     found: list[Any] = []
     for value in flatten(values):
@@ -132,8 +144,7 @@ def _run_exact(op: OpOverload, bound: dict[str, Any]) -> Any:
             copies[id(value)] = found.resized(list(map(sizes.read, found.shape))).data
         return copies[id(value)]
 
-    args, kwargs = schemas.split(op, dict(zip(bound, map_arguments(exact, bound.values()))))
-    results = op(*args, **kwargs)
+    results = schemas.call(op, dict(zip(bound, map_to_lists(exact, bound.values()))))
     written = [tensor for tensor in flatten([bound[name] for name in schemas.written_by(op)]) if id(tensor) in copies]
     for tensor in written:
         copy = copies[id(tensor)]

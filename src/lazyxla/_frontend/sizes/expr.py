@@ -12,23 +12,24 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, Union
 
+from lazyxla import _tables
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Node
 from lazyxla._frontend.sizes import intervals
-from lazyxla._ir.node import Node
 
 Dim = Union[int, "Expr"]
 Value = Union[bool, int, float, "Expr"]
 Terms = dict[tuple["Expr", ...], int]
 Result = TypeVar("Result")
 
-#: Results worked out since the graph was last cut. Emptying it then lets unused sizes die with their step.
-MEMO: dict[Any, Any] = {}
+#: Results worked out since the graph was last cut. The engine empties it then, so unused sizes die with their step.
+MEMO = engine.memo
+#: For a loop that never runs the graph.
 _MEMO_LIMIT = 50_000
 
 
 def remember(key: object, result: Result) -> Result:
-    if len(MEMO) > _MEMO_LIMIT:  # A loop that never runs the graph.
-        MEMO.clear()
-    MEMO[key] = result
+    _tables.remember(MEMO, key, result, _MEMO_LIMIT)
     return result
 
 
@@ -109,13 +110,10 @@ class Symbol(Expr):
 
     __slots__ = ("is_from_host", "is_pinned", "is_revealed", "node", "source", "step", "value")
 
-    #: How many times the graph has been cut.
-    current_step = 0
-
     def __init__(self, bound: int, node: Node, source: str, value: int | None = None) -> None:
         # Keys sort as the symbols were made, so that each step builds the same graph.
         super().__init__("symbol", (), int, f"s{next(_serials):012x}", (0, bound))
-        self.node, self.source, self.step = node, source, Symbol.current_step
+        self.node, self.source, self.step = node, source, engine.cuts
         #: The host gave the size, rather than read it.
         self.is_from_host = value is not None
         #: Its value, once the host knows it.
@@ -124,11 +122,6 @@ class Symbol(Expr):
         self.is_pinned = False
         #: It was found to differ from another size, so it prints with its value.
         self.is_revealed = False
-
-
-def start_step() -> None:
-    MEMO.clear()
-    Symbol.current_step += 1
 
 
 def total(expression: Expr, value: float) -> Expr:

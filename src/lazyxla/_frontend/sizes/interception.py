@@ -1,21 +1,21 @@
-"""Steps in front of the C++ kernels that cannot take dynamic sizes. Installed when the first such size is made."""
+"""Steps in front of the C++ kernels that cannot take dynamic sizes."""
 
 import functools
-import importlib
-import pkgutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.library import Library
 
 from lazyxla import _torch_private
-from lazyxla._frontend import kernel_table, schemas, xla_keys
-from lazyxla._frontend.kernel_table import AUTOGRAD_KEY, DEVICE_KEY
-from lazyxla._frontend.sizes import composites, cpu_operands, dispatch, padded, python_numbers, rules, sizes, views
+from lazyxla._frontend import xla_keys
+from lazyxla._frontend.op_rules import AUTOGRAD_KEY, DEVICE_KEY, rule_of
+from lazyxla._frontend.sizes import dispatch, padded, sizes, views
 from lazyxla._frontend.sizes.registry import rule_for, rule_name
 from lazyxla._frontend.sizes.sym_node import SYMBOLIC, SizeNode, skipping_shortcuts
-from lazyxla._install import size_patches
+from lazyxla._ir.nested import map_to_lists
+from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload, find_op, has_kernel
 
 #: The kernels that these already have take dynamic sizes, or do not look at sizes.
@@ -37,8 +37,6 @@ _WITH_SHORTCUTS = frozenset(
     value_selecting_reduction_backward gather_backward index_select_backward""".split()  # noqa: SIM905
 )
 
-_lock = threading.RLock()
-
 
 def _has_dynamic_size(values: Any) -> bool:
     for value in values:
@@ -53,9 +51,12 @@ def _has_dynamic_size(values: Any) -> bool:
     return False
 
 
-def _when_dynamic(name: str, key: str, original_key: str, special: Callable[..., Any]) -> None:
-    """Sends calls with dynamic sizes to `special(op, original, args, kwargs)`, and others to the original kernel."""
-    replaced = kernel_table.replaceable.get((name, key))
+def _when_dynamic(
+    name: str, key: str, original_key: str, special: Callable[..., Any]
+) -> tuple[str, Callable[..., Any]]:
+    """A kernel that sends calls with dynamic sizes to `special(op, original, args, kwargs)`, with its key."""
+    ours = rule_of(name).kernels.get(key)
+    replaced = ours and ours.function
 
     @functools.cache
     def resolve() -> tuple[OpOverload, Callable[..., Any]]:
@@ -67,7 +68,7 @@ def _when_dynamic(name: str, key: str, original_key: str, special: Callable[...,
             return special(op, original, args, kwargs)
         return original(*args, **kwargs)
 
-    kernel_table.register_replaceable(name, kernel, key)
+    return key, _torch_private.hide_from_dynamo(kernel)
 
 
 def _below_autograd(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
@@ -90,14 +91,14 @@ def _on_exact_views(op: OpOverload, original: Any, args: Any, kwargs: Any) -> An
         originals[id(result)] = value
         return result
 
-    exact_args = dispatch.map_arguments(exact, args)
-    exact_kwargs = dict(zip(kwargs, dispatch.map_arguments(exact, kwargs.values())))
+    exact_args = map_to_lists(exact, args)
+    exact_kwargs = dict(zip(kwargs, map_to_lists(exact, kwargs.values())))
     results = original(*exact_args, **exact_kwargs)
     return _torch_private.tree_map_only(Tensor, lambda result: originals.get(id(result), result), results)
 
 
 def _decompose(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
-    function = composites.REWRITES.get(op.name(), original)
+    function = rule_of(op.name()).dynamic_rewrite or original
     try:
         if rule_name(op) not in _WITH_SHORTCUTS:
             return function(*args, **kwargs)
@@ -109,50 +110,72 @@ def _decompose(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
     return _on_exact_views(op, original, args, kwargs)
 
 
-def _intercept(name: str) -> None:
+def _kernels_for(name: str) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """The kernels to put in front of this op's, each with its dispatch key."""
     packet = name.removeprefix("aten::").partition(".")[0]
     if packet in _NATIVE or "Dimname" in name:
         return
-    op = find_op(name)
+    op, rule = find_op(name), rule_of(name)
     schema = _torch_private.schema(op)
     if packet not in _READS and not any(map(schemas.holds_tensors, schema.returns)):
         return
     if schemas.decomposes_above_autograd(name):
         for key in (AUTOGRAD_KEY, DEVICE_KEY):
-            _when_dynamic(name, key, "CompositeImplicitAutograd", _decompose)
+            yield _when_dynamic(name, key, "CompositeImplicitAutograd", _decompose)
         return
 
     explicit = [key for key in _torch_private.EXPLICIT_KEYS if has_kernel(name, key)]
-    if (name, DEVICE_KEY) in kernel_table.replaceable or (explicit and name not in kernel_table.REGISTERED):
-        _when_dynamic(name, DEVICE_KEY, "".join(explicit[:1]), _below_autograd)
-    if (name, AUTOGRAD_KEY) in kernel_table.replaceable:
-        _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _decompose)
+    if rule.needs_fixed_sizes(DEVICE_KEY) or (explicit and DEVICE_KEY not in rule.kernels):
+        yield _when_dynamic(name, DEVICE_KEY, "".join(explicit[:1]), _below_autograd)
+    if rule.needs_fixed_sizes(AUTOGRAD_KEY):
+        yield _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _decompose)
         return
     is_out = any(argument.is_out for argument in schema.arguments)
     if is_out or packet.startswith("_foreach_") or not has_kernel(name, "Autograd"):
         return
-    if name in composites.REWRITES:
-        _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _decompose)
-    elif rule_for(op) is None and name not in views.VIEWS:
-        _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _on_exact_views)
+    if rule.dynamic_rewrite:
+        yield _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _decompose)
+    elif rule_for(op) is None and not rule.dynamic_view:
+        yield _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _on_exact_views)
 
 
 @functools.cache
-def _install() -> None:
-    for family in pkgutil.iter_modules(rules.__path__):
-        importlib.import_module(f"{rules.__name__}.{family.name}")
-    kernel_table.on_symbolic = dispatch.run
-    python_numbers.install()
-    cpu_operands.install()
-    for name in _torch_private.all_op_names():
-        if name.startswith("aten::"):
-            _intercept(name)
-    xla_keys.forward_aten_again()
-    size_patches.dynamic = size_patches.DynamicSizes(SizeNode, composites.verify_batch_size)
+def _all_kernels() -> list[tuple[str, str, Callable[..., Any]]]:
+    names = [name for name in _torch_private.all_op_names() if name.startswith("aten::")]
+    return [(name, key, kernel) for name in names for key, kernel in _kernels_for(name)]
 
 
-def install() -> None:
-    with _lock:
-        _install()
-    # After a write to its base, autograd otherwise rebuilds a view's gradient with `as_strided`, which reads sizes.
-    _torch_private.replay_views_in_backward()
+class Interception:
+    """Kernels in front of thousands of ops. They slow every call, so they wait for the first dynamic size."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._library: Library | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self._library is not None
+
+    def start(self) -> None:
+        """Call it before making a dynamic size."""
+        with self._lock:
+            if self._library is None:
+                library = Library("aten", "IMPL")
+                with _torch_private.overriding_kernels():
+                    for name, key, kernel in _all_kernels():
+                        _torch_private.add_kernel(library, name, key, kernel)
+                xla_keys.forward_aten_again()
+                self._library = library
+        # After a write to its base, autograd otherwise rebuilds a view's gradient with `as_strided`, which reads sizes.
+        _torch_private.replay_views_in_backward(True)
+
+    def stop(self) -> None:
+        """Goes back to the kernels of a program with no dynamic sizes. Tests use it, to be independent."""
+        with self._lock:
+            if self._library is not None:
+                _torch_private.remove_kernels(self._library)
+                self._library = None
+                _torch_private.replay_views_in_backward(False)
+
+
+interception = Interception()

@@ -5,19 +5,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
 from lazyxla._backend import platform
-from lazyxla._engine import interrupts
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import Layout, contiguous, layout
 from lazyxla._frontend.sizes import expr, sizes, strides, windows
 from lazyxla._frontend.sizes.expr import Dim, Expr, bound
+from lazyxla._frontend.sizes.geometry import Geometry, geometry, geometry_of
 from lazyxla._frontend.sizes.strides import Dims
 from lazyxla._frontend.sizes.sym_node import dims, from_torch, to_torch
-from lazyxla._frontend.sizes.windows import Geometry, geometry, geometry_of
-from lazyxla._ir.node import Node
+from lazyxla._frontend.slot import Slot, attach, slot_of
 from lazyxla._ir.window import storage_order
 from lazyxla._torch_private import has_python_dispatch
 
@@ -54,7 +55,7 @@ class Padded(NamedTuple):
         real = [size if dim in chosen else None for dim, size in enumerate(windows.dynamic_sizes(self.shape))]
         if not any(real):
             return self
-        return Padded(sizes.record("xla::mask", (self.node, real, fill), self.layout.data), self.layout, self.shape)
+        return Padded(sizes.record("xla::mask", (self.node, real, fill), self.layout.leaf_op), self.layout, self.shape)
 
     def resized(self, shape: Sequence[Dim]) -> "Padded":
         """With other expressions for sizes that are equal to its own, or smaller."""
@@ -62,7 +63,7 @@ class Padded(NamedTuple):
         if bounds == self.layout.shape:
             return Padded(self.node, self.layout, tuple(shape))
         fitted = dense_like(bounds, self.layout)
-        return Padded(sizes.record("xla::fit", (self.node,), fitted.data), fitted, tuple(shape))
+        return Padded(sizes.record("xla::fit", (self.node,), fitted.leaf_op), fitted, tuple(shape))
 
 
 def dense_like(shape: tuple[int, ...], like: Layout) -> Layout:
@@ -104,7 +105,7 @@ def read(tensor: Tensor) -> Padded:
 
 def write(tensor: Tensor, value: Padded, is_new: bool = False) -> None:
     """`value` has the tensor's sizes, or sizes of 1 to broadcast. `is_new` is as for `storage.write`."""
-    with interrupts.lock:
+    with engine.lock:
         if is_dynamic(tensor):
             _write_dynamic(tensor, value, is_new)
         else:
@@ -115,38 +116,41 @@ def _write_dynamic(tensor: Tensor, value: Padded, is_new: bool) -> None:
     view, offset = place(tensor)
     if view.padded.numel == 0:
         return
-    new = value.node if value.node.op.data is view.padded.data else storage.convert(value.node, view.padded)
+    new = value.node if value.node.op.leaf_op is view.padded.leaf_op else storage.convert(value.node, view.padded)
     if tensor.is_neg() or tensor.is_conj():
         new = storage.resolve_flags(new, tensor)
     node, base = _storage_as(tensor)
     is_whole = offset == 0 and strides.numel(view.shape) == strides.numel(base.shape)
     if is_whole and strides.is_dense(view.shape, view.stride):
         whole = view if any(windows.dynamic_sizes(view.shape)) else view.padded
-        storage.set_contents(tensor, new, whole, is_new or new is not value.node)
+        storage.overwrite(slot_of(tensor), new, whole, is_new or new is not value.node)
     else:
         new = windows.update(node, base, view, offset, new)
-        storage.set_contents(tensor, new, base if any(windows.dynamic_sizes(base.shape)) else base.padded)
+        storage.overwrite(slot_of(tensor), new, base if any(windows.dynamic_sizes(base.shape)) else base.padded)
 
 
 def _storage_as(tensor: Tensor) -> tuple[Node | None, Geometry]:
     """The contents of the tensor's storage, in the tensor's dtype."""
-    node, base = storage.contents(tensor)
+    slot = slot_of(tensor)
+    node, base = slot.node, slot.layout
     if base.dtype != tensor.dtype:
         node, base = fix_storage(tensor.untyped_storage())
         node, base = storage.reinterpret(node or storage.zeros(base), base, tensor.dtype, base.nbytes)
     return node, geometry_of(base)
 
 
-def fix_storage(memory: Any) -> tuple[Node | None, Layout]:
+def fix_storage(memory: UntypedStorage) -> tuple[Node | None, Layout]:
     """Reads a storage's sizes and drops its padding, for the ops that treat it as bytes."""
-    node, base = memory._xla
-    if isinstance(base, Geometry):
-        sizes.read_all(base.shape)
-        shape = tuple(map(sizes.read, base.shape))
-        exact = layout(shape, strides.dense_strides(shape, base.order), base.dtype)  # type: ignore[arg-type]
-        memory._xla = (node and Padded(node, base.padded, base.shape).resized(shape).node, exact)
-        storage.set_nbytes(memory, exact.nbytes)
-    return memory._xla
+    slot = slot_of(memory)
+    node, base = slot.node, slot.layout
+    if isinstance(base, Layout):
+        return node, base
+    sizes.read_all(base.shape)
+    shape = tuple(map(sizes.read, base.shape))
+    exact = layout(shape, strides.dense_strides(shape, base.order), base.dtype)  # type: ignore[arg-type]
+    storage.repoint(slot, node and Padded(node, base.padded, base.shape).resized(shape).node, exact)
+    storage.set_nbytes(memory, exact.nbytes)
+    return slot.node, exact
 
 
 def alias(tensor: Tensor, shape: Sequence[Dim], stride: Sequence[Dim], offset: Dim) -> Tensor:
@@ -165,9 +169,9 @@ def new_tensor(node: Node | None, shape: Dims, order: Sequence[int] | None, dtyp
     if base.padded.nbytes > _memory():
         raise _too_large(base, maker)
     holder = _torch_private.create_empty_tensor((0,), dtype)
-    memory: Any = holder.untyped_storage()
+    memory = holder.untyped_storage()
     _torch_private.claim_bytes(memory, storage.DEVICE, base.padded.nbytes)
-    memory._xla = (node, base)
+    attach(memory, Slot(node, base))
     return alias(holder, base.shape, base.stride, 0)
 
 

@@ -1,16 +1,18 @@
-"""The table of rules, and a call as a rule sees it."""
+"""Declares padding rules, and gives a call the form in which a rule sees it."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from lazyxla import _torch_private
-from lazyxla._frontend import schemas
+from lazyxla._frontend.op_rules import PaddingRule, rule_of
 from lazyxla._frontend.sizes import padded
 from lazyxla._frontend.sizes.expr import Dim
 from lazyxla._frontend.sizes.padded import Padded
+from lazyxla._ir.nested import map_to_lists
+from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,8 +32,8 @@ class Call(dict[str, Any]):
 
     def run(self, /, **changes: Any) -> Any:
         """Runs the op on the buffers, with these arguments in place of its own."""
-        args, kwargs = schemas.split(self.op, {name: _buffers(value) for name, value in (self | changes).items()})
-        return self.op(*args, **kwargs)
+        bound = self | changes
+        return schemas.call(self.op, dict(zip(bound, map_to_lists(_buffer, bound.values()))))
 
     def run_as(self, shape: Sequence[Dim], /, **changes: Any) -> Any:
         """`run`, for an op whose results all have this shape."""
@@ -41,28 +43,17 @@ class Call(dict[str, Any]):
         return tuple(padded.of_buffer(result, shape) for result in results)
 
 
-def _buffers(value: Any) -> Any:
-    if type(value) is list:
-        return list(map(_buffers, value))
+def _buffer(value: object) -> object:
     return value.data if type(value) is Padded else value
-
-
-class Rule(NamedTuple):
-    function: Callable[..., Any]
-    #: The function takes a `Call`. Otherwise it takes the op's own arguments, and is written in ops that have rules.
-    sees_buffers: bool
-
-
-RULES: dict[str, Rule] = {}
 
 
 def _registrar(sees_buffers: bool) -> Callable[..., Callable[[Function], Function]]:
     def decorator(*names: str) -> Callable[[Function], Function]:
         def add(function: Function) -> Function:
             for name in names:
-                if name in RULES:
+                if rule_of(name).padding:
                     raise ValueError(f"{name} already has a rule")
-                RULES[name] = Rule(function, sees_buffers)
+                rule_of(name).padding = PaddingRule(function, sees_buffers)
             return function
 
         return add
@@ -81,7 +72,7 @@ def rule_name(op: OpOverload) -> str:
 
 
 @functools.cache
-def rule_for(op: OpOverload) -> Rule | None:
+def rule_for(op: OpOverload) -> PaddingRule | None:
     if any(argument.is_out for argument in _torch_private.schema(op).arguments):
         return None
-    return RULES.get(rule_name(op)) or (RULES["pointwise"] if torch.Tag.pointwise in op.tags else None)
+    return rule_of(rule_name(op)).padding or (rule_of("pointwise").padding if torch.Tag.pointwise in op.tags else None)

@@ -48,17 +48,17 @@ def broadcast(*shapes: Sequence[Dim]) -> Dims:
     return tuple(reversed([functools.reduce(_broadcast, column) for column in columns]))
 
 
-def toward(x: Padded, shape: Sequence[Dim]) -> Padded:
+def aligned_with(x: Padded, shape: Sequence[Dim]) -> Padded:
     """`x` with each size either 1 or the one in `shape`, to which it must broadcast."""
     if x.rank > len(shape):
         raise NoRule
     tail = tuple(shape[len(shape) - x.rank :])
     if x.shape == tail:
         return x
-    return x.resized([_toward(size, wanted) for size, wanted in zip(x.shape, tail)])
+    return x.resized([_aligned_size(size, wanted) for size, wanted in zip(x.shape, tail)])
 
 
-def _toward(size: Dim, wanted: Dim) -> Dim:
+def _aligned_size(size: Dim, wanted: Dim) -> Dim:
     if size != 1 and sizes.are_equal(size, wanted):
         return wanted
     if is_one(size):

@@ -9,22 +9,20 @@ import torch
 
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
-from lazyxla._engine import executor, failures, transfer
+from lazyxla._engine import calls, transfer
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import Node
 from lazyxla._frontend import scalars
 from lazyxla._frontend.sizes import expr
 from lazyxla._frontend.sizes.expr import Dim, Expr, Symbol, Value
-from lazyxla._frontend.storage import engine_op
-from lazyxla._ir import tape
-from lazyxla._ir.node import Node, Op, Spec, data_op
+from lazyxla._ir.nested import map_to_tuples
+from lazyxla._ir.op import Op, Spec, leaf_op_of
 
 #: The name of a function, and its operands.
 Formula = tuple[object, ...]
 
-_SCALARS: dict[type, Op] = {kind: data_op(Spec((), dtype)) for kind, dtype in scalars.DTYPES.items()}
+_SCALARS: dict[type, Op] = {kind: leaf_op_of(Spec((), dtype)) for kind, dtype in scalars.DTYPES.items()}
 
-executor.before_cut.append(expr.start_step)
-# The failure may have spoiled a remembered node.
-failures.before_raising.append(expr.MEMO.clear)
 
 #: A running sum of this length gives way to its value, if that takes no program.
 _LONG = 48
@@ -33,23 +31,13 @@ _LONGEST, _DEEPEST = 512, 128
 _INT64 = range(-(1 << 63), 1 << 63)
 
 
-def record(name: str, args: Sequence[Any], result: Op | None) -> Any:
+def record(name: str, args: Sequence[object], result: Op) -> Node:
     """Records one of the engine's ops. Nodes and expressions among `args`, nested or not, are its inputs."""
-    inputs: list[Node] = []
+    return calls.record_call(name, map_to_tuples(_as_input, args), [result])[0]
 
-    def template(arg: Any) -> Any:
-        if arg is None or type(arg) is int:
-            return arg
-        if isinstance(arg, Expr):
-            inputs.append(node_of(arg))
-            return _SCALARS[arg.kind]
-        if isinstance(arg, Node):
-            inputs.append(arg)
-            return _SCALARS[type(arg.value)] if arg.op.spec.weak else arg.op.data
-        return tuple(map(template, arg)) if isinstance(arg, tuple | list) else arg
 
-    nodes = tape.record_all(engine_op(name, template(args), result), inputs)
-    return nodes[0] if nodes else None
+def _as_input(arg: object) -> object:
+    return node_of(arg) if isinstance(arg, Expr) else arg
 
 
 @expr.memoised
@@ -103,7 +91,7 @@ def _number(value: float) -> Node:
 
 
 def _is_computed(symbol: Symbol) -> bool:
-    return symbol.node.value is not None
+    return symbol.node.result is not None
 
 
 def shortened(value: Value) -> Value:
@@ -124,11 +112,11 @@ def read_all(values: Iterable[Value], also: Sequence[Node] = ()) -> None:
     """Makes these values known on the host, and computes the nodes in `also`, with at most one program."""
     unknown = [symbol for value in values for symbol in expr.symbols(value) if symbol.value is None]
     if not unknown:
-        executor.compute(also)
+        engine.compute(also)
         return
     reason = f"a size from {' and '.join(sorted({symbol.source for symbol in unknown}))} was read back"
     with events.span(events.SIZE_READ, reason, "Use x.shape[dim] as it is, without int(), len() or a branch on it."):
-        executor.compute([*(symbol.node for symbol in unknown), *also])
+        engine.compute([*(symbol.node for symbol in unknown), *also])
         for symbol in unknown:
             if symbol.value is None:
                 counters["SizeRead"] += 1
@@ -157,6 +145,6 @@ def are_equal(a: Dim, b: Dim) -> bool:
 def require(condition: Value, error: type[Exception], message: str, value: Dim = 0) -> None:
     """Raises unless the condition holds: now if the host can tell, or else through the program's checks."""
     if isinstance(condition, Expr) and not is_known(condition):
-        record("xla::require", (condition, value, error, message), None)
+        calls.record_call("xla::require", (node_of(condition), _as_input(value), error, message), [])
     elif not read(condition):
         raise error(message.replace("{value}", str(read(value))))

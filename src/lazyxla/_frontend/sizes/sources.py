@@ -3,7 +3,7 @@
 import functools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from torch import Tensor
 from lazyxla import _settings, _torch_private
 from lazyxla._containers import map_tensors
 from lazyxla._diagnostics.registry import counters
-from lazyxla._engine.run import is_lost
 from lazyxla._frontend import fallback, kernel_table, scalars, storage
-from lazyxla._frontend.kernels import masks
-from lazyxla._frontend.sizes import composites, interception, padded, unique
+from lazyxla._frontend.op_rules import AUTOGRAD_KEY
+from lazyxla._frontend.sizes import composites, padded, unique
 from lazyxla._frontend.sizes.expr import Dim, Symbol
+from lazyxla._frontend.sizes.interception import interception
 from lazyxla._frontend.sizes.padded import NoRule
 from lazyxla._frontend.sizes.sym_node import dims, to_torch
+from lazyxla._frontend.slot import NonzeroCount, slot_of
 
 aten = torch.ops.aten
 
@@ -54,7 +55,7 @@ def _stays_lazy(switch: str, *tensors: Tensor) -> bool:
 def _nonzero(x: Tensor) -> Tensor:
     if not _stays_lazy("nonzero", x):
         return fallback.kernel(aten.nonzero.default, x)
-    interception.install()
+    interception.start()
     counters["xla::nonzero"] += 1
     found = padded.read(x).masked(0)
     if found.layout.numel == 0:
@@ -66,22 +67,22 @@ def _nonzero(x: Tensor) -> Tensor:
 
 def _count(x: Tensor, flags: Tensor) -> Symbol:
     """One symbol for all selections by one mask, so that they are known to be equal, in the gradient too."""
-    memory: Any = x.untyped_storage()
-    node, (view, offset) = storage.contents(x)[0], padded.place(x)
+    slot, (view, offset) = slot_of(x), padded.place(x)
+    node, known = slot.node, slot.nonzero_count
     key = (node and weakref.ref(node), view.shape, view.stride, offset, view.dtype)
-    known = getattr(memory, "_xla_count", None)
-    if known is None or node is None or known[0] != key or is_lost(known[1].node):
+    if known is None or node is None or known.key != key or known.size.node.is_lost:
         count = storage.read(torch.count_nonzero(flags))[1]
-        known = memory._xla_count = (key, Symbol(flags.numel(), count, "nonzero"))
-    return known[1]
+        known = slot.nonzero_count = NonzeroCount(key, Symbol(flags.numel(), count, "nonzero"))
+    return known.size
 
 
-def _nonzero_of_cpu_mask(mask: Tensor) -> Tensor:
+def nonzero_of_cpu_mask(mask: Tensor) -> Tensor:
+    """The indices by which a mask on the CPU selects from a tensor on the device."""
     indices = mask.nonzero()
     return bounded(indices, 0, mask.numel()) if _stays_lazy("nonzero") and mask.numel() else indices
 
 
-def _above_autograd(name: str, switch: str) -> None:
+def _above_autograd(name: str, switch: str, rewrite: Callable[..., Tensor]) -> None:
     op = _torch_private.find_op(name)
     original = _torch_private.registered_kernel(op, "Autograd")
 
@@ -90,13 +91,13 @@ def _above_autograd(name: str, switch: str) -> None:
             return original(*args)
         counters[f"xla::{switch}"] += 1
         with dynamic_shapes():
-            return composites.REWRITES[name](*args)
+            return rewrite(*args)
 
     def inference_kernel(*args: Any) -> Tensor:
         return kernel(*args) if _stays_lazy(switch, *args) else fallback.kernel(op, *args)
 
-    kernel_table.register_replaceable(name, kernel, kernel_table.AUTOGRAD_KEY)
-    kernel_table.register(name, inference_kernel)
+    kernel_table.declare(name, kernel, AUTOGRAD_KEY, needs_fixed_sizes=True)
+    kernel_table.declare(name, inference_kernel)
 
 
 def _unique(name: str, function: Any) -> None:
@@ -111,12 +112,11 @@ def _unique(name: str, function: Any) -> None:
                 pass
         return fallback.kernel(op, x, *args, **kwargs)
 
-    kernel_table.register(name, kernel)
+    kernel_table.declare(name, kernel)
 
 
-kernel_table.register("nonzero", _nonzero)
-masks.nonzero_of_cpu_mask = _nonzero_of_cpu_mask
-_above_autograd("aten::masked_select", "masked_select")
+kernel_table.declare("nonzero", _nonzero)
+_above_autograd("aten::masked_select", "masked_select", composites.masked_select)
 for _name, _function in unique.KERNELS.items():
     _unique(_name, _function)
 
@@ -138,7 +138,7 @@ def bounded(tensors: Any, dim: int | Sequence[int], bound: int | Sequence[int]) 
     map_tensors(tensors, found.append)
     if not found:
         raise TypeError(f"bounded needs a tensor or a container of tensors, but got {type(tensors).__name__}")
-    interception.install()
+    interception.start()
     sizes = {axis: _shared_size(found, axis, limit) for axis, limit in zip(wanted, bounds)}
     for x in found:
         axes = [axis % x.dim() for axis in wanted if _has(x, axis)]

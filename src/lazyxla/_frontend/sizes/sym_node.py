@@ -12,10 +12,10 @@ import torch
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
+from lazyxla._engine.node import Node
 from lazyxla._frontend import scalars
 from lazyxla._frontend.sizes import expr, sizes, strides
 from lazyxla._frontend.sizes.expr import Expr, Value
-from lazyxla._ir.node import Node
 
 _WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 SYMBOLIC = tuple(_WRAPPERS.values())

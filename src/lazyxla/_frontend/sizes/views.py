@@ -7,20 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
+from lazyxla._frontend.op_rules import rule_of
 from lazyxla._frontend.sizes import expr, shapes, sizes, strides
 from lazyxla._frontend.sizes.expr import Dim
 from lazyxla._frontend.sizes.padded import NoRule, alias
 from lazyxla._frontend.sizes.shapes import axis, with_size
 from lazyxla._frontend.sizes.strides import Dims
 from lazyxla._frontend.sizes.sym_node import dims, from_torch
-from lazyxla._lowering.registry import qualify
-
-VIEWS: dict[str, Callable[..., Any]] = {}
 
 
 def _view(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def add(function: Callable[..., Any]) -> Callable[..., Any]:
-        VIEWS.update(dict.fromkeys(map(qualify, names), function))
+        for name in names:
+            rule_of(name).dynamic_view = function
         return function
 
     return add

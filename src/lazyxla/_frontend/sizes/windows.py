@@ -8,33 +8,13 @@ that buffer. Any other, such as one that merges two dynamic dimensions, is a gat
 import math
 from typing import Any, NamedTuple
 
-import torch
-
+from lazyxla._engine.node import Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import Layout, layout
-from lazyxla._frontend.sizes import expr, sizes, strides
+from lazyxla._frontend.sizes import expr, sizes
 from lazyxla._frontend.sizes.expr import Dim, Expr, bound
+from lazyxla._frontend.sizes.geometry import Geometry
 from lazyxla._frontend.sizes.strides import Dims
-from lazyxla._ir.node import Node
-
-
-class Geometry:
-    """A layout with dynamic sizes or strides. `padded` is the dense layout of a buffer for it."""
-
-    __slots__ = ("dtype", "order", "padded", "shape", "stride")
-
-    def __init__(self, shape: Dims, stride: Dims, dtype: torch.dtype) -> None:
-        self.shape, self.stride, self.dtype = shape, stride, dtype
-        self.order: list[int] = strides.order_of(stride) if 0 not in stride else list(range(len(shape)))
-        bounds = tuple(map(bound, shape))
-        self.padded = layout(bounds, strides.dense_strides(bounds, self.order), dtype)  # type: ignore[arg-type]
-
-
-geometry = expr.memoised(Geometry)
-
-
-def geometry_of(base: Layout | Geometry) -> Geometry:
-    return base if isinstance(base, Geometry) else geometry(base.shape, base.stride, base.dtype)
 
 
 def dynamic_sizes(shape: Dims) -> list[Expr | None]:
@@ -46,7 +26,7 @@ def read(node: Node | None, base: Geometry, view: Geometry, offset: Dim) -> Node
         return storage.zeros(view.padded)
     if aligned := _on_buffer(base, view, offset):
         return storage.view(node, base.padded, *aligned)
-    return sizes.record("xla::gather_view", (node, *_rows(base, view, offset)[1:]), view.padded.data)
+    return sizes.record("xla::gather_view", (node, *_rows(base, view, offset)[1:]), view.padded.leaf_op)
 
 
 def update(node: Node | None, base: Geometry, view: Geometry, offset: Dim, new: Node) -> Node:
@@ -55,9 +35,9 @@ def update(node: Node | None, base: Geometry, view: Geometry, offset: Dim, new: 
     if aligned := _on_buffer(base, view, offset):
         if any(dynamic_sizes(view.shape)):
             old = storage.view(node, base.padded, *aligned)
-            new = sizes.record("xla::merge", (new, old, dynamic_sizes(view.shape)), view.padded.data)
+            new = sizes.record("xla::merge", (new, old, dynamic_sizes(view.shape)), view.padded.leaf_op)
         return storage.update(node, base.padded, aligned[0], aligned[1], new)
-    return sizes.record("xla::scatter_view", (node, new, *_rows(base, view, offset)), base.padded.data)
+    return sizes.record("xla::scatter_view", (node, new, *_rows(base, view, offset)), base.padded.leaf_op)
 
 
 class _Segment(NamedTuple):

@@ -4,22 +4,27 @@ Each takes a subgraph with its `free` inputs, which follow the others, and the r
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, eval_shape, lax
 
+from lazyxla._ir.graph import Graph
 from lazyxla._lowering.context import Check, Context, any_failed
 from lazyxla._lowering.evaluate import after_draws, call
 from lazyxla._lowering.registry import lowering
 
 Arrays = list[Array]
+_Pair = tuple[Arrays, Arrays]
+#: A subgraph and its free inputs.
+Closure = tuple[Graph, Arrays]
+#: The state of a while loop: its test, its carry, the random state, and the reports of the test and of the body.
+_Loop = tuple[Array, Arrays, Array, Arrays, Arrays]
 
 
 class _Body:
     """A subgraph as a function that gives its outputs and its checks' reports, which must travel out of a loop."""
 
-    def __init__(self, ctx: Context, closure: Sequence[Any]) -> None:
+    def __init__(self, ctx: Context, closure: Closure) -> None:
         self._ctx, (self._graph, self._free) = ctx, closure
         self._checks: list[Check] = []
 
@@ -28,7 +33,7 @@ class _Body:
         self._checks = [check for check, _ in findings]
         return outputs, [report for _, report in findings]
 
-    def all_clear(self, inputs: Sequence[Any], state: Array) -> Arrays:
+    def all_clear(self, inputs: Sequence[Array], state: Array) -> Arrays:
         return [jnp.zeros(report.shape, report.dtype) for report in eval_shape(self, inputs, state)[1]]
 
     def report(self, reports: Arrays) -> None:
@@ -48,7 +53,7 @@ def parameter(ctx: Context) -> Array:
 
 
 @lowering("xla::call", stoppable=True)
-def call_once(ctx: Context, closure: Any, inputs: Arrays, state: Array) -> tuple[Array, ...]:
+def call_once(ctx: Context, closure: Closure, inputs: Arrays, state: Array) -> tuple[Array, ...]:
     body = _Body(ctx, closure)
     outputs, reports = body(inputs, state)
     body.report(reports)
@@ -56,10 +61,10 @@ def call_once(ctx: Context, closure: Any, inputs: Arrays, state: Array) -> tuple
 
 
 @lowering("xla::cond", stoppable=True)
-def cond(ctx: Context, closures: Any, predicate: Array, inputs: Arrays, state: Array) -> tuple[Array, ...]:
+def cond(ctx: Context, closures: list[Closure], predicate: Array, inputs: Arrays, state: Array) -> tuple[Array, ...]:
     bodies = [_Body(ctx, closure) for closure in closures]
 
-    def branch(taken: _Body) -> Callable[[], Any]:
+    def branch(taken: _Body) -> Callable[[], tuple[Arrays, list[Arrays]]]:
         def run() -> tuple[Arrays, list[Arrays]]:
             outputs, reports = taken(inputs, state)
             return outputs, [reports if body is taken else body.all_clear(inputs, state) for body in bodies]
@@ -73,17 +78,19 @@ def cond(ctx: Context, closures: Any, predicate: Array, inputs: Arrays, state: A
 
 
 @lowering("xla::while_loop", stoppable=True)
-def while_loop(ctx: Context, closures: Any, draws: int, init: Arrays, shared: Arrays, state: Array) -> Any:
+def while_loop(
+    ctx: Context, closures: list[Closure], draws: int, init: Arrays, shared: Arrays, state: Array
+) -> tuple[Array, ...]:
     test, body = (_Body(ctx, closure) for closure in closures)
 
-    def step(loop: Any) -> Any:
+    def step(loop: _Loop) -> _Loop:
         _, carry, state, tested, ran = loop
         carry, reports = body([*carry, *shared], state)
         state = after_draws(state, draws)
         (goes_on,), found = test([*carry, *shared], state)
         return goes_on, carry, state, _first_failures(tested, found), _first_failures(ran, reports)
 
-    def should_go_on(loop: Any) -> Array:
+    def should_go_on(loop: _Loop) -> Array:
         # After a failed check the test is made on junk, and might hold for ever.
         goes_on, _, _, tested, ran = loop
         return (goes_on.reshape(()) != 0) & ~any_failed([*tested, *ran], ctx.stop)
@@ -102,15 +109,18 @@ def _states(state: Array, draws: int, xs: Arrays) -> Array:
 
 
 @lowering("xla::scan", stoppable=True)
-def scan(ctx: Context, closure: Any, draws: int, init: Arrays, xs: Arrays, shared: Arrays, state: Array) -> Any:
+def scan(
+    ctx: Context, closure: Closure, draws: int, init: Arrays, xs: Arrays, shared: Arrays, state: Array
+) -> tuple[Array, ...]:
     """Gives the last carry, the stacked results, and the carry that each pass began with, for the gradient."""
     body = _Body(ctx, closure)
 
-    def step(carry: Arrays, row: Any) -> Any:
+    def step(carry: Arrays, row: tuple[Arrays, Array]) -> tuple[Arrays, tuple[Arrays, Arrays, Arrays]]:
         outputs, reports = body([*carry, *row[0], *shared], row[1])
         return outputs[: len(carry)], (outputs[len(carry) :], carry, reports)
 
-    last, (ys, carries, reports) = lax.scan(step, init, (xs, _states(state, draws, xs)))
+    last, stacked = lax.scan(step, init, (xs, _states(state, draws, xs)))
+    ys, carries, reports = stacked
     body.report_first(reports)
     return *last, *ys, *carries
 
@@ -118,7 +128,7 @@ def scan(ctx: Context, closure: Any, draws: int, init: Arrays, xs: Arrays, share
 @lowering("xla::scan_backward", stoppable=True)
 def scan_backward(
     ctx: Context,
-    closure: Any,
+    closure: Closure,
     draws: int,
     stacked: Arrays,
     shared: Arrays,
@@ -126,11 +136,11 @@ def scan_backward(
     grad_ys: Arrays,
     summed: int,
     state: Array,
-) -> Any:
+) -> tuple[Array, ...]:
     """The body gives the gradients of its carry, then of its rows, then of the `summed` shared inputs that have one."""
     body, carried, first_sum = _Body(ctx, closure), len(grad_last), len(ctx.outs) - summed
 
-    def step(loop: Any, row: Any) -> Any:
+    def step(loop: _Pair, row: tuple[Arrays, Arrays, Array]) -> tuple[_Pair, _Pair]:
         (grad_carry, sums), (inputs, grad_y, state) = loop, row
         grads, reports = body([*inputs, *shared, *grad_carry, *grad_y], state)
         sums = [total + grad for total, grad in zip(sums, grads[first_sum:])]

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, widen
-from lazyxla._lowering.registry import OP_RULES, lowering, qualify
+from lazyxla._lowering.registry import LOWERINGS, lowering, qualify
 
 UNARY = """abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 neg reciprocal
 round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"""
@@ -34,7 +34,7 @@ PER_TENSOR = {
 
 def for_each(op: str, ctx: Context, *args: object) -> list[Array]:
     """Lowers `op` at each position of the lists. An argument that is not a list is the same at every position."""
-    lower = OP_RULES[qualify(op)].function
+    lower = LOWERINGS[qualify(op)].function
     return [
         lower(ctx.with_outs(out), *(arg[index] if isinstance(arg, list | tuple) else arg for arg in args))
         for index, out in enumerate(ctx.outs[0])

@@ -2,8 +2,9 @@
 
 from jax import Array, lax
 
+from lazyxla._ir.op import SHARD
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.placement import SHARD, Placement
+from lazyxla._lowering.placement import Placement
 from lazyxla._lowering.registry import lowering
 
 

@@ -16,7 +16,7 @@ _ROWS = 2
 def _operands(call: Call) -> dict[str, Any]:
     query, key = call["query"], call["key"]
     scores = (*query.shape[:3], key.shape[_ROWS])
-    mask = call["attn_mask"] and shapes.toward(call["attn_mask"], scores).masked(0)
+    mask = call["attn_mask"] and shapes.aligned_with(call["attn_mask"], scores).masked(0)
     if isinstance(scores[3], Expr):
         zeros = padded.read(torch.zeros((1, key.layout.shape[_ROWS]), dtype=query.dtype, device="xla"))
         hidden = zeros.resized((1, scores[3])).masked(-math.inf).data

@@ -25,7 +25,7 @@ def _checked(call: Call, index: Padded, limit: Dim, fill: int = 0) -> Padded:
         raise NoRule
     error = RuntimeError if call.name in _RUNTIME_ERRORS else IndexError
     args = (index.node, windows.dynamic_sizes(index.shape), limit, call.name in _WRAPS, fill, error, call.name)
-    return index._replace(node=sizes.record("xla::bound_index", args, index.layout.data))
+    return index._replace(node=sizes.record("xla::bound_index", args, index.layout.leaf_op))
 
 
 def _spare(x: Padded, dim: int) -> Padded:
@@ -35,7 +35,7 @@ def _spare(x: Padded, dim: int) -> Padded:
 
 def _expanded(x: Padded, shape: Dims) -> Padded:
     layout = contiguous(list(map(bound, shape)), x.dtype)
-    x = shapes.toward(x, shape)
+    x = shapes.aligned_with(x, shape)
     return x if x.shape == shape else Padded(storage.convert(x.node, layout), layout, shape)
 
 
@@ -77,7 +77,7 @@ def index_put(call: Call) -> Padded:
 
 
 def _toward(values: Any, shape: Dims) -> Any:
-    return shapes.toward(values, shape) if type(values) is Padded else values
+    return shapes.aligned_with(values, shape) if type(values) is Padded else values
 
 
 @rule("index_select")

@@ -14,7 +14,7 @@ _ELEMENTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", 
 
 def _operands(call: Call) -> tuple[Dims, dict[str, Padded]]:
     shape = shapes.broadcast(call["self"].shape, call["target"].shape)
-    operands = {name: shapes.toward(x, shape) for name, x in call.tensors().items()}
+    operands = {name: shapes.aligned_with(x, shape) for name, x in call.tensors().items()}
     if call.name == "binary_cross_entropy":
         # It checks that its inputs are probabilities.
         operands |= {name: operands[name].masked(0.5) for name in ("self", "target")}
@@ -61,4 +61,6 @@ def nll_loss(call: Call) -> Any:
 @rule("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(call: Call) -> Padded:
     shape, scores, target = _classes(call)
-    return call.run_as(scores.shape, grad_output=shapes.toward(call["grad_output"], shape), self=scores, target=target)
+    return call.run_as(
+        scores.shape, grad_output=shapes.aligned_with(call["grad_output"], shape), self=scores, target=target
+    )

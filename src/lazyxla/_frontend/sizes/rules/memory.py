@@ -94,7 +94,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         return target.fill_(source)
     shape = dims(target.shape)
     if storage.is_xla(source):
-        value = shapes.toward(padded.read(source), shape)
+        value = shapes.aligned_with(padded.read(source), shape)
     else:
         value = _upload(source, shape[len(shape) - source.dim() :], target.dtype)
     if math.prod(map(bound, shape)):
@@ -111,7 +111,7 @@ def _upload(source: Tensor, shape: Sequence[Any], dtype: torch.dtype) -> Padded:
     with _torch_private.plain_dispatch():
         buffer = torch.zeros(layout.shape, dtype=dtype, device="cpu")
         buffer[tuple(map(slice, source.shape))] = source.detach()
-    return Padded(transfer.upload(buffer, layout.data), layout, tuple(shape))
+    return Padded(transfer.upload(buffer, layout.leaf_op), layout, tuple(shape))
 
 
 @composed("_local_scalar_dense")

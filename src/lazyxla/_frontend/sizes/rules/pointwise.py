@@ -28,7 +28,7 @@ def pointwise(call: Call) -> Any:
         raise NoRule
     is_in_place = call.op.name().partition(".")[0].endswith("_") and not call.name.endswith("__")
     shape = operands["self"].shape if is_in_place else shapes.broadcast(*(x.shape for x in operands.values()))
-    operands = {name: shapes.toward(x, shape) for name, x in operands.items()}
+    operands = {name: shapes.aligned_with(x, shape) for name, x in operands.items()}
     if call.name in _CHECKED and (
         call.name not in _CHECKED[:4] or not all(x.dtype.is_floating_point for x in operands.values())
     ):

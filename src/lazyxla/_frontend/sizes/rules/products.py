@@ -38,7 +38,7 @@ def _contraction(equation: str) -> Callable[[Call], Padded]:
                 summed = [dim for dim, letter in enumerate(factors[name]) if letter not in output]
                 operands[name] = x.resized([sizes[letter] for letter in factors[name]]).masked(0, summed)
             else:
-                operands[name] = shapes.toward(x, shape)
+                operands[name] = shapes.aligned_with(x, shape)
         return call.run_as(shape, **operands)
 
     return contract
@@ -145,4 +145,4 @@ def glu(call: Call) -> Padded:
     half = shapes.with_size(x.shape, dim, x.shape[dim] // 2)
     if "grad_output" not in call:
         return call.run_as(half)
-    return call.run_as(x.shape, grad_output=shapes.toward(call["grad_output"], half))
+    return call.run_as(x.shape, grad_output=shapes.aligned_with(call["grad_output"], half))

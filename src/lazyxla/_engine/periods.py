@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lazyxla._ir.node import Op
+from lazyxla._ir.op import Op
+from lazyxla._tables import remember
 
 _OPS_REMEMBERED = 100_000
 
 
 class Anchor(NamedTuple):
+    """An op before which to cut."""
+
     op: Op
     #: How many ops lay between its last two occurrences.
     period: int
@@ -27,12 +30,11 @@ class Periods:
         self._seen: dict[Op, tuple[int, int]] = {}
 
     def observe(self, ops: Iterable[Op]) -> None:
-        if len(self._seen) > _OPS_REMEMBERED:
-            self._seen.clear()
+        """Takes the next ops that were recorded."""
         for op in ops:
             self._clock += 1
             last, _ = self._seen.get(op, (self._clock, 0))
-            self._seen[op] = (self._clock, self._clock - last)
+            remember(self._seen, op, (self._clock, self._clock - last), _OPS_REMEMBERED)
 
     def anchor(self) -> Anchor | None:
         """The op with the longest period among those that are not overdue; the first seen of equals."""

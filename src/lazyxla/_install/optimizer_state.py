@@ -6,6 +6,7 @@ Step counts live on the CPU, and a first step creates the state. Neither waits t
 import itertools
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -14,8 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lazyxla._engine import failures
-from lazyxla._ir.node import next_serial
+from lazyxla._engine.engine import engine
+from lazyxla._engine.node import next_serial
 
 State = dict[str, Any]
 
@@ -42,8 +43,7 @@ class _Snapshot:
 
     @property
     def was_skipped(self) -> bool:
-        ours = self.serials
-        return any(skipped.start < ours.stop and ours.start < skipped.stop for skipped in failures.skipped)
+        return engine.failures.has_skipped(self.serials)
 
     @property
     def is_open(self) -> bool:
@@ -92,47 +92,49 @@ def _has_plain_state(optimizer: Optimizer) -> bool:
     return all(issubclass(kind, dict) for kind in set(map(type, optimizer.state.values())))
 
 
-#: Each optimizer's latest snapshots. It goes by identity, since a subclass with `__eq__` has no hash.
-_snapshots = WeakIdKeyDictionary()
+class _History:
+    """An optimizer's latest snapshots."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self.snapshots: deque[_Snapshot] = deque(maxlen=_STEPS_KEPT)
+        engine.failures.track(self)
+
+    def undo_failed_steps(self) -> None:
+        optimizer = self._optimizer()
+        if optimizer is None or not any(snapshot.was_skipped for snapshot in self.snapshots):
+            return
+        snapshots = [snapshot for snapshot in self.snapshots if snapshot.table == id(optimizer.state)]
+        self.snapshots.clear()
+        while snapshots and snapshots[-1].was_skipped:
+            snapshots.pop().restore(optimizer)
+        # Good steps have come after these, so all that can be put right is their counts.
+        for snapshot, following in itertools.pairwise(snapshots):
+            if snapshot.was_skipped:
+                counts = zip(snapshot.step_counts(optimizer), following.step_counts(optimizer))
+                for state, (before, after) in zip(optimizer.state.values(), counts):
+                    if after != before:
+                        state["step"] -= after - before
+
+
+#: Each optimizer's history. It goes by identity, since a subclass with `__eq__` has no hash.
+_histories = WeakIdKeyDictionary()
 
 
 def before_step(optimizer: Optimizer) -> None:
     after_step(optimizer)  # The last step may have raised.
     if not _has_plain_state(optimizer):
         return
-    _undo_skipped(optimizer)
-    history = _snapshots.setdefault(optimizer, deque(maxlen=_STEPS_KEPT))
-    if history:
-        history[-1].forget_device_tensors()
-    history.append(_Snapshot(optimizer))
+    history = _histories.get(optimizer) or _histories.setdefault(optimizer, _History(optimizer))
+    history.undo_failed_steps()
+    if history.snapshots:
+        history.snapshots[-1].forget_device_tensors()
+    history.snapshots.append(_Snapshot(optimizer))
 
 
 def after_step(optimizer: Optimizer) -> None:
-    if (history := _snapshots.get(optimizer)) and history[-1].is_open:
+    if (history := _histories.get(optimizer)) and history.snapshots and history.snapshots[-1].is_open:
         if _has_plain_state(optimizer):
-            history[-1].end(optimizer)
+            history.snapshots[-1].end(optimizer)
         else:
-            del _snapshots[optimizer]
-
-
-def _undo_skipped(optimizer: Optimizer) -> None:
-    if not failures.skipped or not any(snapshot.was_skipped for snapshot in _snapshots.get(optimizer, ())):
-        return
-    history = [snapshot for snapshot in _snapshots.pop(optimizer) if snapshot.table == id(optimizer.state)]
-    while history and history[-1].was_skipped:
-        history.pop().restore(optimizer)
-    # Good steps have come after these, so all that can be put right is their counts.
-    for snapshot, following in itertools.pairwise(history):
-        if snapshot.was_skipped:
-            counts = zip(optimizer.state.values(), snapshot.step_counts(optimizer), following.step_counts(optimizer))
-            for state, before, after in counts:
-                if after != before:
-                    state["step"] -= after - before
-
-
-def _undo_everywhere() -> None:
-    for optimizer in list(_snapshots):
-        _undo_skipped(optimizer)
-
-
-failures.before_raising.append(_undo_everywhere)
+            del _histories[optimizer]

@@ -1,13 +1,13 @@
 """What an op's schema says about its arguments, and which overloads are forms of one another."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from lazyxla import _torch_private
-from lazyxla._lowering.registry import OP_RULES
+from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._torch_private import Argument, OpOverload, Schema, full_name, overload_schemas
 
 #: A schema gives a default dtype by its number, and only ever an integer one.
@@ -22,7 +22,7 @@ def is_written(argument: Argument) -> bool:
 def written_by(op: OpOverload) -> list[str]:
     """The arguments that the op writes, with those that its schema does not admit to."""
     schema = _torch_private.schema(op)
-    lowering = OP_RULES.get(full_name(schema))
+    lowering = LOWERINGS.get(full_name(schema))
     return [argument.name for argument in schema.arguments if is_written(argument)] + [
         *(lowering.mutates if lowering else ())
     ]
@@ -37,7 +37,7 @@ def holds_numbers(argument: Argument) -> bool:
     return "number" in str(argument.type) or str(argument.type) in ("float", "Optional[float]", "complex")
 
 
-def default_of(argument: Argument) -> Any:
+def default_of(argument: Argument) -> object:
     value = argument.default_value
     if value is not None and "ScalarType" in str(argument.real_type):  # type: ignore[attr-defined]
         return _DTYPES[value]
@@ -47,24 +47,31 @@ def default_of(argument: Argument) -> Any:
 
 
 @functools.cache
-def _parameters(op: OpOverload) -> tuple[dict[str, Any], list[str], list[str]]:
+def _parameters(op: OpOverload) -> tuple[dict[str, object], list[str], list[str]]:
     """Each argument's default, and the names of those passed by position and by keyword."""
     arguments = _torch_private.schema(op).arguments
     names = [[argument.name for argument in arguments if argument.kwarg_only == flag] for flag in (False, True)]
     return {argument.name: default_of(argument) for argument in arguments}, names[0], names[1]
 
 
-def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def bind(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, Any]:
     """Every argument by name, in the schema's order, with the defaults filled in."""
     bound = _parameters(op)[0] | kwargs
     bound.update(zip(bound, args))
     return bound
 
 
-def split(op: OpOverload, bound: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The inverse of `bind`."""
+def call(op: OpOverload, bound: Mapping[str, object], instead: Callable[..., Any] | None = None) -> Any:
+    """Calls the op, or a function with its parameters, with the arguments that `bind` gave."""
     _, positional, keywords = _parameters(op)
-    return [bound[name] for name in positional], {name: bound[name] for name in keywords}
+    return (instead or op)(*[bound[name] for name in positional], **{name: bound[name] for name in keywords})
+
+
+def call_on(device: str, op: OpOverload, bound: Mapping[str, object], instead: Callable[..., Any] | None = None) -> Any:
+    """`call`, for tensors that stand in for the xla device's on "cpu" or "meta". A factory makes its result there."""
+    if "device" in bound:
+        bound = {**bound, "device": torch.device(device), "pin_memory": None}
+    return call(op, bound, instead)
 
 
 def decomposes_above_autograd(name: str) -> bool:

@@ -15,8 +15,8 @@ from jax import Array
 from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 
 from lazyxla import _installation, _jax_private
-from lazyxla._backend import platform, topology
-from lazyxla._distributed.links import Links
+from lazyxla._backend import topology
+from lazyxla._backend.links import Links
 from lazyxla._lowering.handshake import AXIS
 
 _FIRST_JAXLIB_WITH_TAGS = (0, 12, 1)
@@ -24,8 +24,8 @@ _FIRST_JAXLIB_WITH_TAGS = (0, 12, 1)
 Partition = Sequence[Sequence[int]] | None
 
 
-def is_needed() -> bool:
-    return platform.name() == "cpu" and _installation.jaxlib_release() >= _FIRST_JAXLIB_WITH_TAGS
+def is_needed(platform: str) -> bool:
+    return platform == "cpu" and _installation.jaxlib_release() >= _FIRST_JAXLIB_WITH_TAGS
 
 
 def start() -> None:

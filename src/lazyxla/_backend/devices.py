@@ -1,0 +1,82 @@
+"""The devices of a started platform, and the ways of putting arrays on them."""
+
+import functools
+import os
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ParamSpec, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+import numpy.typing as npt
+from jax.sharding import NamedSharding
+
+from lazyxla import _jax_private
+from lazyxla._jax_private import Device
+
+HostArray: TypeAlias = npt.NDArray[np.generic]
+Parameters = ParamSpec("Parameters")
+Returned = TypeVar("Returned")
+
+
+@dataclass(frozen=True, eq=False)
+class Platform:
+    """Where programs run. `platform.current()` starts it."""
+
+    #: "cpu", "cuda" or "tpu".
+    name: str
+    #: This process's devices: one, except under SPMD.
+    devices: list[Device]
+    #: That of an array which is whole on each device.
+    sharding: jax.sharding.Sharding
+    #: The process that started the platform.
+    pid: int
+    #: Under SPMD, the devices of all processes, by id. Otherwise empty.
+    mesh_devices: tuple[Device, ...] = ()
+
+    @property
+    def device(self) -> Device:
+        return self.devices[0]
+
+    @functools.cached_property
+    def has_other_processes(self) -> bool:
+        return not self.sharding.is_fully_addressable
+
+    def put(self, host: HostArray) -> jax.Array:
+        """An array that is whole on each device. It may share the memory of `host`."""
+        with jax.enable_x64(True):
+            return _jax_private.put(host, self.sharding, self.devices)
+
+    def copy(self, array: jax.Array) -> jax.Array:
+        with jax.enable_x64(True):
+            parts = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
+            return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+
+    def adopt(self, array: jax.Array) -> jax.Array:
+        """One of the user's arrays as a program takes it. It is copied only to devices that lack it."""
+        with jax.enable_x64(True):
+            parts = [jax.device_put(array.astype(array.dtype), device) for device in self.devices]
+            return jax.make_array_from_single_device_arrays(array.shape, self.sharding, parts)
+
+    def memory_usage(self) -> dict[str, int]:
+        """`bytes_in_use` and `bytes_limit`, and whatever else the plugin reports."""
+        return self.device.memory_stats() or {
+            "bytes_in_use": sum(array.nbytes for array in jax.live_arrays(self.name)),
+            "peak_bytes_in_use": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            * (1 if sys.platform == "darwin" else 1024),
+            "bytes_limit": host_memory(),
+        }
+
+    def on_each_rank(self, function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
+        """Lets a function use collectives. JAX takes each rank's own arrays to be replicas, and never compares them."""
+        if self.mesh_devices or not isinstance(self.sharding, NamedSharding):
+            return function
+        spec = self.sharding.spec
+        return jax.shard_map(function, mesh=self.sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+
+
+def host_memory() -> int:
+    """The bytes of memory that the machine has."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

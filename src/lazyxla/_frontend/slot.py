@@ -1,0 +1,53 @@
+"""The lazy state of a storage.
+
+A tensor on the device is a plain tensor with its own sizes, strides and offset, over a storage that has no memory.
+That storage has a `Slot`, which points at the node with the value of all of its bytes. Reading a tensor takes a view of
+that node, and writing one points the slot at a new node. Nothing else is needed for aliasing.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor, UntypedStorage
+
+from lazyxla._engine.node import Node
+from lazyxla._engine.placing import Mark
+from lazyxla._frontend.layout import Layout
+from lazyxla._frontend.sizes.expr import Symbol
+from lazyxla._frontend.sizes.geometry import Geometry
+
+
+class NonzeroCount(NamedTuple):
+    """The number of true elements in a mask, which all selections by that mask share."""
+
+    #: Says which value of the storage was counted, through which view.
+    key: object
+    size: Symbol
+
+
+class Slot:
+    """The value of a storage: a node, and the dense layout in which the node's elements lie in the storage.
+
+    The two change together, through `storage.repoint`. Other threads read them without the lock, in one statement with
+    no call in it, which Python does not interrupt.
+    """
+
+    # Few storages have these, so they cost the others nothing.
+    mark: Mark | None = None
+    nonzero_count: NonzeroCount | None = None
+
+    def __init__(self, node: Node | None, layout: Layout | Geometry) -> None:
+        #: None while the values are unspecified, as those of `torch.empty` are. They read as zeros.
+        self.node = node
+        self.layout = layout
+
+
+def slot_of(owner: Tensor | UntypedStorage) -> Slot:
+    """The slot of a storage on the device, or of a tensor's. Raises `AttributeError` for any other."""
+    memory = owner.untyped_storage() if isinstance(owner, Tensor) else owner
+    slot: Slot = memory._xla  # type: ignore[attr-defined]
+    return slot
+
+
+def attach(memory: UntypedStorage, slot: Slot) -> None:
+    """Gives a new storage its slot. PyTorch keeps a storage's Python object, and so its attributes, while it lives."""
+    memory._xla = slot  # type: ignore[attr-defined]

@@ -1,0 +1,34 @@
+"""Walks an op's arguments or results, which nest in plain tuples and lists and may be None.
+
+PyTorch's pytrees would also enter named tuples and dicts, and are too slow to run for every op.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def flatten(entries: Iterable[object]) -> list[Any]:
+    """The leaves, without the Nones: `(a, [b, None])` gives `[a, b]`."""
+    leaves = []
+    for entry in entries:
+        if type(entry) is tuple or type(entry) is list:
+            leaves += flatten(entry)
+        elif entry is not None:
+            leaves.append(entry)
+    return leaves
+
+
+def map_to_lists(function: Callable[[Any], object], entries: Iterable[object]) -> list[Any]:
+    """The entries with `function` applied to each leaf. Nones stay, and each sequence becomes a list."""
+    return [_map(function, entry, list) for entry in entries]
+
+
+def map_to_tuples(function: Callable[[Any], object], entries: Iterable[object]) -> tuple[Any, ...]:
+    """As `map_to_lists`, but with tuples, so that the result can be a key or a part of an op."""
+    return tuple([_map(function, entry, tuple) for entry in entries])
+
+
+def _map(function: Callable[[Any], object], entry: object, sequence: Callable[[list[object]], object]) -> object:
+    if type(entry) is tuple or type(entry) is list:
+        return sequence([_map(function, item, sequence) for item in entry])
+    return None if entry is None else function(entry)
