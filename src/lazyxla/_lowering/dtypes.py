@@ -53,6 +53,10 @@ def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
     is_narrow = is_float(dtype) and jnp.dtype(dtype).itemsize < 4
     if is_narrow and x.dtype == jnp.float64 and cpu_habits.rounds_float64_once(TO_TORCH[jnp.dtype(dtype)]):
         x = _rounded_to_odd(x)
+    elif x.dtype == jnp.float64 and jnp.dtype(dtype) == jnp.float16:
+        # PyTorch rounds twice here, and XLA only once on a processor with AVX512-FP16. The select keeps the two apart.
+        x = lax.convert_element_type(x, jnp.float32)
+        x = jnp.where(jnp.isnan(x), x + x, x)
     if is_narrow and jnp.dtype(dtype).itemsize == 1 and x.dtype != dtype:
         x = _before_8_bit_cast(x, jnp.dtype(dtype))
     result = lax.convert_element_type(x, dtype)
