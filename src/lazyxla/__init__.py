@@ -31,7 +31,8 @@ from lazyxla._frontend.checking import check_ops
 from lazyxla._frontend.eager import eager_mode
 from lazyxla._frontend.eager import is_on as is_eager_mode
 from lazyxla._frontend.sizes.barrier import optimization_barrier_
-from lazyxla._frontend.sizes.sources import bounded, dynamic_shapes
+from lazyxla._frontend.sizes.selections import dynamic_shapes
+from lazyxla._frontend.sizes.uploads import bounded
 from lazyxla._frontend.steps import after_step, sync, wait
 from lazyxla._install.registration import install as _install_device
 from lazyxla._staging.control_flow import assume_pure, scan, while_loop

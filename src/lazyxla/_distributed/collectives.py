@@ -11,7 +11,8 @@ from torch import Tensor
 from lazyxla._distributed import chain, groups, host
 from lazyxla._distributed.groups import Group, Groups
 from lazyxla._frontend import storage
-from lazyxla._frontend.sizes import padded, views
+from lazyxla._frontend.sizes import padded
+from lazyxla._frontend.sizes.exact import alias as exact_alias
 from lazyxla._lowering.rank_groups import REDUCTIONS
 
 
@@ -20,7 +21,7 @@ def _exact(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor) or not storage.is_xla(x):
         found = f"a tensor on {x.device}" if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"A collective takes tensors on the xla device, but got {found}")
-    return views.exact_alias(x.detach()) if padded.is_symbolic(x) else x.detach()
+    return exact_alias(x.detach()) if padded.is_symbolic(x) else x.detach()
 
 
 def _run(

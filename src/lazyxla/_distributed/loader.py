@@ -13,7 +13,7 @@ import torch
 from lazyxla._backend import platform
 from lazyxla._containers import map_tensors
 from lazyxla._frontend import steps
-from lazyxla._frontend.sizes.sources import bounded
+from lazyxla._frontend.sizes.uploads import bounded
 from lazyxla._spmd.inputs import Sharding, upload
 
 _END, _PAUSED = object(), object()

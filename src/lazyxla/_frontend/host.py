@@ -56,11 +56,6 @@ def download_bytes(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
     return _download_view(node, base, contiguous((stop - start,), torch.uint8), start)
 
 
-def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the device that has only fixed sizes."""
-    return tensor.detach().cpu().to(tensor.device).requires_grad_(tensor.requires_grad)
-
-
 def _download_view(node: Node | None, base: Layout, layout: Layout, offset: int) -> torch.Tensor:
     result = empty_on_cpu(like(layout, layout.dtype))
     if node is None or layout.numel == 0:

@@ -22,7 +22,7 @@ _MOVED = {
     "_device.steps": ("_frontend.steps", "_frontend.region"),
     "_dynamic": (),
     "_dynamic.barrier": ("_frontend.sizes.barrier",),
-    "_dynamic.sources": ("_frontend.sizes.sources",),
+    "_dynamic.sources": ("_frontend.sizes.selections", "_frontend.sizes.uploads"),
     "_dynamic.sym_node": ("_frontend.sizes.sym_node",),
     "_runtime": (),
     "_runtime.disk_cache": ("_backend.disk_cache",),

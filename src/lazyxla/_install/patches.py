@@ -13,7 +13,8 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._distributed import batch_norm
 from lazyxla._engine.engine import engine
-from lazyxla._frontend import backward, device_module, files, generator, host, rebinding, storage
+from lazyxla._frontend import backward, device_module, files, generator, rebinding, storage
+from lazyxla._frontend.sizes import exact
 from lazyxla._install import (
     guard,
     loss_scaling,  # noqa: F401
@@ -108,7 +109,7 @@ def _reduce(original: Callable[..., Any], tensor: Tensor, protocol: int) -> Any:
         )
     torch.utils.hooks.warn_if_has_hooks(tensor)
     if storage.is_padded(tensor):
-        tensor = host.exact_copy(tensor)
+        tensor = exact.copy_through_host(tensor)
     return _torch_private.rebuild_recipe(tensor)
 
 

@@ -20,6 +20,7 @@ from lazyxla._engine import transfer
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import host, storage
 from lazyxla._frontend.layout import contiguous
+from lazyxla._frontend.sizes import exact
 
 #: A function and its arguments, as `__reduce__` returns them.
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -49,7 +50,7 @@ def _raise_in_receiver(error: Exception) -> NoReturn:
 def _reduce_tensor(tensor: Tensor) -> Recipe:
     # PyTorch's recipe has no place for a dynamic size, or for the conjugate and negative bits.
     if tensor.is_leaf and (storage.is_padded(tensor) or tensor.is_conj() or tensor.is_neg()):
-        tensor = host.exact_copy(tensor)
+        tensor = exact.copy_through_host(tensor)
     return reductions.reduce_tensor(tensor)
 
 

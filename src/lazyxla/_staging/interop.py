@@ -19,8 +19,7 @@ from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Buffer, Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import contiguous
-from lazyxla._frontend.sizes import padded, sizes
-from lazyxla._frontend.sizes.views import exact_view
+from lazyxla._frontend.sizes import exact
 from lazyxla._ir.op import Spec
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH
@@ -134,10 +133,7 @@ def _exact(tensor: Tensor) -> Tensor:
     """JAX needs fixed sizes, so dynamic ones are read."""
     if not storage.is_xla(tensor):
         raise storage.wrong_device(tensor)
-    if not padded.is_dynamic(tensor):
-        return tensor
-    sizes.read_all(padded.read(tensor).shape)
-    return exact_view(tensor).clone()
+    return exact.copy(tensor)
 
 
 def to_jax(tensor: Tensor) -> Array:

@@ -8,7 +8,7 @@ from torch import Tensor
 from lazyxla._frontend import storage
 from lazyxla._frontend.kernel_table import declare
 from lazyxla._frontend.recorder import recording_kernel
-from lazyxla._frontend.sizes import sources
+from lazyxla._frontend.sizes import selections
 
 Indices = Sequence[Tensor | None]
 
@@ -50,7 +50,7 @@ def without_masks(tensor: Tensor, indices: Indices) -> list[Tensor | None]:
         if index is None or not is_mask(index):
             expanded.append(index)
         else:
-            expanded += (index.nonzero() if storage.is_xla(index) else sources.nonzero_of_cpu_mask(index)).unbind(1)
+            expanded += (index.nonzero() if storage.is_xla(index) else selections.nonzero_of_cpu_mask(index)).unbind(1)
     return on_device(expanded)
 
 

@@ -1,23 +1,17 @@
 """Runs an op that has met a dynamic size: as a view, by its rule, or else on the exact shapes."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lazyxla import _torch_private
-from lazyxla._diagnostics import events
-from lazyxla._diagnostics.registry import counters
 from lazyxla._engine import failures
 from lazyxla._frontend import aliasing
-from lazyxla._frontend.op_rules import PaddingRule, rule_of
-from lazyxla._frontend.sizes import padded, shapes, sizes, views
-from lazyxla._frontend.sizes.expr import Expr
+from lazyxla._frontend.op_rules import PaddingRule
+from lazyxla._frontend.sizes import exact, padded, shapes
 from lazyxla._frontend.sizes.padded import NoRule, Padded
-from lazyxla._frontend.sizes.registry import Call, rule_for, rule_name
-from lazyxla._frontend.sizes.sym_node import SYMBOLIC, dims, from_torch, is_ours
+from lazyxla._frontend.sizes.registry import Call, is_view, rule_for, rule_name, view_rule_for
+from lazyxla._frontend.sizes.sym_node import SYMBOLIC, dims, is_ours
 from lazyxla._ir.nested import flatten, map_to_lists
 from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload
@@ -52,29 +46,16 @@ def _run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         except Exception as error:
             if not is_refusal(error):
                 raise
-    return _run_exact(op, schemas.bind(op, args, kwargs))
-
-
-@functools.cache
-def is_view(op: OpOverload) -> bool:
-    schema = _torch_private.schema(op)
-    aliases = any(item.alias_info is not None and not item.alias_info.is_write for item in schema.returns)
-    return aliases or _view_of(op) is not None
-
-
-@functools.cache
-def _view_of(op: OpOverload) -> Callable[..., Any] | None:
-    return rule_of(op.name()).dynamic_view
+    return exact.run_on_copies(op, args, kwargs)
 
 
 def _run_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (function := _view_of(op)) is not None:
+    if (function := view_rule_for(op)) is not None:
         try:
             return function(*args, **kwargs)
         except NoRule:
             pass
-    count_exact(op)
-    return op(views.exact_alias(args[0]), *map_to_lists(read_number, args[1:]), **kwargs)
+    return exact.run_on_alias(op, args, kwargs)
 
 
 def _apply(rule: PaddingRule, op: OpOverload, bound: dict[str, Any]) -> Any:
@@ -110,47 +91,3 @@ def _as_tensors(result: Any, maker: str) -> Any:
     if type(result) is Padded:
         return padded.wrap(result, maker)
     return type(result)(_as_tensors(item, maker) for item in result) if type(result) in (tuple, list) else result
-
-
-def count_exact(op: OpOverload) -> None:
-    counters[f"ExactShape::{_torch_private.schema(op).name.partition('::')[2]}"] += 1
-    remedy = "Each size then compiles a program. Use other ops on this dimension, or pad it yourself."
-    events.note(events.SIZE_READ, f"{op.name()} has no rule for these dynamic sizes, and ran on the exact ones", remedy)
-
-
-def read_number(value: Any) -> Any:
-    return sizes.read(from_torch(value)) if isinstance(value, SYMBOLIC) else value
-
-
-def dynamic_sizes_in(values: Any) -> list[Expr]:
-    found: list[Any] = []
-    for value in flatten(values):
-        found += dims(value.shape) if isinstance(value, Tensor) else [from_torch(value)]
-    return [size for size in found if isinstance(size, Expr)]
-
-
-def _run_exact(op: OpOverload, bound: dict[str, Any]) -> Any:
-    """Runs the op on copies without padding, and writes back to the arguments that it writes."""
-    if unknown := dynamic_sizes_in(list(bound.values())):
-        count_exact(op)
-        sizes.read_all(unknown)
-    copies: dict[int, Tensor] = {}
-
-    def exact(value: Any) -> Any:
-        if not isinstance(value, Tensor) or not padded.is_dynamic(value):
-            return read_number(value)
-        if id(value) not in copies:
-            found = padded.read(value)
-            copies[id(value)] = found.resized(list(map(sizes.read, found.shape))).data
-        return copies[id(value)]
-
-    results = schemas.call(op, dict(zip(bound, map_to_lists(exact, bound.values()))))
-    written = [tensor for tensor in flatten([bound[name] for name in schemas.written_by(op)]) if id(tensor) in copies]
-    for tensor in written:
-        copy = copies[id(tensor)]
-        if copy.shape == tuple(map(read_number, tensor.shape)):
-            padded.write(tensor, padded.read(copy).resized(dims(tensor.shape)))
-        else:
-            torch.ops.aten.resize_.default(tensor, copy.shape).copy_(copy)
-    originals = {id(copies[id(tensor)]): tensor for tensor in written}
-    return _torch_private.tree_map_only(Tensor, lambda result: originals.get(id(result), result), results)

@@ -11,10 +11,9 @@ from torch.library import Library
 from lazyxla import _torch_private
 from lazyxla._frontend import xla_keys
 from lazyxla._frontend.op_rules import AUTOGRAD_KEY, DEVICE_KEY, rule_of
-from lazyxla._frontend.sizes import dispatch, padded, sizes, views
+from lazyxla._frontend.sizes import dispatch, exact, padded
 from lazyxla._frontend.sizes.registry import rule_for, rule_name
 from lazyxla._frontend.sizes.sym_node import SYMBOLIC, SizeNode, skipping_shortcuts
-from lazyxla._ir.nested import map_to_lists
 from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload, find_op, has_kernel
 
@@ -75,28 +74,6 @@ def _below_autograd(op: OpOverload, original: Any, args: Any, kwargs: Any) -> An
     return dispatch.run(op, args, kwargs)
 
 
-def _on_exact_views(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
-    """The slow path, above autograd, so that the op's gradient sees fixed sizes too."""
-    if unknown := dispatch.dynamic_sizes_in([*args, *kwargs.values()]):
-        dispatch.count_exact(op)
-        sizes.read_all(unknown)
-    may_copy = not unknown and not dispatch.is_view(op) and not _torch_private.schema(op).is_mutable
-    originals: dict[int, Tensor] = {}
-
-    def exact(value: Any) -> Any:
-        if not isinstance(value, Tensor) or not padded.is_symbolic(value):
-            return dispatch.read_number(value)
-        # Only its strides are dynamic, and a copy has fixed ones without a read.
-        result = value.clone() if may_copy else views.exact_view(value)
-        originals[id(result)] = value
-        return result
-
-    exact_args = map_to_lists(exact, args)
-    exact_kwargs = dict(zip(kwargs, map_to_lists(exact, kwargs.values())))
-    results = original(*exact_args, **exact_kwargs)
-    return _torch_private.tree_map_only(Tensor, lambda result: originals.get(id(result), result), results)
-
-
 def _decompose(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
     function = rule_of(op.name()).dynamic_rewrite or original
     try:
@@ -107,7 +84,7 @@ def _decompose(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
     except Exception as error:
         if not dispatch.is_refusal(error):
             raise
-    return _on_exact_views(op, original, args, kwargs)
+    return exact.run_on_views(op, original, args, kwargs)
 
 
 def _kernels_for(name: str) -> Iterator[tuple[str, Callable[..., Any]]]:
@@ -136,7 +113,7 @@ def _kernels_for(name: str) -> Iterator[tuple[str, Callable[..., Any]]]:
     if rule.dynamic_rewrite:
         yield _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _decompose)
     elif rule_for(op) is None and not rule.dynamic_view:
-        yield _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _on_exact_views)
+        yield _when_dynamic(name, AUTOGRAD_KEY, "Autograd", exact.run_on_views)
 
 
 @functools.cache

@@ -153,6 +153,11 @@ def fix_storage(memory: UntypedStorage) -> tuple[Node | None, Layout]:
     return slot.node, exact
 
 
+def strided_parts(tensor: Tensor) -> tuple[Dims, Dims, Dim]:
+    """The tensor's sizes, strides and offset, which `alias` takes."""
+    return dims(tensor.shape), dims(tensor.stride()), from_torch(tensor.storage_offset())
+
+
 def alias(tensor: Tensor, shape: Sequence[Dim], stride: Sequence[Dim], offset: Dim) -> Tensor:
     return _as_strided(tensor, list(map(to_torch, shape)), list(map(to_torch, stride)), to_torch(offset))
 

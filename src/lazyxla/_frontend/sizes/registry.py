@@ -76,3 +76,15 @@ def rule_for(op: OpOverload) -> PaddingRule | None:
     if any(argument.is_out for argument in _torch_private.schema(op).arguments):
         return None
     return rule_of(rule_name(op)).padding or (rule_of("pointwise").padding if torch.Tag.pointwise in op.tags else None)
+
+
+@functools.cache
+def is_view(op: OpOverload) -> bool:
+    schema = _torch_private.schema(op)
+    aliases = any(item.alias_info is not None and not item.alias_info.is_write for item in schema.returns)
+    return aliases or view_rule_for(op) is not None
+
+
+@functools.cache
+def view_rule_for(op: OpOverload) -> Callable[..., Any] | None:
+    return rule_of(op.name()).dynamic_view

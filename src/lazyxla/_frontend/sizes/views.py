@@ -1,18 +1,15 @@
 """View ops on dynamic sizes, which PyTorch's own kernels refuse. Each only works out sizes, strides and an offset."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from lazyxla._frontend.op_rules import rule_of
-from lazyxla._frontend.sizes import expr, shapes, sizes, strides
+from lazyxla._frontend.sizes import exact, expr, shapes, sizes, strides
 from lazyxla._frontend.sizes.expr import Dim
-from lazyxla._frontend.sizes.padded import NoRule, alias
+from lazyxla._frontend.sizes.padded import NoRule, alias, strided_parts
 from lazyxla._frontend.sizes.shapes import axis, with_size
-from lazyxla._frontend.sizes.strides import Dims
 from lazyxla._frontend.sizes.sym_node import dims, from_torch
 
 
@@ -25,39 +22,6 @@ def _view(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return add
 
 
-def _parts(x: Tensor) -> tuple[Dims, Dims, Dim]:
-    return dims(x.shape), dims(x.stride()), from_torch(x.storage_offset())
-
-
-def exact_alias(x: Tensor) -> Tensor:
-    """The same view of the same storage, with its sizes read back."""
-    shape, stride, offset = _parts(x)
-    sizes.read_all([*shape, *stride, offset])
-    return alias(x, list(map(sizes.read, shape)), list(map(sizes.read, stride)), sizes.read(offset))
-
-
-class _ThreadState(threading.local):
-    is_fixing = False
-
-
-_thread = _ThreadState()
-
-
-@contextlib.contextmanager
-def _fixing() -> Iterator[None]:
-    _thread.is_fixing = True
-    try:
-        yield
-    finally:
-        _thread.is_fixing = False
-
-
-def exact_view(x: Tensor) -> Tensor:
-    """`exact_alias`, as a view that autograd tracks: an `expand` to the sizes that `x` already has."""
-    with _fixing():
-        return x.expand(x.shape)
-
-
 @_view("as_strided", "_reshape_alias")
 def as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None) -> Tensor:
     return alias(x, dims(size), dims(stride), from_torch(x.storage_offset() if offset is None else offset))
@@ -65,7 +29,7 @@ def as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: An
 
 @_view("view", "_unsafe_view")
 def view(x: Tensor, size: Sequence[Any]) -> Tensor:
-    shape, stride, offset = _parts(x)
+    shape, stride, offset = strided_parts(x)
     new, total = dims(size), strides.numel(shape)
     known = strides.numel([shapes.not_negative(size) for size in new if size != -1])
     if new.count(-1) == 1 and known != 0:
@@ -82,9 +46,9 @@ def view(x: Tensor, size: Sequence[Any]) -> Tensor:
 
 @_view("expand")
 def expand(x: Tensor, size: Sequence[Any], implicit: bool = False) -> Tensor:
-    if _thread.is_fixing:
-        return exact_alias(x)
-    shape, stride, offset = _parts(x)
+    if exact.thread.is_making_view:
+        return exact.alias(x)
+    shape, stride, offset = strided_parts(x)
     new, added = list(dims(size)), len(size) - len(shape)
     if added < 0 or -1 in new[:added]:
         raise NoRule
@@ -107,7 +71,7 @@ def permute(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def _keeping(x: Tensor, kept: Sequence[int], skip: Dim = 0) -> Tensor:
-    shape, stride, offset = _parts(x)
+    shape, stride, offset = strided_parts(x)
     return alias(x, [shape[dim] for dim in kept], [stride[dim] for dim in kept], offset + skip)
 
 
@@ -143,7 +107,7 @@ def select(x: Tensor, dim: int, index: Any) -> Tensor:
 
 @_view("slice.Tensor")
 def slice_(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
-    shape, stride, offset = _parts(x)
+    shape, stride, offset = strided_parts(x)
     step = sizes.read(from_torch(step))
     if not shape or step <= 0:
         raise NoRule
@@ -165,7 +129,7 @@ def slice_(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: An
 
 @_view("split_with_sizes", "unsafe_split_with_sizes")
 def split_with_sizes(x: Tensor, lengths: Sequence[Any], dim: int = 0) -> list[Tensor]:
-    shape, stride, offset = _parts(x)
+    shape, stride, offset = strided_parts(x)
     dim = axis(dim, x.dim())
     parts = list(map(shapes.not_negative, dims(lengths)))
     if not shape or not sizes.are_equal(sum(parts), shape[dim]):
@@ -197,7 +161,7 @@ def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
 
 @_view("diagonal")
 def diagonal(x: Tensor, shift: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    shape, stride, offset = _parts(x)
+    shape, stride, offset = strided_parts(x)
     rows, columns = axis(dim1, x.dim()), axis(dim2, x.dim())
     if rows == columns:
         raise NoRule
@@ -210,7 +174,7 @@ def diagonal(x: Tensor, shift: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
 
 @_view("unfold")
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    shape, stride, offset = _parts(x)
+    shape, stride, offset = strided_parts(x)
     dim = axis(dim, x.dim())
     if not shape or step <= 0 or size < 0:
         raise NoRule
