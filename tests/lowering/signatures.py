@@ -206,12 +206,11 @@ def _of_several_devices():
 def record():
     """The ops, by the name of their lowering, and what went wrong in each call that recorded none."""
     ops, errors = dict.fromkeys(_of_several_devices()), {}
-    add, add_with_picks = engine.tape.add, engine.tape.add_with_picks
 
     def noting(method):
         return lambda op, inputs: ops.setdefault(op) or method(op, inputs)
 
-    with mock.patch.multiple(engine.tape, add=noting(add), add_with_picks=noting(add_with_picks)):
+    with mock.patch.multiple(engine, record=noting(engine.record), record_all=noting(engine.record_all)):
         _programs()
         _platform_forms()
         for name in LOWERINGS:

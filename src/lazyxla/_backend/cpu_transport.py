@@ -93,7 +93,8 @@ class _Collectives:
             return rows
         swap = functools.partial(self._swap_buffers, members)
         # As a side effect, or XLA would drop the call on a rank that only sends.
-        return buffer_callback(swap, jax.ShapeDtypeStruct(rows.shape, rows.dtype), has_side_effect=True)(rows)
+        swapped: Array = buffer_callback(swap, jax.ShapeDtypeStruct(rows.shape, rows.dtype), has_side_effect=True)(rows)
+        return swapped
 
     def _swap_buffers(self, members: Sequence[int], _: ExecutionContext, result: Buffer, rows: Buffer) -> None:
         self._links.swap(members, _bytes_of_each_row(rows), _bytes_of_each_row(result))

@@ -93,9 +93,10 @@ def _decode(data: bytes, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     target = platform.current()
     devices = _jax_private.devices_of(lowered)
     with jax.enable_x64(True):
-        return serialize_executable.deserialize_and_load(
+        executable: jax.stages.Compiled = serialize_executable.deserialize_and_load(
             payload, lowered.in_tree, lowered.out_tree, backend=target.device.client, execution_devices=devices
         )
+    return executable
 
 
 @functools.cache

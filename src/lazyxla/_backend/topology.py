@@ -43,7 +43,7 @@ class Topology:
             return LOOPBACK
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((master, 1))  # Only chooses a route. Nothing is sent.
-            return probe.getsockname()[0]
+            return str(probe.getsockname()[0])
 
     def coordinator(self) -> str:
         """The address of JAX's coordinator, which rank 0 chooses."""

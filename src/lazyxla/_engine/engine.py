@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
+from weakref import ref
 
 import jax
 import torch
@@ -13,6 +14,7 @@ from lazyxla._backend.devices import Platform
 from lazyxla._backend.program import Program
 from lazyxla._backend.program_cache import ProgramCache
 from lazyxla._diagnostics import debug_log, events
+from lazyxla._diagnostics.events import listeners
 from lazyxla._diagnostics.registry import counters, metrics
 from lazyxla._engine import host_integers, interrupts, recovery
 from lazyxla._engine.collector import Collector
@@ -109,15 +111,21 @@ class Engine:
         if len(policy.history) >= policy.quiet_length:
             self._launch_if_too_large(op)
         policy.history.append(op)
-        return self.tape.add(op, inputs)
+        if listeners:
+            return self.tape.add(op, inputs)
+        # The rest of `Tape.add`, inlined. The call is a measurable part of what recording an op costs.
+        node = Node(op, inputs)
+        self.tape.entries.append(ref(node))
+        return node
 
     def record_all(self, op: Op, inputs: Sequence[Node]) -> list[Node]:
         """Records an op with any number of results, and returns a node for each."""
-        policy = self.cut_policy
-        if len(policy.history) >= policy.quiet_length:
+        if op.has_one_result:
+            return [self.record(op, inputs)]
+        if len(self.cut_policy.history) >= self.cut_policy.quiet_length:
             self._launch_if_too_large(op)
-        policy.history.append(op)
-        return [self.tape.add(op, inputs)] if op.has_one_result else self.tape.add_with_picks(op, inputs)
+        self.cut_policy.history.append(op)
+        return self.tape.add_with_picks(op, inputs)
 
     def _launch_if_too_large(self, next_op: Op) -> None:
         if self.cut_policy.is_due_before(next_op) and not scope.launch_bans:

@@ -19,7 +19,7 @@ class Tape:
     """
 
     def __init__(self) -> None:
-        self._entries: list[ref[Node]] = []
+        self.entries: list[ref[Node]] = []
         #: Pending nodes with no result. Nothing else holds them, and they run with the next program.
         self.assertions: list[Node] = []
         #: The line that recorded each node, while `explain` or another listener wants to know.
@@ -27,12 +27,12 @@ class Tape:
 
     def __len__(self) -> int:
         """The number of entries, which may include dead and computed nodes until `pending` is next called."""
-        return len(self._entries)
+        return len(self.entries)
 
     def add(self, op: Op, inputs: Sequence[Node]) -> Node:
         """The node of an op with one result."""
         node = Node(op, inputs)
-        self._entries.append(ref(node))
+        self.entries.append(ref(node))
         if listeners:
             self.places[node] = places.current()
         return node
@@ -44,22 +44,22 @@ class Tape:
         if not picks:
             self.assertions.append(call)
         # In one step, so that no cut sees the node without its picks.
-        self._entries.extend([ref(call), *map(ref, picks)])
+        self.entries.extend([ref(call), *map(ref, picks)])
         if listeners:
             self.places[call] = places.current()
         return picks
 
     def pending(self) -> list[Node]:
         """The live nodes that have not run, inputs first. Forgets the others."""
-        seen = self._entries[:]
+        seen = self.entries[:]
         nodes = [node for entry in seen if (node := entry()) is not None and node.result is None]
         if len(nodes) < len(seen):
-            self._entries[: len(seen)] = list(map(ref, nodes))
+            self.entries[: len(seen)] = list(map(ref, nodes))
         return nodes
 
     def since(self, length: int) -> list[Node]:
         """The live nodes added since the tape had this length. If it has been cut since then, some may be missing."""
-        return [node for entry in self._entries[length:] if (node := entry()) is not None]
+        return [node for entry in self.entries[length:] if (node := entry()) is not None]
 
     def needed_for_a_read(self, targets: Sequence[Node]) -> list[Node]:
         """The pending nodes that `targets` and the assertions need, inputs first."""
@@ -88,7 +88,7 @@ class Tape:
         return taken
 
     def clear(self) -> None:
-        self._entries.clear()
+        self.entries.clear()
         self.assertions.clear()
 
 

@@ -75,7 +75,11 @@ def check_ops(tolerance: float | None = None) -> Iterator[None]:
 
 
 def compare(
-    tolerance: float | None, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], record: Callable[[], Result]
+    tolerance: float | None,
+    op: OpOverload,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    record: Callable[[], Result],
 ) -> Result:
     """Records a call, and raises unless its results and what it writes are those of the CPU."""
     bound = schemas.bind(op, args, kwargs)
@@ -98,7 +102,7 @@ def compare(
     return result
 
 
-def _is_random(op: OpOverload, bound: dict[str, Any]) -> bool:
+def _is_random(op: OpOverload, bound: dict[str, object]) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and bound.get("dropout_p") != 0
 
 
@@ -120,7 +124,7 @@ def _difference(ours: Tensor, theirs: Tensor, tolerance: float | None) -> str | 
     return None
 
 
-def _message(op: OpOverload, bound: dict[str, Any], at: int, error: str) -> str:
+def _message(op: OpOverload, bound: dict[str, object], at: int, error: str) -> str:
     place = places.current()
     described = tree_map_only(Tensor, lambda x: f"{x.dtype}{list(x.shape)}", bound)
     node = _torch_private.running_backward()

@@ -52,7 +52,7 @@ def _explanation(op: OpOverload) -> tuple[str, str]:
     return f"{name} ran on the CPU, because it has no lowering for these arguments", remedy
 
 
-def _run(op: OpOverload, bound: dict[str, Any], tensors: list[torch.Tensor], written: list[torch.Tensor]) -> Any:
+def _run(op: OpOverload, bound: dict[str, Any], tensors: list[torch.Tensor], written: list[torch.Tensor]) -> object:
     host.compute(tensors)
     with _torch_private.plain_dispatch():
         mirror = Mirror(tensors, whole_storages=op.namespace != "aten" or "as_strided" in op.name())

@@ -9,7 +9,7 @@ from lazyxla import _torch_private
 from lazyxla._engine.random_stream import RandomStream
 from lazyxla._frontend import device_index, rng, storage
 
-Builtin: Any = torch.Generator
+Builtin = torch.Generator
 
 
 class _Meta(type(Builtin)):  # type: ignore[misc]
@@ -24,7 +24,7 @@ class _Meta(type(Builtin)):  # type: ignore[misc]
         device_index.check(device)
         return XlaGenerator()
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Builtin) if cls is Generator else type.__instancecheck__(cls, instance)
 
     def __subclasscheck__(cls, subclass: type) -> bool:

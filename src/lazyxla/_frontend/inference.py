@@ -7,13 +7,12 @@ refuses, and give other strides. Only calls too large to run go to the meta kern
 import math
 import re
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from lazyxla import _torch_private
 from lazyxla._frontend import aliasing, host
-from lazyxla._frontend.layout import Layout, contiguous, layout_of
+from lazyxla._frontend.layout import Layout, Layouts, contiguous, layout_of
 from lazyxla._ir.nested import flatten
 from lazyxla._lowering import schemas
 from lazyxla._lowering.registry import LOWERINGS
@@ -29,7 +28,7 @@ _ABOUT_DTYPES = re.compile(
 )
 
 
-def infer(op: OpOverload, bound: dict[str, Any]) -> tuple[Any, ...]:
+def infer(op: OpOverload, bound: dict[str, object]) -> tuple[Layouts, ...]:
     """The layouts of what the op returns, an entry for each return. `bound` has a layout for each tensor."""
     if op.name().startswith(_FUSED_OPTIMIZERS):
         bound = _for_fused_optimizer(op, bound)
@@ -39,14 +38,15 @@ def infer(op: OpOverload, bound: dict[str, Any]) -> tuple[Any, ...]:
         if isinstance(tensor, torch.Tensor):
             host.refuse_unless_strided(tensor)
     count = len(_torch_private.schema(op).returns)
-    return tree_map_only(torch.Tensor, layout_of, (results,) if count == 1 else tuple(results or ()))
+    entries = (results,) if count == 1 else results or ()
+    return tuple(tree_map_only(torch.Tensor, layout_of, entries))
 
 
-def _for_fused_optimizer(op: OpOverload, bound: dict[str, Any]) -> dict[str, Any]:
+def _for_fused_optimizer(op: OpOverload, bound: dict[str, object]) -> dict[str, object]:
     """The CPU's kernels take every tensor to be as long as its parameter, and would write past the end of another."""
     lists = {name: value for name, value in bound.items() if type(value) is list and name != "state_steps"}
     for name, layouts in lists.items():
-        for index, (layout, parameter) in enumerate(zip(layouts, bound["self"])):
+        for index, (layout, parameter) in enumerate(zip(layouts, lists["self"])):
             if layout.shape != parameter.shape:
                 raise RuntimeError(
                     f"{op.name()}: {name}[{index}] has shape {list(layout.shape)}, but its parameter has shape "
@@ -54,10 +54,10 @@ def _for_fused_optimizer(op: OpOverload, bound: dict[str, Any]) -> dict[str, Any
                 )
             if layout.overlaps_itself and name != "grads":
                 raise aliasing.overlap_error()
-    return bound | tree_map_only(Layout, lambda layout: contiguous(layout.shape, layout.dtype), lists)
+    return {**bound, **tree_map_only(Layout, lambda layout: contiguous(layout.shape, layout.dtype), lists)}
 
 
-def _results(op: OpOverload, bound: dict[str, Any]) -> Any:
+def _results(op: OpOverload, bound: dict[str, object]) -> object:
     on_cpu = schemas.with_generator(op) if torch.Tag.nondeterministic_seeded in op.tags else op
     layouts = [value for value in flatten(list(bound.values())) if isinstance(value, Layout)]
     if on_cpu and sum(max(layout.numel, layout.extent) for layout in layouts) <= MAX_ELEMENTS_TO_RUN:
@@ -78,14 +78,14 @@ def _results(op: OpOverload, bound: dict[str, Any]) -> Any:
     return _run_on_cpu(on_cpu, bound)
 
 
-def _without_running(op: OpOverload, bound: dict[str, Any]) -> Any:
+def _without_running(op: OpOverload, bound: dict[str, object]) -> object:
     _call(op, bound, "meta", Layout.on_meta)  # For its error, which the fake mode would also log.
     # Meta kernels follow the CPU's conventions only if the tensors claim to be on the CPU.
     with _torch_private.fake_mode():
         return _call(op, bound, "cpu", host.empty_on_cpu)
 
 
-def _run_on_cpu(op: OpOverload, bound: dict[str, Any]) -> Any:
+def _run_on_cpu(op: OpOverload, bound: dict[str, object]) -> object:
     if "check_errors" in bound:
         bound = bound | {"check_errors": False}  # The stand-ins are singular matrices.
     if any(argument.name == "generator" for argument in _torch_private.schema(op).arguments):
@@ -100,7 +100,7 @@ def _run_on_cpu(op: OpOverload, bound: dict[str, Any]) -> Any:
             raise error from None
 
 
-def _check_in_small(op: OpOverload, bound: dict[str, Any]) -> None:
+def _check_in_small(op: OpOverload, bound: dict[str, object]) -> None:
     """Runs a small version of a large call, and passes on the errors that cannot come from making it small."""
     layouts = [value for value in flatten(list(bound.values())) if isinstance(value, Layout)]
     if any(layout.overlaps_itself for layout in _written(op, bound)):
@@ -127,7 +127,7 @@ def _check_in_small(op: OpOverload, bound: dict[str, Any]) -> None:
             raise
 
 
-def _numbers_that_are_no_sizes(op: OpOverload, bound: dict[str, Any]) -> list[str]:
+def _numbers_that_are_no_sizes(op: OpOverload, bound: dict[str, object]) -> list[str]:
     """The arguments that hold Python numbers to compute with, unlike the end of `arange` or the scale of an image."""
     lowering = LOWERINGS.get(op.name())
     if op.overloadpacket in (torch.ops.aten.arange, torch.ops.aten.range):
@@ -145,7 +145,7 @@ def _as_ones(numbers: object) -> object:
     return tree_map_only((int, float, complex), lambda number: type(number)(1), numbers)
 
 
-def _is_accepted(op: OpOverload, bound: dict[str, Any]) -> bool:
+def _is_accepted(op: OpOverload, bound: dict[str, object]) -> bool:
     try:
         _run_on_cpu(op, bound)
     except Exception:
@@ -153,13 +153,13 @@ def _is_accepted(op: OpOverload, bound: dict[str, Any]) -> bool:
     return True
 
 
-def _written(op: OpOverload, bound: dict[str, Any]) -> list[Layout]:
+def _written(op: OpOverload, bound: dict[str, object]) -> list[Layout]:
     if torch.Tag.pointwise not in op.tags:
         return []
     return flatten([bound[item.name] for item in _torch_private.schema(op).arguments if schemas.is_written(item)])
 
 
-def _call(op: OpOverload, bound: dict[str, Any], device: str, make: Callable[[Layout], torch.Tensor]) -> Any:
+def _call(op: OpOverload, bound: dict[str, object], device: str, make: Callable[[Layout], torch.Tensor]) -> object:
     return schemas.call_on(device, op, tree_map_only(Layout, make, bound))
 
 

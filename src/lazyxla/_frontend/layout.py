@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 
@@ -58,6 +59,10 @@ class Layout:
 
     def on_meta(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+
+
+#: The layouts of one of the things that an op returns or writes: a tensor, a list of tensors, or nothing.
+Layouts: TypeAlias = "Layout | tuple[Layouts, ...] | list[Layouts] | None"
 
 
 def _is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:

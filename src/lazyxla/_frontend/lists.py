@@ -13,7 +13,7 @@ from lazyxla._frontend.layout import layout_of
 from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload
 
-Record = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Record = Callable[[tuple[object, ...], dict[str, object]], object]
 
 _storage_of = Tensor.untyped_storage
 
@@ -31,7 +31,7 @@ def is_written_in_place(op: OpOverload) -> bool:
     )
 
 
-def write_in_order(op: OpOverload, record: Record, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def write_in_order(op: OpOverload, record: Record, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """Records the call as one node, or as several if an entry uses memory that an earlier entry writes."""
     bound = schemas.bind(op, args, kwargs)
     names = _written_lists(op)
@@ -64,7 +64,7 @@ def write_in_order(op: OpOverload, record: Record, args: tuple[Any, ...], kwargs
 
 
 def _independent_runs(
-    lists: dict[str, Any], written: Sequence[str], shared: list[Tensor], count: int
+    lists: dict[str, list[Any]], written: Sequence[str], shared: list[Tensor], count: int
 ) -> Iterator[slice]:
     start = 0
     # For each storage, a range that has every byte written since `start`.

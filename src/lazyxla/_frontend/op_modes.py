@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lazyxla._engine.engine import engine
 from lazyxla._engine.modes import CompareWithCpu
@@ -12,7 +12,9 @@ from lazyxla._torch_private import OpOverload
 Result = TypeVar("Result")
 
 
-def under_modes(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], record: Callable[[], Result]) -> Result:
+def under_modes(
+    op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object], record: Callable[[], Result]
+) -> Result:
     """The result of `record`, which records this call. The mode that was turned on last is the outermost."""
     for mode in engine.modes.active:
         if isinstance(mode, CompareWithCpu):

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -10,7 +10,7 @@ from lazyxla import _torch_private
 from lazyxla._engine.engine import engine
 from lazyxla._errors import LoweringWarning
 from lazyxla._frontend import device_index, inference, scalars
-from lazyxla._frontend.layout import Layout, contiguous, layout_of, like
+from lazyxla._frontend.layout import Layout, Layouts, contiguous, layout_of, like
 from lazyxla._ir.nested import flatten, map_to_lists, map_to_tuples
 from lazyxla._ir.op import Constant, DefaultFloat, Like, Number, Op, Result, Spec
 from lazyxla._lowering import schemas
@@ -23,10 +23,6 @@ PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "generator")
 
 #: Stand in for dynamic sizes, whose values a plan must not depend on.
 _SYMBOLIC: dict[type, Number] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
-
-
-#: The layouts of one of the things that an op returns or writes: a tensor, a list of tensors, or nothing.
-Layouts: TypeAlias = "Layout | tuple[Layouts, ...] | list[Layouts] | None"
 
 
 @dataclass(frozen=True, slots=True)

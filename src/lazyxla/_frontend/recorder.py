@@ -13,10 +13,10 @@ from lazyxla._engine import interrupts
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
 from lazyxla._frontend import aliasing, callers, fallback, kernel_table, lists, rng, scalars, storage
-from lazyxla._frontend.layout import Layout, Symbolic, layout_of
+from lazyxla._frontend.layout import Layout, Layouts, Symbolic, layout_of
 from lazyxla._frontend.op_modes import under_modes
 from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
-from lazyxla._frontend.plans import Layouts, Plan, is_input, make_plan
+from lazyxla._frontend.plans import Plan, is_input, make_plan
 from lazyxla._frontend.sizes import dispatch
 from lazyxla._frontend.storage import PLAIN_TYPES, new_tensor, read
 from lazyxla._lowering import schemas
@@ -138,19 +138,24 @@ class Recorder:
         elif schemas.written_by(op):
             self.call = self._record_under_lock
 
-    def _record_under_lock(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _record_under_lock(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """No other thread, and no signal handler, may come between a write and its read of the earlier value."""
         with engine.lock:
             return self.record(args, kwargs)
 
-    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         """Finds the plan for the call's signature, records its node, and returns the tensors that the op returns."""
         if self.float_defaults:
             args, kwargs = self._with_float_defaults(args, kwargs)
         key: list[object] = [torch.get_default_dtype()]
         inputs: list[Node] = []
         for scan, value in zip(self.scanners, args):
-            scan(value, key, inputs)
+            if scan is _scan_input and type(value) in PLAIN_TYPES:  # The usual case, inlined.
+                layout, node = read(value)
+                key.append(layout)
+                inputs.append(node)
+            else:
+                scan(value, key, inputs)
         if kwargs:
             device = kwargs.get("device")
             if device is not None and device.type != "xla":
@@ -175,8 +180,8 @@ class Recorder:
 
         counters[self.counter] += 1
         if self.is_random:
-            generator = (dict(zip(self.names, args)) | kwargs).get("generator")
-            inputs.append(Node(scalars.SEED, (), rng.draw(generator)))
+            named: dict[str, Any] = dict(zip(self.names, args), **kwargs)
+            inputs.append(Node(scalars.SEED, (), rng.draw(named.get("generator"))))
         op = plan.op
         if op is not None and plan.single is not None:
             return new_tensor(plan.single, engine.record(op, inputs))
@@ -185,8 +190,10 @@ class Recorder:
             return tuple([new_tensor(entry, next(nodes)) if type(entry) is Layout else None for entry in plan.new])
         return self._record_general(plan, inputs, args, kwargs)
 
-    def _record_general(self, plan: Plan, inputs: list[Node], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        named = dict(zip(self.names, args), **kwargs) if plan.writes else {}
+    def _record_general(
+        self, plan: Plan, inputs: list[Node], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        named: dict[str, Any] = dict(zip(self.names, args), **kwargs) if plan.writes else {}
         if self.is_pointwise:
             for name, _ in plan.writes:
                 aliasing.check_overlap(named[name], args)
@@ -199,8 +206,8 @@ class Recorder:
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def _with_float_defaults(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
         named = self.float_defaults | kwargs
         return args, {name: named[name] for name in self.names[len(args) :] if name in named}
 

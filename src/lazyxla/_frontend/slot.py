@@ -31,14 +31,14 @@ class Slot:
     no call in it, which Python does not interrupt.
     """
 
-    # Few storages have these, so they cost the others nothing.
+    # Few storages have a mark or a count, so those live in the `__dict__`, which the others never make.
+    __slots__ = ("__dict__", "__weakref__", "layout", "node")
+
+    #: None while the values are unspecified, as those of `torch.empty` are. They read as zeros.
+    node: Node | None
+    layout: Layout | Geometry
     mark: Mark | None = None
     nonzero_count: NonzeroCount | None = None
-
-    def __init__(self, node: Node | None, layout: Layout | Geometry) -> None:
-        #: None while the values are unspecified, as those of `torch.empty` are. They read as zeros.
-        self.node = node
-        self.layout = layout
 
 
 def slot_of(owner: Tensor | UntypedStorage) -> Slot:
@@ -48,6 +48,8 @@ def slot_of(owner: Tensor | UntypedStorage) -> Slot:
     return slot
 
 
-def attach(memory: UntypedStorage, slot: Slot) -> None:
+def attach(memory: UntypedStorage, node: Node | None, layout: Layout | Geometry) -> None:
     """Gives a new storage its slot. PyTorch keeps a storage's Python object, and so its attributes, while it lives."""
+    slot = Slot()  # An `__init__` measurably slows the recording of every op.
+    slot.node, slot.layout = node, layout
     memory._xla = slot  # type: ignore[attr-defined]

@@ -30,11 +30,16 @@ def new_tensor(layout: Layout, node: Node | None) -> torch.Tensor:
     memory = tensor.untyped_storage()
     claim_bytes(memory, DEVICE, layout.nbytes)
     if layout.is_contiguous:
-        memory._xla = Slot(node, layout)  # type: ignore[attr-defined]  # `attach`, inlined: every op comes here.
+        # `attach`, inlined, because nearly every op comes here.
+        slot = memory._xla = Slot()  # type: ignore[attr-defined]
+        slot.node, slot.layout = node, layout
         return tensor
     _torch_private.set_storage(tensor, memory, 0, layout.shape, layout.stride)
-    attach(memory, Slot(node, layout) if layout.is_dense else Slot(None, contiguous((layout.extent,), layout.dtype)))
-    if not layout.is_dense and node is not None:
+    if layout.is_dense:
+        attach(memory, node, layout)
+        return tensor
+    attach(memory, None, contiguous((layout.extent,), layout.dtype))
+    if node is not None:
         write(tensor, node)
     return tensor
 
@@ -262,5 +267,5 @@ def clone(memory: UntypedStorage) -> UntypedStorage:
     """A new storage with the same contents. Values never change, so the two share theirs until one is written."""
     other, slot = create_empty_tensor((0,), torch.uint8).untyped_storage(), slot_of(memory)
     claim_bytes(other, DEVICE, memory.nbytes())
-    attach(other, Slot(slot.node, slot.layout))
+    attach(other, slot.node, slot.layout)
     return other

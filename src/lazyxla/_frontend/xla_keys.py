@@ -63,7 +63,7 @@ def _decomposes_before_the_device(name: str) -> bool:
 
 
 def _forwarder(name: str, key: str) -> Callable[..., Any]:
-    def call(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         return _torch_private.registered_kernel(op, key)(*args, **kwargs)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:

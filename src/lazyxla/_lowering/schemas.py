@@ -39,9 +39,9 @@ def holds_numbers(argument: Argument) -> bool:
 
 def default_of(argument: Argument) -> object:
     value = argument.default_value
-    if value is not None and "ScalarType" in str(argument.real_type):  # type: ignore[attr-defined]
+    if value is not None and "ScalarType" in str(argument.real_type):
         return _DTYPES[value]
-    if value is not None and "MemoryFormat" in str(argument.real_type):  # type: ignore[attr-defined]
+    if value is not None and "MemoryFormat" in str(argument.real_type):
         return torch.contiguous_format
     return value
 

@@ -1,7 +1,5 @@
 """Chooses the form of attention that the CPU would, since the two forms give their results different strides."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,7 +11,7 @@ _FUSED_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _BROADCASTS_HEADS = torch.__version__ >= "2.14"
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
     """Equal without a read, if the sizes are dynamic."""
     answer = a == b
     return answer if isinstance(answer, bool) else answer.node.statically_known_true("", 0)

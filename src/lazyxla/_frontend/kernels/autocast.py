@@ -5,7 +5,7 @@ weight that is updated inside the region is never stale.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -18,10 +18,10 @@ from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload, tree_leaves
 
 #: Calls an op, given its arguments, while autocast is off.
-Rule = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
+Rule = Callable[[OpOverload, tuple[object, ...], dict[str, object]], object]
 
 
-def _is_eligible(value: object) -> bool:
+def _is_eligible(value: object) -> TypeGuard[Tensor]:
     return (
         isinstance(value, Tensor)
         and value.is_floating_point()
@@ -30,35 +30,35 @@ def _is_eligible(value: object) -> bool:
     )
 
 
-def _call_in(dtype: torch.dtype, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def cast(value: Any) -> object:
+def _call_in(dtype: torch.dtype, op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def cast(value: object) -> object:
         return value.to(dtype) if _is_eligible(value) and value.dtype != dtype else value
 
     return op(*map_to_lists(cast, args), **dict(zip(kwargs, map_to_lists(cast, kwargs.values()))))
 
 
-def _in_lower_precision(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _in_lower_precision(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return _call_in(torch.get_autocast_dtype("xla"), op, args, kwargs)
 
 
-def _in_float32(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _in_float32(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return _call_in(torch.float32, op, args, kwargs)
 
 
-def _in_widest(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _in_widest(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     lower = torch.get_autocast_dtype("xla")
     all_lower = all(value.dtype == lower for value in tree_leaves((args, kwargs)) if _is_eligible(value))
     return _call_in(lower if all_lower else torch.float32, op, args, kwargs)
 
 
-def _to_float32_by_default(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _to_float32_by_default(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     bound = schemas.bind(op, args, kwargs)
     if bound["dtype"] is None and _is_eligible(args[0]):
         bound["dtype"] = torch.float32
     return schemas.call(op, bound)
 
 
-def _refuse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _refuse(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     raise RuntimeError(
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast. Pass the logits to "
         "binary_cross_entropy_with_logits or BCEWithLogitsLoss, which are safe, or leave the autocast region first."
@@ -87,7 +87,7 @@ RULES: dict[Rule, str] = {
 }
 
 
-def call_while_off(rule: Rule, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_while_off(rule: Rule, op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     torch.set_autocast_enabled("xla", False)
     try:
         return rule(op, args, kwargs)
@@ -95,7 +95,7 @@ def call_while_off(rule: Rule, op: OpOverload, args: tuple[Any, ...], kwargs: di
         torch.set_autocast_enabled("xla", True)
 
 
-def _kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
+def _kernel(op: OpOverload, rule: Rule) -> Callable[..., object]:
     return lambda *args, **kwargs: call_while_off(rule, op, args, kwargs)
 
 

@@ -1,7 +1,5 @@
 """`torch.jit.trace` leaves `convolution` out, and records the `_convolution` that the CPU's kernel calls."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -16,7 +14,7 @@ _record = recording_kernel("aten::convolution", "aten::convolution")
 _CUDNN_DEFAULTS = (False, False, True, True)
 
 
-def convolution(*args: Any) -> Tensor:
+def convolution(*args: object) -> Tensor:
     if _torch_private.jit_trace_in_progress():
         return aten._convolution.default(*args, *_CUDNN_DEFAULTS)
     return _record(*args)

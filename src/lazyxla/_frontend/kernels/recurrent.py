@@ -107,7 +107,9 @@ def _layer(loop: Loop, x: Tensor, initial: list[Tensor], params: list[Tensor], h
         operands = [operand.to(operands[0].dtype) for operand in operands]
     if len(dtypes := {operand.dtype for operand in operands}) > 1:
         raise RuntimeError(f"{loop.cell}: input, state and weights must have one dtype, but got {dtypes}")
-    return Recurrence.apply(loop, *operands) if all(map(_is_plain, operands)) else loop.unrolled(operands)
+    if not all(map(_is_plain, operands)):
+        return loop.unrolled(operands)
+    return Recurrence.apply(loop, *operands)  # type: ignore[no-untyped-call]
 
 
 def _network(

@@ -18,7 +18,7 @@ from lazyxla._frontend.sizes.expr import Dim, Expr, bound
 from lazyxla._frontend.sizes.geometry import Geometry, geometry, geometry_of
 from lazyxla._frontend.sizes.strides import Dims
 from lazyxla._frontend.sizes.sym_node import dims, from_torch, to_torch
-from lazyxla._frontend.slot import Slot, attach, slot_of
+from lazyxla._frontend.slot import attach, slot_of
 from lazyxla._ir.window import storage_order
 from lazyxla._torch_private import has_python_dispatch
 
@@ -176,7 +176,7 @@ def new_tensor(node: Node | None, shape: Dims, order: Sequence[int] | None, dtyp
     holder = _torch_private.create_empty_tensor((0,), dtype)
     memory = holder.untyped_storage()
     _torch_private.claim_bytes(memory, storage.DEVICE, base.padded.nbytes)
-    attach(memory, Slot(node, base))
+    attach(memory, node, base)
     return alias(holder, base.shape, base.stride, 0)
 
 
