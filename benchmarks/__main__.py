@@ -5,8 +5,10 @@ from pathlib import Path
 
 from benchmarks import comparison
 from benchmarks.models import WORKLOADS
-from benchmarks.running import ROOT, interleaved, run
-from benchmarks.tables import header, median, ratio, row
+from benchmarks.running import ROOT, interleaved, run, worker
+from benchmarks.tables import Results, header, median, ratio, row
+
+_LAUNCHES = 3
 
 
 def overhead(options: argparse.Namespace) -> None:
@@ -64,6 +66,30 @@ def parallel(options: argparse.Namespace) -> None:
     row(f"{sharded['held_share']:.1%}", *(f"{peak:.0f}" for peak in peaks), f"{peaks[0] / peaks[1]:.2f}")
 
 
+def against(options: argparse.Namespace) -> None:
+    """This checkout beside another, in turns. A process keeps its luck for life, so each side starts several times."""
+
+    def in_turns(*command: str, **switches: str) -> tuple[Results, Results]:
+        results: tuple[Results, Results] = [], []
+        for _ in range(_LAUNCHES):
+            with (
+                worker(*command, PYTHONPATH=str(ROOT / "src"), **switches) as ours,
+                worker(*command, PYTHONPATH=str(options.against.resolve() / "src"), **switches) as theirs,
+            ):
+                ours(), theirs()  # The warm-up.
+                for turn in range(options.rounds):
+                    for side in (0, 1) if turn % 2 else (1, 0):
+                        results[side].append((ours, theirs)[side]())
+        return results
+
+    header("", "this checkout", "the other", "ratio")
+    ours, theirs = in_turns("overhead", "recording")
+    row("recording, µs an op", median(ours, "op_us"), median(theirs, "op_us"), ratio(ours, theirs, "op_us"))
+    for name in options.workloads:
+        ours, theirs = in_turns("training", "lazy", name, "first", **comparison.switches_for(name))
+        row(f"`{name}`, ms a step", median(ours), median(theirs), ratio(ours, theirs))
+
+
 def main() -> None:
     tables = {each.__name__: each for each in (comparison.training, comparison.second, comparison.inference)}
     tables |= {each.__name__: each for each in (overhead, scan, generation, memory, encoder, parallel)}
@@ -72,10 +98,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="how often each contender is timed")
     parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="PyTorch/XLA's environment")
     parser.add_argument("--chart", type=Path, default=ROOT / "speed.svg", help="where to draw the training figures")
+    parser.add_argument("--against", type=Path, help="another checkout, to time beside this one instead")
     options = parser.parse_args()
     if unknown := set(options.names) - {*WORKLOADS, *tables}:
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
     options.workloads = [name for name in options.names if name in WORKLOADS] or list(WORKLOADS)
+    if options.against:
+        if not (options.against / "src" / "lazyxla").is_dir():
+            parser.error(f"{options.against} is not a checkout of lazyxla")
+        return against(options)
     for name in [name for name in options.names if name in tables] or (["training"] if options.names else tables):
         tables[name](options)
 

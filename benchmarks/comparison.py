@@ -22,9 +22,13 @@ CONTENDERS = ("lazy", "dynamo", "torch_xla", "eager", "inductor")
 Runs = dict[str, Results]
 
 
+def switches_for(name: str) -> dict[str, str]:
+    return {"PJRT_DEVICE": "CPU", "XLA_EXPERIMENTAL": "nonzero:masked_select" if name == "ragged" else ""}
+
+
 def compare(options: argparse.Namespace, name: str, size: str, contenders: Sequence[str]) -> Runs:
     """The contender "cached" is `lazy` again, with the disk cache that the first run filled."""
-    switches = {"PJRT_DEVICE": "CPU", "XLA_EXPERIMENTAL": "nonzero:masked_select" if name == "ragged" else ""}
+    switches = switches_for(name)
     with contextlib.ExitStack() as stack:
         cache = {"XLA_PERSISTENT_CACHE_PATH": stack.enter_context(tempfile.TemporaryDirectory())}
         workers, warm_ups = {}, {}

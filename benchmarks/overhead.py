@@ -1,4 +1,4 @@
-"""What lazyxla costs the host: `recording`, `scaling` or `importing`. Prints JSON."""
+"""What lazyxla costs the host: `recording`, `scaling` or `importing`. Prints JSON for each line of input."""
 
 import json
 import statistics
@@ -71,4 +71,5 @@ def importing() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]]()))
+    for _ in sys.stdin:
+        print(json.dumps(globals()[sys.argv[1]]()), flush=True)

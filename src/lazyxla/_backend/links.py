@@ -49,6 +49,8 @@ def _without_first(count: int, buffers: list[memoryview]) -> list[memoryview]:
 
 
 class Links:
+    """This rank's sockets, by the rank at their other end."""
+
     def __init__(self, place: Topology) -> None:
         """Every rank makes this call. Each connects to the ranks below it, and accepts those above."""
         self.rank, self.world_size = place.rank, place.world_size

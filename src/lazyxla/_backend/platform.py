@@ -43,6 +43,7 @@ def name() -> str:
 
 
 def refuse_a_late_change() -> None:
+    """Raises if `PJRT_DEVICE` has changed since the choice was fixed."""
     if _requested() != expected():
         raise RuntimeError(
             f"PJRT_DEVICE is now {_requested().upper()}, but it was {expected().upper()} when the xla device was first "

@@ -28,6 +28,7 @@ def declared(op: Op) -> Placement | None:
 
 
 def placement_of(op: Op) -> Placement:
+    """The placement of a leaf op's array."""
     return declared(op) or everywhere(len(op.spec.shape))
 
 
@@ -40,6 +41,7 @@ def placed_op(plain: Op, placement: Placement) -> Op:
 
 @functools.lru_cache(4096)
 def sharding(placement: Placement) -> NamedSharding:
+    """The placement as JAX spells it."""
     devices = np.array(platform.current().mesh_devices)[list(placement.devices)].reshape(placement.factors)
     return NamedSharding(Mesh(devices, placement.names), placement.partition_spec)
 

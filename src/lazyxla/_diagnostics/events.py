@@ -54,6 +54,7 @@ def span(kind: str, reason: str = "", remedy: str = "") -> contextlib.AbstractCo
 
 
 def note(kind: str, reason: str = "", remedy: str = "") -> None:
+    """Tells the listeners of an event that takes no time."""
     with span(kind, reason, remedy):
         pass
 

@@ -12,6 +12,8 @@ _PACKAGES = ("site-packages", "dist-packages")
 
 
 class Place(NamedTuple):
+    """A line of source code."""
+
     file: str
     line: int
     function: str

@@ -14,10 +14,12 @@ _initialized = True
 
 
 def is_available() -> bool:
+    """True, since XLA's CPU platform comes with JAX."""
     return True
 
 
 def is_initialized() -> bool:
+    """Whether the runtime has started, which it does at the device's first use."""
     return platform.is_started()
 
 
@@ -26,14 +28,17 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
+    """1: a process has one device, which under SPMD spans all of the platform's."""
     return 1
 
 
 def current_device() -> int:
+    """0, the index of the only device."""
     return 0
 
 
 def set_device(device: DeviceLike) -> None:
+    """Only checks that `device` names this process's device."""
     device_index.check(device)
 
 
@@ -90,6 +95,7 @@ def memory_stats(device: DeviceLike = None) -> dict[str, int]:
 
 
 def manual_seed(seed: int) -> None:
+    """Seeds the device's random ops. `torch.manual_seed` does this too."""
     engine.random.seed(int(seed))
 
 
@@ -97,23 +103,28 @@ manual_seed_all = manual_seed
 
 
 def initial_seed(device: DeviceLike = None) -> int:
+    """The seed that was last set."""
     device_index.check(device)
     return engine.random.initial_seed
 
 
 def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
+    """The device's random state, as a tensor of 8 bytes on the CPU."""
     device_index.check(device)
     return engine.random.save()
 
 
 def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
+    """Resumes from a state that `get_rng_state` gave."""
     device_index.check(device)
     engine.random.restore(new_state)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
+    """The dtypes that `torch.autocast` accepts for the device."""
     return [torch.bfloat16, torch.float16]
 
 
 def is_bf16_supported() -> bool:
+    """True, since XLA has bfloat16 on every platform."""
     return True

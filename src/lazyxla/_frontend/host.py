@@ -79,6 +79,7 @@ def strided(value: HostArray, base_stride: tuple[int, ...], layout: Layout, offs
 
 
 def with_flags_of(tensor: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Applies the tensor's conjugate and negative bits to `result`, in place."""
     if tensor.is_conj():
         result.conj_physical_()
     return result.neg_() if tensor.is_neg() else result

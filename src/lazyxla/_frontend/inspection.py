@@ -19,6 +19,7 @@ def is_pending(tensor: torch.Tensor) -> bool:
 
 
 def graph_text(tensors: Sequence[torch.Tensor]) -> str:
+    """The pending ops behind these tensors, one to a line."""
     roots = [padded.read(tensor).node for tensor in tensors]
     with engine.lock:
         cut = engine.look_at(roots)

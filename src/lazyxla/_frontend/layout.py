@@ -86,6 +86,7 @@ LAYOUTS: dict[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], Layout] = {}
 
 
 def layout(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Layout:
+    """The one layout with these numbers. Raises `Symbolic` if any is a dynamic size."""
     key = (tuple(shape), tuple(stride), dtype)
     try:
         return LAYOUTS[key]

@@ -178,6 +178,7 @@ def write_result(tensor: torch.Tensor, value: Node, known: Layout, writes_state:
 
 
 def may_fail(node: Node) -> bool:
+    """Whether the node is pending, or comes from a run that could leave it with no value."""
     return node.result is None or node.can_be_lost
 
 

@@ -25,6 +25,7 @@ _forwarded: set[tuple[str, str]] = set()
 
 
 def forward_all() -> None:
+    """Gives a forwarder to each kernel under an `XLA` key that has none yet."""
     for key in OUR_KEYS:
         for name in _torch_private.ops_with_kernel(key):
             if (name, key) not in _forwarded:

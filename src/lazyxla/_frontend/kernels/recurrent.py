@@ -66,6 +66,8 @@ def _step(cell: str, input_gates: Tensor, hidden_gates: Tensor, state: list[Tens
 
 
 class Recurrence(torch.autograd.Function):
+    """A `Loop` as one op, with one more for its gradient."""
+
     @staticmethod
     def forward(ctx: Any, loop: Loop, *operands: Tensor) -> tuple[Tensor, ...]:
         states, hidden_gates = torch.ops.lazyxla.recurrence(loop.cell, *loop.split(operands), loop.active, loop.reverse)
