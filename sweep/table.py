@@ -44,8 +44,10 @@ _CAUSES = {
 _PAGE = """\
 # Op support
 
-Every op runs on the `xla` device: what XLA cannot compute runs on the CPU, and is counted in
-`lazyxla.metrics.fallbacks()`. This page measures that against PyTorch's own OpInfo database. It is written by
+This page says which ops give the CPU's results on the `xla` device, and which are slow there. Every op takes device
+tensors, but an op that XLA cannot compute *falls back*: it runs on the CPU, and is counted in
+`lazyxla.metrics.fallbacks()`. The figures come from OpInfo, PyTorch's own database of tests, in which an *entry* is an
+op with sample inputs. This command writes the page:
 
 ```
 python -m sweep --table docs/ops.md
@@ -53,8 +55,8 @@ python -m sweep --table docs/ops.md
 
 {summary}
 
-An entry is *right* when its samples match the CPU in value, dtype and shape, and *on device* when they also need no
-fallback, read no size and execute nothing before the result is read.
+An entry is *right* when its samples match the CPU in value, dtype and shape. An entry is *on device* when its samples
+also stay lazy: no op falls back, no size is read, and nothing runs until the result is needed.
 
 ## Method
 
@@ -62,20 +64,21 @@ fallback, read no size and execute nothing before the result is read.
 - These are samples, not the whole database: up to {main} samples of each entry in the float32 row, and up to {other}
   in the others, chosen with seed {seed}. The errors row runs up to {errors} of each entry's `error_inputs`, and
   compares the type of exception. `--samples` and `--seed` choose others.
-- A row counts the entries that the CPU supports in its dtype and mode, out of {entries}. Left out are those that need
+- A row counts the entries that the CPU supports in its dtype and mode, out of {entries}. Left out are entries that need
   CUDA or sparse tensors ({left_out}), and samples that are sparse or that the CPU itself refuses.
-- In the dynamic rows the first input has a bounded leading dimension, with NaN in its padding.
+- In the dynamic rows the first input has a [bounded](dynamic-shapes.md) leading dimension. Its padding holds NaN, so
+  that padding which leaks into a result shows.
 - Integers and booleans must be equal. Other tolerances are PyTorch's defaults, as (relative, absolute):
   {tolerances}.
-  The absolute one is at least the relative one times the result's largest magnitude. A result outside them still counts
-  if its largest error against a float64 run is at most {ratio} times the CPU's own.
-- SVD and eigendecompositions are judged by reconstruction, and the indices from `topk`, `kthvalue`, `mode` and an
-  unstable `sort` by the elements that they point at. Random and uninitialised results are judged by dtype and shape
-  here; `tests/lowering/test_random.py` checks distributions.
+  The absolute tolerance is at least the relative tolerance times the result's largest magnitude. A result outside the
+  tolerances still counts as right if its largest error against a float64 run is at most {ratio} times the CPU's own.
+- Some ops have several right answers. SVD and eigendecompositions are judged by reconstruction, and the indices from
+  `topk`, `kthvalue`, `mode` and an unstable `sort` by the elements that they point at. Random and uninitialised results
+  are judged by dtype and shape here; `tests/lowering/test_random.py` checks distributions.
 
 ## What falls short
 
-Each entry is followed by the rows in which it does.
+Each list of entries is followed by the rows of the table above in which those entries fall short.
 
 {causes}
 """
