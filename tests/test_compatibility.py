@@ -12,7 +12,7 @@ from harness import counting, matches_cpu, run_program
 import lazyxla
 import torch_xla
 import torch_xla.core.xla_model as xm
-from lazyxla import _installation, _settings
+from lazyxla import _requirements, _settings
 from torch_xla import _left_out
 from torch_xla.test import test_utils
 from torch_xla.utils import checkpoint, serialization
@@ -54,11 +54,11 @@ def test_every_variable_is_listed_as_it_is():
 
 def test_the_check_of_private_names_passes_here_and_finds_one_that_is_gone(monkeypatch):
     sources = [(SOURCE / f"_{library}_private.py").read_text() for library in ("torch", "jax")]
-    assert list(map(_installation.missing_private_names, sources)) == [[], []]
+    assert list(map(_requirements.missing_private_names, sources)) == [[], []]
     monkeypatch.delattr(torch._C, "_current_graph_task_id")
-    monkeypatch.setattr(_installation, "TORCH_TESTED", ((2, 0), (2, 1)))
+    monkeypatch.setattr(_requirements, "TORCH_TESTED", ((2, 0), (2, 1)))
     with pytest.raises(ImportError, match=r"lacks torch\._C\._current_graph_task_id.*pip install 'torch==2\.1\.\*'"):
-        _installation.check()
+        _requirements.check()
 
 
 @pytest.mark.parametrize(
@@ -66,14 +66,14 @@ def test_the_check_of_private_names_passes_here_and_finds_one_that_is_gone(monke
     [({"torch": "2.9.0"}, "pip install 'torch>=2.11'"), ({"jaxlib": "0.99.0"}, "pip install 'jax==0.99.0'")],
 )
 def test_a_mismatched_library_is_named_with_its_command(monkeypatch, versions, message):
-    installed = _installation.version_of
-    monkeypatch.setattr(_installation, "version_of", lambda name: versions.get(name) or installed(name))
+    installed = _requirements.version_of
+    monkeypatch.setattr(_requirements, "version_of", lambda name: versions.get(name) or installed(name))
     with pytest.raises(ImportError, match=re.escape(message)):
-        _installation.check()
+        _requirements.check()
 
 
 def test_a_missing_plugin_never_becomes_a_run_on_the_cpu():
-    if not _installation.plugin_problem("cuda"):
+    if not _requirements.plugin_problem("cuda"):
         pytest.skip("the CUDA plugin is installed")
     done = run_program("print(torch.ones(1).to('xla'))", PJRT_DEVICE="CUDA")
     assert done.returncode and not done.stdout and "pip install 'jax[cuda13]==" in done.stderr

@@ -1,10 +1,10 @@
-"""PyTorch on the XLA compiler. Importing this package registers the lazy `xla` device."""
+"""PyTorch on the XLA compiler. Importing it registers the lazy `xla` device, through `_install/table.py`."""
 
-from lazyxla import _installation
+from lazyxla import _requirements
 
 # Before anything imports torch or JAX, whose own errors would not name the cause.
-_installation.check()
-_installation.import_libraries()
+_requirements.check()
+_requirements.import_libraries()
 
 from lazyxla import amp, distributed, export, metrics, profiler, spmd
 from lazyxla._api import (
@@ -34,11 +34,10 @@ from lazyxla._frontend.sizes.barrier import optimization_barrier_
 from lazyxla._frontend.sizes.selections import dynamic_shapes
 from lazyxla._frontend.sizes.uploads import bounded
 from lazyxla._frontend.steps import after_step, sync, wait
-from lazyxla._install.registration import install as _install_device
+from lazyxla._install import table as _table
 from lazyxla._staging.control_flow import assume_pure, scan, while_loop
 from lazyxla._staging.interop import call_jax, from_jax, to_jax
 from lazyxla._staging.layers import scan_layers
-from lazyxla._torch_private import hide_all_from_dynamo as _hide_from_dynamo
 from lazyxla._version import __version__
 
 __all__ = [
@@ -89,7 +88,4 @@ __all__ = [
     "while_loop",
 ]
 
-_install_device()
-_hide_from_dynamo(
-    globals(), vars(distributed), vars(metrics), vars(spmd), but=("device", "rank", "local_rank", "world_size")
-)
+_table.install()

@@ -1,4 +1,4 @@
-"""Every use of a private JAX name."""
+"""Every use of a private JAX name. `_requirements.py` reads this file, to name what a newer JAX lacks."""
 
 import sys
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from jax._src import config, distributed, xla_bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import lax as lax_internal
 from jax._src.lax import parallel
-from jax._src.lib import _jax
+from jax._src.lib import _jax  # type: ignore[attr-defined]
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
@@ -23,25 +23,27 @@ Device: TypeAlias = Any
 def weaken(x: ArrayLike) -> jax.Array:
     """`x` with a weak type, so that it promotes as a Python number does."""
     dtype = jax.numpy.result_type(x)
-    return lax_internal._convert_element_type(x, dtype, weak_type=dtype != np.bool_)
+    weak: jax.Array = lax_internal._convert_element_type(x, dtype, weak_type=dtype != np.bool_)
+    return weak
 
 
 def embedding_constants() -> AbstractContextManager[None]:
     """JAX 0.12 would pass large constants as hidden arguments, so a program's text would no longer identify it."""
-    return config.embedded_constants_max_bytes(sys.maxsize)
+    setting: AbstractContextManager[None] = config.embedded_constants_max_bytes(sys.maxsize)
+    return setting
 
 
 def put(host: npt.NDArray[np.generic], sharding: jax.sharding.Sharding, devices: list[Device]) -> jax.Array:
     """`jax.device_put` of a whole array to each device, without its overhead. The result may alias `host`."""
-    return pxla.batched_device_put(
-        jax.core.ShapedArray(host.shape, host.dtype), sharding, [host] * len(devices), devices
-    )
+    shape = jax.core.ShapedArray(host.shape, host.dtype)
+    array: jax.Array = pxla.batched_device_put(shape, sharding, [host] * len(devices), devices)
+    return array
 
 
 def listen_for_cpu_collectives_on(address: str) -> None:
-    """gloo would listen on the address of the host's name. Call this before the CPU backend starts."""
+    """Gives gloo its address. Call this before the CPU backend starts."""
 
-    def make_client() -> Any:
+    def make_client() -> object:
         client = distributed.global_state.client
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(distributed_client=client, hostname=address))
 
@@ -65,7 +67,7 @@ def _replace_cpu_collective(primitive: Primitive, axis: str, replacement: Callab
     original = mlir._lowerings[primitive].rule
     axis_parameter = "axes" if primitive is parallel.psum_p else "axis_name"
 
-    def lower(ctx: mlir.LoweringRuleContext, x: Any, **parameters: Any) -> Any:
+    def lower(ctx: mlir.LoweringRuleContext, x: Any, **parameters: object) -> Any:
         if parameters[axis_parameter] not in (axis, (axis,)):
             return original(ctx, x, **parameters)
         del parameters[axis_parameter]
@@ -77,17 +79,19 @@ def _replace_cpu_collective(primitive: Primitive, axis: str, replacement: Callab
 def calls_python(compiled: jax.stages.Compiled) -> bool:
     """Whether a program has callbacks, which mean nothing in another process."""
     executable: Any = compiled._executable
-    return executable.unsafe_call.has_host_callbacks
+    return bool(executable.unsafe_call.has_host_callbacks)
 
 
-def stablehlo_bytecode(lowered: Any) -> bytes:
-    return mlir.module_to_bytecode(lowered.compiler_ir("stablehlo"))
+def stablehlo_bytecode(lowered: jax.stages.Lowered) -> bytes:
+    module: Any = lowered.compiler_ir("stablehlo")
+    return mlir.module_to_bytecode(module)
 
 
 def backends_have_started() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
-def devices_of(lowered: Any) -> list[Device]:
+def devices_of(lowered: jax.stages.Lowered) -> list[Device]:
     """The devices that a program runs on, in its order."""
-    return list(lowered._lowering._device_list)
+    lowering: Any = lowered._lowering
+    return list(lowering._device_list)

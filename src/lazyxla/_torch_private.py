@@ -1,4 +1,4 @@
-"""Every use of a private PyTorch name."""
+"""Every use of a private PyTorch name. `_requirements.py` reads this file, to name what a newer torch lacks."""
 
 import contextlib
 import functools
@@ -9,53 +9,57 @@ import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
+from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
+from torch.fx import GraphModule
 from torch.fx.experimental import sym_node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
-from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 _C: Any = torch._C
 _aten = torch.ops.aten
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
-Schema = torch._C.FunctionSchema
-Argument = torch._C.Argument
+
+# The device's registration
+
 HooksBase: Any = _C._acc.PrivateUse1Hooks
 DeviceGuardBase: Any = _C._acc.DeviceGuard
-SymNode: Any = sym_node.SymNode
-BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 PRIVATE_USE = _C._autograd.DeviceType.PrivateUse1
-
-#: A contiguous tensor on the device, over a storage of no bytes.
-create_empty_tensor: Callable[[Sequence[int], torch.dtype], torch.Tensor] = _C._acc.create_empty_tensor
 backend_name: Callable[[], str] = _C._get_privateuse1_backend_name
-#: A kernel must not reach a subclass's `__torch_function__` again: a lazy module's parameters raise in theirs.
-without_subclass_overrides = _C.DisableTorchFunctionSubclass
-overrides_are_enabled: Callable[[], bool] = _C._is_torch_function_enabled
 
 
-def register_backend(name: str, module: Any, hooks: Any, guard: Any) -> None:
+def register_backend(name: str, module: ModuleType, hooks: object, guard: object) -> None:
     torch.utils.rename_privateuse1_backend(name)
     torch._register_device_module(name, module)
     _C._acc.register_python_privateuseone_hook(hooks)
     _C._acc.register_python_privateuseone_device_guard(guard)
 
 
-# Ops and the dispatcher
+# Ops and their schemas
+
+Schema = torch._C.FunctionSchema
+Argument = torch._C.Argument
 
 
 def schema(op: OpOverload) -> Schema:
     return op._schema
+
+
+def full_name(found: Schema) -> str:
+    """The name with its overload, such as "aten::add.Tensor"."""
+    return f"{found.name}.{found.overload_name}" if found.overload_name else found.name
 
 
 def overload_schemas(qualified_name: str) -> list[Schema]:
@@ -63,22 +67,34 @@ def overload_schemas(qualified_name: str) -> list[Schema]:
     return [found for found in _C._jit_get_schemas_for_operator(qualified_name) if is_op(full_name(found))]
 
 
-def full_name(found: Schema) -> str:
-    return f"{found.name}.{found.overload_name}" if found.overload_name else found.name
+def is_op(name: str) -> bool:
+    return bool(_C._dispatch_has_kernel(name))
+
+
+def all_op_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
 
 
 def look_up_op(name: str) -> OpOverload:
+    """The op with this full name, such as "aten::add.Tensor"."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    return op
 
 
-#: For ops that are never defined anew, which a user's may be.
+#: `look_up_op` with a cache. Not for a user's op, which may be defined anew.
 find_op = functools.cache(look_up_op)
 
 
-def is_op(name: str) -> bool:
-    return bool(_C._dispatch_has_kernel(name))
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    return torch._decomp.decomposition_table.get(op)
+
+
+# Kernels in the dispatcher
+
+#: The keys of PyTorch's decompositions that run below autograd.
+EXPLICIT_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
 def has_kernel(name: str, key: str) -> bool:
@@ -90,11 +106,12 @@ def has_fallback(key: str) -> bool:
 
 
 def falls_through(name: str, key: str) -> bool:
+    """Whether the op's kernel for this key only passes the call on to the next key."""
     return bool(_C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key))
 
 
 def ops_with_kernel(key: str) -> list[str]:
-    return _C._dispatch_get_registrations_for_dispatch_key(key)
+    return torch._C._dispatch_get_registrations_for_dispatch_key(key)
 
 
 def library_with_kernel(name: str, key: str) -> torch.library.Library | None:
@@ -106,7 +123,7 @@ def library_with_kernel(name: str, key: str) -> torch.library.Library | None:
     return next((library for library in libraries if library.m is not None and entry in library._op_impls), None)
 
 
-def add_kernel(library: torch.library.Library, name: str, key: str, kernel: Callable[..., Any]) -> None:
+def add_kernel(library: torch.library.Library, name: str, key: str, kernel: Callable[..., object]) -> None:
     """`library.impl` without its bookkeeping, which refuses a second kernel, or a key other than the library's."""
     handle = _C._dispatch_library("IMPL", library.ns, "")
     handle.impl(name, key, kernel, False)
@@ -122,20 +139,13 @@ def overriding_kernels() -> Iterator[None]:
 
 
 def remove_kernels(library: torch.library.Library) -> None:
-    """The kernels that they stood in front of apply again."""
+    """Removes the library's kernels. The kernels that they stood in front of apply again."""
     library._destroy()
 
 
 def kernel_at(op: OpOverload, key: str) -> Callable[..., Any]:
     """The kernel that `op` has for another dispatch key, callable on the device's tensors."""
     return functools.partial(op._handle.redispatch_boxed, _C.DispatchKeySet(getattr(_C.DispatchKey, key)))
-
-
-def all_op_names() -> list[str]:
-    return _C._dispatch_get_all_op_names()
-
-
-EXPLICIT_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
 def registered_kernel(op: OpOverload, key: str) -> Callable[..., Any]:
@@ -146,6 +156,40 @@ def registered_kernel(op: OpOverload, key: str) -> Callable[..., Any]:
 def composite_kernel(op: OpOverload) -> Callable[..., Any]:
     """PyTorch's own C++ decomposition of a CompositeImplicit op."""
     return registered_kernel(op, "CompositeImplicitAutograd")
+
+
+COND, WHILE_LOOP = cond_op, while_loop_op
+
+
+def implement_higher_order(
+    op: HigherOrderOperator, ours: Callable[..., object], takes: Callable[[tuple[object, ...]], bool]
+) -> None:
+    """Makes `ours` the device's form of an op such as `torch.cond`, gradient included, for calls that it `takes`."""
+    keys = _C.DispatchKey
+    for key, general in (keys.AutogradPrivateUse1, keys.Autograd), (keys.PrivateUse1, keys.CompositeExplicitAutograd):
+
+        def kernel(*args: object, theirs: Callable[..., object] = op.py_kernels[general], **kwargs: object) -> object:
+            return ours(*args) if takes(args) and not any(kwargs.values()) else theirs(*args, **kwargs)
+
+        op.py_impl(key)(hide_from_dynamo(kernel))
+
+
+# Modes, transforms and tracers that are active on this thread
+
+#: A kernel must not reach a subclass's `__torch_function__` again: a lazy module's parameters raise in theirs.
+without_subclass_overrides = _C.DisableTorchFunctionSubclass
+overrides_are_enabled: Callable[[], bool] = _C._is_torch_function_enabled
+without_function_modes = _C.DisableTorchFunction
+#: The `__torch_function__` of a subclass that overrides nothing.
+no_torch_function = _C._disabled_torch_function_impl
+#: Whether `torch.jit.trace` is recording on this thread.
+jit_trace_in_progress: Callable[[], bool] = _C._is_tracing
+set_key_included: Callable[[str, bool], None] = _C._dispatch_tls_set_dispatch_key_included
+
+
+def excluding_key(key: str) -> contextlib.AbstractContextManager[None]:
+    guard: contextlib.AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(key))
+    return guard
 
 
 @contextlib.contextmanager
@@ -162,12 +206,9 @@ def plain_dispatch() -> Iterator[None]:
         yield
 
 
-#: Whether `torch.jit.trace` is recording on this thread.
-jit_trace_in_progress: Callable[[], bool] = _C._is_tracing
-
-
 @contextlib.contextmanager
 def without_jit_trace() -> Iterator[None]:
+    """Hides the enclosed ops from `torch.jit.trace`."""
     state = _C._get_tracing_state()
     # The state cannot be set while the tracer's key is excluded, as it is beneath `copy_`.
     with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
@@ -178,85 +219,9 @@ def without_jit_trace() -> Iterator[None]:
             _C._set_tracing_state(state)
 
 
-def fake_mode() -> Any:
-    """A context whose CPU tensors have shapes and strides but no data."""
-    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
-
-
-# Tensors and storages
-
-_set_storage = kernel_at(_aten.set_.source_Storage_storage_offset, "CPU")
-_storage_at = _C._construct_storage_from_data_pointer
-_NO_MEMORY = 1 << 62
-
-
-def set_storage(
-    tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Sequence[int], stride: Sequence[int]
-) -> None:
-    """Points `tensor` at a storage that is large enough. The CPU's kernel touches no data."""
-    _set_storage(tensor, storage, offset, shape, stride)
-
-
-def copy_flags(target: torch.Tensor, source: torch.Tensor) -> None:
-    """The conjugate and negative bits."""
-    _C._set_conj(target, source.is_conj())
-    _C._set_neg(target, source.is_neg())
-
-
-def address_of(storage: Any) -> int:
-    """An address that is unique among live storages, and maps no memory."""
-    return _NO_MEMORY | id(storage) << 14
-
-
-SWAP_ADDRESSES = "_swap_data_ptr_"
-STORAGES_HAVE_ADDRESSES = hasattr(torch.UntypedStorage, SWAP_ADDRESSES)
-
-if STORAGES_HAVE_ADDRESSES:
-    _swap_addresses = getattr(torch.UntypedStorage, SWAP_ADDRESSES)  # As it was before it was patched.
-
-    def claim_bytes(storage: Any, device: torch.device, nbytes: int) -> None:
-        """Gives a storage of no bytes a size and an address."""
-        _swap_addresses(storage, _storage_at(_NO_MEMORY | id(storage) << 14, device, nbytes))  # `address_of`, inlined
-
-    def release_bytes(storage: Any, device: torch.device) -> None:
-        _swap_addresses(storage, _storage_at(0, device, 0))
-
-else:  # In torch 2.11 the size that a storage reports can only grow, and it has no address.
-
-    def claim_bytes(storage: Any, device: torch.device, nbytes: int) -> None:
-        set_symbolic_storage(create_empty_tensor((0,), torch.uint8), storage, 0, (nbytes,), (1,))
-
-    def release_bytes(storage: Any, device: torch.device) -> None:
-        pass
-
-
-def rebuild_recipe(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """How to pickle `tensor` over its storage, as PyTorch does for CPU and CUDA tensors."""
-    geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.requires_grad)
-    hooks: Any = OrderedDict()
-    metadata = torch._utils.get_tensor_metadata(tensor)
-    extra = (metadata,) if metadata else ()
-    if tensor.dtype in torch.storage._new_dtypes():
-        return torch._utils._rebuild_tensor_v3, (tensor.untyped_storage(), *geometry, hooks, tensor.dtype, *extra)
-    return torch._utils._rebuild_tensor_v2, (tensor._typed_storage(), *geometry, hooks, *extra)
-
-
-def identity(generator: torch.Generator) -> int:
-    return generator._cdata  # type: ignore[attr-defined]
-
-
-def is_symbolic(tensor: torch.Tensor) -> bool:
-    return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
-
-
-#: `set_` with SymInts, which checks nothing and may grow the storage's nominal size.
-set_symbolic_storage = kernel_at(_aten.set_.source_Storage_storage_offset, "Meta")
-
-
-def running_backward() -> str:
-    """The name of the autograd node that this thread is running, such as "SumBackward0", or ""."""
-    node = _C._current_autograd_node()
-    return node.name() if node else ""
+def through_function_modes(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """The tensors as the active `TorchFunctionMode`s would pass them to an op."""
+    return [torch.ops.aten.alias.default(x) for x in tensors] if _C._is_torch_function_mode_enabled() else tensors
 
 
 def is_transformed() -> bool:
@@ -266,59 +231,6 @@ def is_transformed() -> bool:
     )
 
 
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-
-
-def is_in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def finished_work(result: list[torch.Tensor]) -> Any:
-    future: Any = torch.futures.Future()
-    future.set_result(result)
-    return _C._distributed_c10d._create_work_from_future(future)
-
-
-def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own table, which unlike its attributes takes a tensor that is no Parameter."""
-    return module._parameters
-
-
-def table_with(module: torch.nn.Module, name: str) -> dict[str, Any]:
-    """Where the module keeps this parameter, buffer or plain attribute."""
-    return next((table for table in (module._parameters, module._buffers) if name in table), vars(module))
-
-
-def replay_views_in_backward(enabled: bool) -> None:
-    _C._set_view_replay_enabled(enabled)
-
-
-#: The private callables that lazyxla patches, as the places that hold each.
-RUN_BACKWARD = [(torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward")]
-#: Each optimizer's module has imported the function by name.
-DEFAULT_OPTIMIZER_FORM = [
-    (module, "_default_to_fused_or_foreach")
-    for name, module in list(sys.modules.items())
-    if name.startswith("torch.optim.") and hasattr(module, "_default_to_fused_or_foreach")
-]
-REDUCE_TENSOR = [(torch.Tensor, "_reduce_ex_internal")]
-WRITE_STORAGE = [(torch.UntypedStorage, "_write_file")]
-VERIFY_BATCH_SIZE = (torch.nn.functional, "_verify_batch_size")
-SYNC_BATCH_NORM = (torch.nn.modules._functions.SyncBatchNorm, "apply")
-MAKE_FAKE = (fake_tensor.FakeTensorConverter, "from_real_tensor")
-CannotFake = fake_tensor.UnsupportedFakeTensorException
-READ_STORAGE = [(torch.UntypedStorage, "_set_from_file")]
-SWAP_BYTES = (torch.UntypedStorage, "_byteswap")
-WRITE_RECORD = (_C.PyTorchFileWriter, "write_record")
-OPEN_ARCHIVE = (torch.serialization, "_open_zipfile_writer")
-OPEN_STREAM = (torch.serialization, "_open_file_like")
-LOOK_UP_OVERLOADS = (torch._ops, "_get_packet")
-
-
 def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor inside the wrappers of `torch.func`."""
     while _C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -326,35 +238,151 @@ def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+# Tensors, storages and generators
+
+#: A contiguous tensor on the device, over a storage of no bytes.
+create_empty_tensor: Callable[[Sequence[int], torch.dtype], torch.Tensor] = _C._acc.create_empty_tensor
+_set_storage = kernel_at(_aten.set_.source_Storage_storage_offset, "CPU")
+_storage_at = _C._construct_storage_from_data_pointer
+_NO_MEMORY = 1 << 62
+#: A function and its arguments, as `__reduce__` returns them.
+Recipe = tuple[Callable[..., object], tuple[object, ...]]
+
+
+def set_storage(
+    tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Sequence[int], stride: Sequence[int]
+) -> None:
+    """Points `tensor` at a storage that is large enough. The CPU's kernel touches no data."""
+    _set_storage(tensor, storage, offset, shape, stride)
+
+
 def has_own_storage(tensor: torch.Tensor) -> bool:
     return _C._has_storage(tensor) and not has_python_dispatch(tensor)
 
 
 def has_python_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is of a subclass with `__torch_dispatch__`, such as a fake tensor or a DTensor."""
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
 
 
-def through_aot_autograd(graph: Any, example_inputs: Any, compiler: Callable[[Any], Callable[..., Any]]) -> Any:
-    """Dynamo's graph with its gradient, each as a graph of ATen ops that `compiler` has taken."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
-
-    return aot_autograd(fw_compiler=lambda aten_graph, _: make_boxed_func(compiler(aten_graph)))(graph, example_inputs)
+def copy_flags(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies the conjugate and negative bits."""
+    _C._set_conj(target, source.is_conj())
+    _C._set_neg(target, source.is_neg())
 
 
+def address_of(storage: torch.UntypedStorage) -> int:
+    """An address that is unique among live storages, and maps no memory."""
+    return _NO_MEMORY | id(storage) << 14
+
+
+SWAP_ADDRESSES = "_swap_data_ptr_"
+STORAGES_HAVE_ADDRESSES = hasattr(torch.UntypedStorage, SWAP_ADDRESSES)
+
+
+if STORAGES_HAVE_ADDRESSES:
+    _swap_addresses = getattr(torch.UntypedStorage, SWAP_ADDRESSES)  # As it was before it was patched.
+
+    def claim_bytes(storage: torch.UntypedStorage, device: torch.device, nbytes: int) -> None:
+        """Gives a storage of no bytes a size and an address."""
+        _swap_addresses(storage, _storage_at(_NO_MEMORY | id(storage) << 14, device, nbytes))  # `address_of`, inlined
+
+    def release_bytes(storage: torch.UntypedStorage, device: torch.device) -> None:
+        _swap_addresses(storage, _storage_at(0, device, 0))
+
+else:  # In torch 2.11 the size that a storage reports can only grow, and it has no address.
+
+    def claim_bytes(storage: torch.UntypedStorage, device: torch.device, nbytes: int) -> None:
+        set_symbolic_storage(create_empty_tensor((0,), torch.uint8), storage, 0, (nbytes,), (1,))
+
+    def release_bytes(storage: torch.UntypedStorage, device: torch.device) -> None:
+        pass
+
+
+def rebuild_recipe(tensor: torch.Tensor) -> Recipe:
+    """How to pickle `tensor` over its storage, as PyTorch does for CPU and CUDA tensors."""
+    geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.requires_grad)
+    hooks: OrderedDict[int, object] = OrderedDict()
+    metadata = torch._utils.get_tensor_metadata(tensor)
+    extra = (metadata,) if metadata else ()
+    if tensor.dtype in torch.storage._new_dtypes():
+        return torch._utils._rebuild_tensor_v3, (tensor.untyped_storage(), *geometry, hooks, tensor.dtype, *extra)
+    return torch._utils._rebuild_tensor_v2, (tensor._typed_storage(), *geometry, hooks, *extra)
+
+
+def identity(generator: torch.Generator) -> int:
+    """The address of the C++ generator, which a kernel may get in a new Python object."""
+    address: int = generator._cdata  # type: ignore[attr-defined]
+    return address
+
+
+# Symbolic sizes and fake tensors
+
+SymNode: Any = sym_node.SymNode
+CannotFake = fake_tensor.UnsupportedFakeTensorException
 #: The attribute in which the tensor that stands for a SymInt operand keeps that SymInt.
 PLACEHOLDERS_NUMBER = "_wrapped_number"
 #: A dispatch key above autograd for which PyTorch has no kernels.
 SPARE_KEY = "TESTING_ONLY_GenericMode"
-set_key_included: Callable[[str, bool], None] = _C._dispatch_tls_set_dispatch_key_included
+#: `set_` with SymInts, which checks nothing and may grow the storage's nominal size.
+set_symbolic_storage = kernel_at(_aten.set_.source_Storage_storage_offset, "Meta")
 
 
-def excluding_key(key: str) -> contextlib.AbstractContextManager[None]:
-    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(key))
+def is_symbolic(tensor: torch.Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides
+
+
+def guards_of(size: torch.SymInt) -> list[Any]:
+    """What tracing assumed of the sizes in this size's program, as sympy expressions."""
+    return [guard.expr for guard in size.node.shape_env.guards]
+
+
+def fake_mode() -> fake_tensor.FakeTensorMode:
+    """A context whose CPU tensors have shapes and strides but no data."""
+    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+
+
+# Autograd
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def running_backward() -> str:
+    """The name of the autograd node that this thread is running, such as "SumBackward0", or ""."""
+    node = _C._current_autograd_node()
+    return node.name() if node else ""
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls `callback` at the end of the backward pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def replay_views_in_backward(enabled: bool) -> None:
+    _C._set_view_replay_enabled(enabled)
+
+
+# Modules, loss scaling and collectives
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+#: The code of a frame in which a module is being called.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table, which unlike its attributes takes a tensor that is no Parameter."""
+    return module._parameters
 
 
 def own_buffers(module: torch.nn.Module) -> Mapping[str, torch.Tensor | None]:
     return module._buffers
+
+
+def table_with(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    """Where the module keeps this parameter, buffer or plain attribute."""
+    return next((table for table in (module._parameters, module._buffers) if name in table), vars(module))
 
 
 def overflow_flags(scaler: torch.amp.GradScaler) -> list[torch.Tensor]:
@@ -364,10 +392,22 @@ def overflow_flags(scaler: torch.amp.GradScaler) -> list[torch.Tensor]:
 
 
 def forget_step(scaler: torch.amp.GradScaler) -> None:
+    """Makes the scaler forget all that it has done since its last `update`."""
     scaler._per_optimizer_states.clear()
 
 
-def hide_from_dynamo(function: Any) -> Any:
+def finished_work(result: list[torch.Tensor]) -> torch.distributed.Work:
+    """What a collective of `torch.distributed` returns, for a collective that needs no waiting."""
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result(result)
+    work: torch.distributed.Work = _C._distributed_c10d._create_work_from_future(future)
+    return work
+
+
+# Dynamo
+
+
+def hide_from_dynamo(function: _Function) -> _Function:
     """Has Dynamo break its graph at this function, and leave alone all that the function calls."""
     if isinstance(function, functools.partial):
         hide_from_dynamo(function.func)
@@ -376,11 +416,12 @@ def hide_from_dynamo(function: Any) -> Any:
         frames.set_code_exec_strategy(
             code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
         )
-        function._torchdynamo_disable = True
+        vars(function)["_torchdynamo_disable"] = True
     return function
 
 
-def hide_all_from_dynamo(*namespaces: Mapping[str, Any], but: Sequence[str] = ()) -> None:
+def hide_all_from_dynamo(*namespaces: Mapping[str, object], but: Sequence[str] = ()) -> None:
+    """Hides the functions of lazyxla's own in these namespaces, but for those named."""
     for namespace in namespaces:
         for value in namespace.values():
             if (
@@ -391,31 +432,34 @@ def hide_all_from_dynamo(*namespaces: Mapping[str, Any], but: Sequence[str] = ()
                 hide_from_dynamo(value)
 
 
-COND, WHILE_LOOP = cond_op, while_loop_op
-no_torch_function = _C._disabled_torch_function_impl
-without_function_modes = _C.DisableTorchFunction
+def through_aot_autograd(
+    graph: GraphModule, example_inputs: Sequence[object], compiler: Callable[[GraphModule], Callable[..., object]]
+) -> Callable[..., Any]:
+    """Dynamo's graph with its gradient, each as a graph of ATen ops that `compiler` has taken."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    return aot_autograd(fw_compiler=lambda aten_graph, _: make_boxed_func(compiler(aten_graph)))(graph, example_inputs)
 
 
-def through_function_modes(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """The tensors as the active `TorchFunctionMode`s would pass them to an op."""
-    return [torch.ops.aten.alias.default(x) for x in tensors] if _C._is_torch_function_mode_enabled() else tensors
+# The private functions that `_install/table.py` wraps
 
-
-def implement_higher_order(op: Any, ours: Callable[..., Any], takes: Callable[[Any], bool]) -> None:
-    """Makes `ours` the device's form of an op such as `torch.cond`, gradient included, for calls that it `takes`."""
-    keys = _C.DispatchKey
-    for key, general in (keys.AutogradPrivateUse1, keys.Autograd), (keys.PrivateUse1, keys.CompositeExplicitAutograd):
-
-        def kernel(*args: Any, theirs: Any = op.py_kernels[general], **kwargs: Any) -> Any:
-            return ours(*args) if takes(args) and not any(kwargs.values()) else theirs(*args, **kwargs)
-
-        op.py_impl(key)(hide_from_dynamo(kernel))
-
-
-def decomposition_of(op: Any) -> Callable[..., Any] | None:
-    return torch._decomp.decomposition_table.get(op)
-
-
-def guards_of(size: torch.SymInt) -> list[Any]:
-    """What tracing assumed of the sizes of this one's program, as sympy expressions."""
-    return [guard.expr for guard in size.node.shape_env.guards]
+RUN_BACKWARD = ("torch.autograd._engine_run_backward", "torch.autograd.graph._engine_run_backward")
+#: Each optimizer's module has imported the function by name.
+DEFAULT_OPTIMIZER_FORM = [
+    f"{name}._default_to_fused_or_foreach"
+    for name, module in list(sys.modules.items())
+    if name.split(".")[:2] == ["torch", "optim"] and hasattr(module, "_default_to_fused_or_foreach")
+]
+SYNC_BATCH_NORM = "torch.nn.modules._functions.SyncBatchNorm.apply"
+VERIFY_BATCH_SIZE = "torch.nn.functional._verify_batch_size"
+MAKE_FAKE = "torch._subclasses.fake_tensor.FakeTensorConverter.from_real_tensor"
+LOAD_LIBRARY = "torch._ops._Ops.load_library"
+LOOK_UP_OVERLOADS = "torch._ops._get_packet"
+REDUCE_TENSOR = "torch.Tensor._reduce_ex_internal"
+SWAP_BYTES = "torch.UntypedStorage._byteswap"
+READ_STORAGE = "torch.UntypedStorage._set_from_file"
+WRITE_STORAGE = "torch.UntypedStorage._write_file"
+WRITE_RECORD = "torch._C.PyTorchFileWriter.write_record"
+OPEN_ARCHIVE = "torch.serialization._open_zipfile_writer"
+OPEN_STREAM = "torch.serialization._open_file_like"

@@ -3,7 +3,7 @@
 import pytest
 from harness import run_program
 
-from lazyxla import _installation
+from lazyxla import _requirements
 
 #: No test may start an accelerator, even on a machine that has one.
 NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu"}
@@ -55,7 +55,7 @@ def test_a_platform_that_is_set_before_the_first_use_is_used_and_one_set_after_i
 
 @pytest.mark.parametrize(
     ("first", "message"),
-    [("", _installation.plugin_problem("cuda") or "cannot start"), ("torch.ones(2, device='xla')", "but it was CPU")],
+    [("", _requirements.plugin_problem("cuda") or "cannot start"), ("torch.ones(2, device='xla')", "but it was CPU")],
     ids=["before_any_op", "after_an_op"],
 )
 def test_a_platform_that_is_set_after_the_import_never_becomes_a_run_on_the_cpu(first, message):

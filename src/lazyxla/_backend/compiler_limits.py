@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lazyxla import _installation
+from lazyxla import _requirements
 from lazyxla._backend import platform
 from lazyxla._ir.graph import Graph
 
@@ -17,7 +17,7 @@ _TOO_MANY_FOR_ALL = 1 << 50
 
 def check(graph: Graph) -> None:
     """Raises the error that running the graph would, if the compiler would not live to see it."""
-    is_unsafe = platform.name() == "cpu" and _installation.jaxlib_release() >= _FIRST_UNSAFE_JAXLIB
+    is_unsafe = platform.name() == "cpu" and _requirements.jaxlib_release() >= _FIRST_UNSAFE_JAXLIB
     too_many = _TOO_MANY_FOR_NEW_CPU_COMPILERS if is_unsafe else _TOO_MANY_FOR_ALL
     for spec in (op.spec for op in graph.ops if op.has_one_result):
         if math.prod(spec.shape) >= too_many:

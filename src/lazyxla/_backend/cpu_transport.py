@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 
-from lazyxla import _installation, _jax_private
+from lazyxla import _jax_private, _requirements
 from lazyxla._backend import topology
 from lazyxla._backend.links import Links
 from lazyxla._lowering.handshake import AXIS
@@ -25,7 +25,7 @@ Partition = Sequence[Sequence[int]] | None
 
 
 def is_needed(platform: str) -> bool:
-    return platform == "cpu" and _installation.jaxlib_release() >= _FIRST_JAXLIB_WITH_TAGS
+    return platform == "cpu" and _requirements.jaxlib_release() >= _FIRST_JAXLIB_WITH_TAGS
 
 
 def start() -> None:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
-from lazyxla import _installation, _jax_private, _settings
+from lazyxla import _jax_private, _requirements, _settings
 from lazyxla._backend import allocator, peers, topology
 from lazyxla._backend.devices import Platform
 from lazyxla._diagnostics.registry import metrics
@@ -118,13 +118,13 @@ def _start() -> Platform:
         if is_spmd():
             _make_cpu_devices()
     else:
-        _installation.require_plugin(name())
+        _requirements.require_plugin(name())
     if place.world_size > 1:
         _join(place)
     try:
         device = jax.local_devices(backend=name())[0]
     except RuntimeError as error:
-        raise _installation.cannot_start(name(), error) from None
+        raise _requirements.cannot_start(name(), error) from None
     # A DataLoader's workers never use JAX, and `current` refuses a child that tries.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
     if place.world_size == 1:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import lazyxla
-from lazyxla import _installation, _settings
+from lazyxla import _requirements, _settings
 from lazyxla._backend import platform
 
 _OPTIONAL = ("jax-cuda13-pjrt", "jax-cuda12-pjrt", "libtpu", "transformers", "accelerate")
@@ -16,11 +16,11 @@ _OPTIONAL = ("jax-cuda13-pjrt", "jax-cuda12-pjrt", "libtpu", "transformers", "ac
 
 def examine() -> int:
     print(f"lazyxla {lazyxla.__version__}, on Python {host.python_version()}, {host.system()} {host.machine()}")
-    for name in ("torch", "jax", "jaxlib", "numpy", *filter(_installation.version_of, _OPTIONAL)):
-        print(f"{name} {_installation.version_of(name)}")
+    for name in ("torch", "jax", "jaxlib", "numpy", *filter(_requirements.version_of, _OPTIONAL)):
+        print(f"{name} {_requirements.version_of(name)}")
     bad_settings = _show_settings()
     problems = [*_foreign_package(), *bad_settings, *_settings.left_out(), *([] if bad_settings else _try_device())]
-    for note in _installation.untested():
+    for note in _requirements.untested():
         print(f"\nNote: {note}")
     for problem in problems:
         print(f"\nProblem: {problem}")
@@ -45,7 +45,7 @@ def _show_settings() -> list[str]:
 
 def _foreign_package() -> list[str]:
     """Does not import `torch_xla`: PyTorch/XLA's binary may abort beside this torch."""
-    spec, version = importlib.util.find_spec("torch_xla"), _installation.version_of("torch_xla")
+    spec, version = importlib.util.find_spec("torch_xla"), _requirements.version_of("torch_xla")
     origin = spec and spec.origin
     reinstall = "in a clone of lazyxla, run: pip install --force-reinstall --no-deps ."
     if version:

@@ -19,7 +19,7 @@ from typing import Any
 
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from lazyxla import _installation, _settings
+from lazyxla import _requirements, _settings
 from lazyxla._backend import platform, topology
 from lazyxla._backend.topology import Topology
 from lazyxla._distributed import host
@@ -42,13 +42,13 @@ def local_device_count() -> int:
         return 1
     if platform.expected() == "cpu":
         return _settings.cpu_devices.get()
-    _installation.require_plugin(platform.expected())
+    _requirements.require_plugin(platform.expected())
     # The cores of one TPU chip share their coordinates, and cannot go to different processes.
     count = "len({str(getattr(device, 'coords', device)) for device in jax.local_devices(backend=sys.argv[1])})"
     probe = f"import sys, jax; print({count})"
     done = subprocess.run([sys.executable, "-c", probe, platform.expected()], capture_output=True, text=True)
     if done.returncode:
-        raise _installation.cannot_start(platform.expected(), done.stderr.strip().splitlines()[-1])
+        raise _requirements.cannot_start(platform.expected(), done.stderr.strip().splitlines()[-1])
     return int(done.stdout)
 
 

@@ -1,6 +1,5 @@
 """Loaders that upload batches in the background and end a step at each one."""
 
-import atexit
 import contextlib
 import queue
 import threading
@@ -119,9 +118,7 @@ def _feeders() -> list[_Feeder]:
     return [thread for thread in threading.enumerate() if isinstance(thread, _Feeder) and thread.is_alive()]
 
 
-@atexit.register
-def _cancel_feeders() -> None:
-    """A daemon thread that is inside PyTorch when the interpreter ends aborts the process."""
+def cancel_feeders() -> None:
     for feeder in _feeders():
         feeder.cancel()
 

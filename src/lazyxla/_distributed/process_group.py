@@ -225,5 +225,6 @@ def _rendezvous(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
     yield dist.PrefixStore(f"c10d/{next(_generations)}", place.store), place.rank, place.world_size
 
 
-dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla"])
-dist.register_rendezvous_handler("xla", _rendezvous)
+def register() -> None:
+    dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla"])
+    dist.register_rendezvous_handler("xla", _rendezvous)

@@ -2,11 +2,8 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
-
-from lazyxla._install.patching import patch
 
 
 class _ThreadState(threading.local):
@@ -17,20 +14,20 @@ _thread = _ThreadState()
 
 
 def set_default_dtype() -> None:
-    """PyTorch keeps the dtype for each thread, and starts every one at float16 for a device from outside."""
+    """Only once for each thread, so that the dtype of an enclosing region is kept."""
     if not _thread.has_default_dtype:
         _thread.has_default_dtype = True
         torch.set_autocast_dtype("xla", torch.bfloat16)
 
 
-@patch((threading.Thread, "_bootstrap_inner"))
-def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
+def start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
     set_default_dtype()
     original(thread)
 
 
-@patch((torch.autocast, "__init__"))
-def _make_region(original: Callable[..., None], region: object, device_type: str, *args: Any, **kwargs: Any) -> None:
+def make_region(
+    original: Callable[..., None], region: object, device_type: str, *args: object, **kwargs: object
+) -> None:
     """For threads that are older than the import, or that `threading` did not start."""
     if device_type == "xla" and not torch.compiler.is_compiling():
         set_default_dtype()

@@ -1,6 +1,5 @@
 """Shows, when the process ends, the errors that no later call was left to raise."""
 
-import atexit
 import ctypes
 import multiprocessing
 import sys
@@ -11,18 +10,16 @@ from lazyxla._backend import platform
 from lazyxla._frontend import steps
 
 
-def watch() -> None:
-    atexit.register(_at_exit)
-    threading._register_atexit(_at_the_end_of_a_child)  # type: ignore[attr-defined]
-
-
-def _at_exit() -> None:
+def at_exit() -> None:
     if _show_last_errors():
         _end_with_status_one()
 
 
+def watch_children() -> None:
+    threading._register_atexit(_at_the_end_of_a_child)  # type: ignore[attr-defined]
+
+
 def _at_the_end_of_a_child() -> None:
-    """A process that `multiprocessing` forked calls no exit handlers, but it does end its threads."""
     if multiprocessing.parent_process() and _show_last_errors():
         for stream in sys.stdout, sys.stderr:
             stream.flush()
@@ -30,7 +27,7 @@ def _at_the_end_of_a_child() -> None:
 
 
 def _show_last_errors() -> bool:
-    """Whether there were any."""
+    """Waits for the device, prints what failed, and returns whether anything did."""
     if platform.is_forked():
         return False
     try:
@@ -45,7 +42,7 @@ def _show_last_errors() -> bool:
 def _end_with_status_one() -> None:
     """Python's exit handlers cannot set the status. C's can, and run once Python has closed its files."""
     libc = ctypes.CDLL(None)
-    at_exit = libc["__cxa_atexit"]
-    # They run in reverse order.
-    at_exit(libc._exit, ctypes.c_void_p(1), None)
-    at_exit(libc.fflush, None, None)
+    add_handler = libc["__cxa_atexit"]
+    # The handlers run in reverse order.
+    add_handler(libc._exit, ctypes.c_void_p(1), None)
+    add_handler(libc.fflush, None, None)

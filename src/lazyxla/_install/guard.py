@@ -12,7 +12,6 @@ import operator
 import threading
 from collections.abc import Iterator
 from itertools import repeat
-from typing import Any
 
 from lazyxla._engine import interrupts
 from lazyxla._torch_private import PRIVATE_USE, DeviceGuardBase, HooksBase
@@ -23,7 +22,8 @@ _pending = (ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p())  # Type, va
 
 def take_error() -> BaseException | None:
     """The error that the guard took aside on this thread, if any."""
-    return _aside.__dict__.pop("error", None)
+    error: BaseException | None = _aside.__dict__.pop("error", None)
+    return error
 
 
 def _put_aside() -> None:
@@ -36,7 +36,7 @@ def _put_aside() -> None:
     _aside.error = error.with_traceback(traceback)
 
 
-def _in_turn(*steps: Iterator[Any]) -> Iterator[Any]:
+def _in_turn(*steps: Iterator[object]) -> Iterator[object]:
     """Advances each of the endless iterators, and gives what the last one gave."""
     return map(operator.itemgetter(-1), zip(*steps))
 
@@ -57,11 +57,11 @@ def _type_property() -> property:
     return property(functools.partial(next, look_up))
 
 
-class Guard(DeviceGuardBase):
+class Guard(DeviceGuardBase):  # type: ignore[misc]
     type_ = _type_property()
 
 
-class Hooks(HooksBase):
+class Hooks(HooksBase):  # type: ignore[misc]
     """Each answers True, and for the same reason runs no bytecode."""
 
     is_available = is_built = staticmethod(repeat(True).__next__)

@@ -1,12 +1,7 @@
-"""Takes a `GradScaler` back to the start of a step that a late error has ended.
-
-The scaler's own read of the gradients is often what raises. It would then remember that it has unscaled them, and
-would apply the next batch's without unscaling.
-"""
+"""Takes a `GradScaler` back to the start of a step that a late error has ended."""
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from torch.amp import GradScaler
 
@@ -14,7 +9,6 @@ from lazyxla import _torch_private
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import storage
 from lazyxla._frontend.slot import slot_of
-from lazyxla._install.patching import patch
 
 
 class _ScalerState:
@@ -32,11 +26,7 @@ class _ScalerState:
 _states: weakref.WeakKeyDictionary[GradScaler, _ScalerState] = weakref.WeakKeyDictionary()
 
 
-def _noting_the_scaler(original: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+def track(original: Callable[..., object], scaler: GradScaler, *args: object, **kwargs: object) -> object:
     if scaler not in _states:
         _states[scaler] = _ScalerState(scaler)
     return original(scaler, *args, **kwargs)
-
-
-patch((GradScaler, "unscale_"))(_noting_the_scaler)
-patch((GradScaler, "step"))(_noting_the_scaler)

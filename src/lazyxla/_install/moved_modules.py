@@ -1,4 +1,4 @@
-"""Keeps earlier releases' pickles loadable. A pickle names a class or a function by its private module."""
+"""Stands in for the private modules of earlier releases that have since moved."""
 
 import importlib
 import sys

@@ -1,15 +1,12 @@
 """Which form an optimizer takes when the user chose none: fused, foreach, or one tensor after another."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lazyxla import _torch_private
 from lazyxla._frontend import lists
-from lazyxla._install.patching import patch
 
 _OTHER_FORMS = ("foreach", "fused", "grad_scale", "found_inf")
 _OTHER_FEATURES = ("capturable", "differentiable", "has_complex")
@@ -19,7 +16,7 @@ def _is_on_device(params: list[Tensor]) -> bool:
     return bool(params) and params[0].device.type == "xla"
 
 
-def _can_fuse(params: list[Tensor], options: dict[str, Any]) -> bool:
+def _can_fuse(params: list[Tensor], options: dict[str, object]) -> bool:
     """The fused op rounds narrow floats less often than the CPU's default does, so those keep the foreach form."""
     return (
         _is_on_device(params)
@@ -27,18 +24,14 @@ def _can_fuse(params: list[Tensor], options: dict[str, Any]) -> bool:
         and all(options.get(name) is None for name in _OTHER_FORMS)
         and not any(options.get(name) for name in _OTHER_FEATURES)
         and not any(isinstance(options[name], Tensor) for name in ("lr", "beta1", "beta2"))
-        and len(set(map(id, params))) == len(params)  # One that is listed twice takes two steps, with two counts.
+        and len(set(map(id, params))) == len(params)  # A parameter listed twice takes two steps, with two counts.
         and params[0].dtype in (torch.float32, torch.float64)
         and all(type(p) in (torch.nn.Parameter, Tensor) and p.dtype is params[0].dtype and not p.is_cpu for p in params)
     )
 
 
-@patch((sys.modules["torch.optim.adam"], "adam"))
-def _adam(original: Callable[..., None], *args: Any, **options: Any) -> None:
-    """One fused op, since the foreach form takes longer to record than most models do.
-
-    The state keeps the default form, with step counts on the CPU.
-    """
+def adam(original: Callable[..., None], *args: Any, **options: Any) -> None:
+    """Records one fused op where it can. The state keeps the default form, with step counts on the CPU."""
     is_traced = torch.compiler.is_compiling() and bool(args) and _is_on_device(args[0])
     if is_traced and not options.get("foreach") and not options.get("fused"):
         # The Dynamo of torch 2.11 fails on the foreach form, and a region is one node in either.
@@ -57,18 +50,16 @@ def _adam(original: Callable[..., None], *args: Any, **options: Any) -> None:
     return None
 
 
-@patch((sys.modules["torch.optim.sgd"], "sgd"))
-def _sgd(original: Callable[..., None], params: list[Tensor], *args: Any, **options: Any) -> None:
-    """With Nesterov's momentum the foreach form overwrites the gradients, which the CPU's default does not."""
+def sgd(original: Callable[..., None], params: list[Tensor], *args: object, **options: object) -> None:
     is_default = options.get("foreach", False) is None and options.get("fused") is None
     if options.get("nesterov") and is_default and _is_on_device(params):
         options["foreach"] = False
     original(params, *args, **options)
 
 
-@patch(*_torch_private.DEFAULT_OPTIMIZER_FORM)
-def _default_form(original: Callable[..., Any], params: list[Tensor], *args: Any, **kwargs: Any) -> tuple[bool, bool]:
-    """The CPU updates one parameter after another. The foreach form ends elsewhere if two of them share memory."""
+def default_form(
+    original: Callable[..., tuple[bool, bool]], params: list[Tensor], *args: object, **kwargs: object
+) -> tuple[bool, bool]:
     fused, foreach = original(params, *args, **kwargs)
     if foreach and _is_on_device(params) and not torch.compiler.is_compiling():
         foreach = not lists.any_overlap(params)

@@ -1,9 +1,8 @@
-"""Hooks around every optimizer's `step`, which end the step's graph and let a failed step be undone."""
+"""The hooks around every optimizer's `step`."""
 
 import threading
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lazyxla._backend import platform
 from lazyxla._engine import transfer
@@ -22,7 +21,7 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+def after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling():
         return
     optimizer_state.after_step(optimizer)
@@ -34,7 +33,7 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: object, kwargs
         steps.end_step()
 
 
-def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+def before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling():
         return
     groups = [group["params"] for group in optimizer.param_groups if group["params"]]
@@ -55,8 +54,3 @@ def _upload_initial_state() -> None:
                 if node.op.name in ("aten::zeros", "aten::zeros_like") and node.result is None:
                     zeros = transfer.upload(torch.zeros((), device="cpu"), node.op.leaf_op)
                     node.resolve(zeros.op, zeros.buffer)
-
-
-def end_steps_at_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_optimizer_step)
-    register_optimizer_step_post_hook(_after_optimizer_step)

@@ -9,7 +9,6 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import next_serial
 
-State = dict[str, Any]
+State = dict[str, object]
 
 #: More than can be in flight by default, or pending in a region of a few steps.
 _STEPS_KEPT = 8
@@ -83,7 +82,7 @@ class _Snapshot:
         return [count if isinstance(count, int | float) else numbers.get(id(count), 0) for count in counts]
 
 
-def _values(states: Iterable[State]) -> list[Any]:
+def _values(states: Iterable[State]) -> list[object]:
     return list(itertools.chain.from_iterable(map(dict.values, states)))
 
 

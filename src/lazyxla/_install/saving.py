@@ -1,6 +1,5 @@
-"""Patches of `torch.save`: it opens its file only when every device tensor is known to have a value.
+"""Has `torch.save` open its file only when every device tensor is known to have a value.
 
-A bad index is found when its tensor is read, which `torch.save` does after it has emptied the previous checkpoint.
 Both formats pickle the whole object before they read a storage, so the file is opened between the two. The patches
 are of the helpers that `torch.save` calls, and so reach a `save` that was imported before lazyxla too.
 """
@@ -12,16 +11,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import IO, Any, TypeVar
+from typing import IO
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from lazyxla import _torch_private
 from lazyxla._frontend import files, host, storage
-from lazyxla._install.patching import patch
 
-Value = TypeVar("Value")
+Opener = Callable[..., AbstractContextManager[object]]
 
 #: The bytes of each device storage that the `torch.save` in progress has met.
 _pickled: ContextVar[list[Tensor] | None] = ContextVar("pickled", default=None)
@@ -36,22 +33,13 @@ def tag_storage(memory: UntypedStorage) -> str | None:
     return "cpu" if files.saves_for_cpu.get() else None
 
 
-@contextlib.contextmanager
-def _setting(variable: ContextVar[Value], value: Value) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 class _LateArchive:
     """Stands in for the writer of a zip archive, which it opens at the first use."""
 
-    def __init__(self, open_file: Callable[[], Any]) -> None:
+    def __init__(self, open_file: Callable[[], object]) -> None:
         self.open = functools.cache(open_file)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.open(), name)
 
 
@@ -73,11 +61,12 @@ class _LateStream(_LateArchive):
 
 
 @contextlib.contextmanager
-def _opening_late(kind: type[_LateArchive], opener: Callable[[], AbstractContextManager[Any]]) -> Iterator[Any]:
+def _opening_late(kind: type[_LateArchive], opener: Callable[[], AbstractContextManager[object]]) -> Iterator[object]:
     pickled: list[Tensor] = []
-    with contextlib.ExitStack() as stack, _setting(_pickled, pickled):
+    with contextlib.ExitStack() as stack:
+        stack.callback(_pickled.reset, _pickled.set(pickled))
 
-        def open_file() -> Any:
+        def open_file() -> object:
             with host.reading(pickled):
                 return stack.enter_context(opener())
 
@@ -86,20 +75,17 @@ def _opening_late(kind: type[_LateArchive], opener: Callable[[], AbstractContext
         file.open()
 
 
-@patch(_torch_private.OPEN_ARCHIVE)
-def _open_archive(original: Callable[..., Any], file: object) -> AbstractContextManager[Any]:
+def open_archive(original: Opener, file: object) -> AbstractContextManager[object]:
     return _opening_late(_LateArchive, lambda: original(file))
 
 
-@patch(_torch_private.OPEN_STREAM)
-def _open_stream(original: Callable[..., Any], file: object, mode: str) -> AbstractContextManager[Any]:
+def open_stream(original: Opener, file: object, mode: str) -> AbstractContextManager[object]:
     if "w" not in mode or not isinstance(file, str | os.PathLike):
         return original(file, mode)
     return _opening_late(_LateStream, lambda: original(file, mode))
 
 
-@patch((torch.jit.RecursiveScriptModule, "save"))
-def _save_script(original: Callable[..., None], module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-    """`torch.jit.save` opens its file in C++."""
+def save_script(original: Callable[..., None], module: torch.nn.Module, *args: object, **kwargs: object) -> None:
+    """`torch.jit.save` opens its file in C++, so the tensors are checked before the call."""
     with host.reading(filter(storage.is_xla, [*module.parameters(), *module.buffers()])):
         original(module, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Lets `multiprocessing` send device tensors. They travel as copies, since processes share no device memory.
+"""Lets `multiprocessing` send device tensors, as copies.
 
 An error must come out where someone is waiting. Raised in a queue's own thread, or while a pool pickles or unpickles a
 message, it would only lose the message, and the other side would wait for ever.
@@ -9,7 +9,7 @@ import multiprocessing
 import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,9 +21,7 @@ from lazyxla._engine.engine import engine
 from lazyxla._frontend import host, storage
 from lazyxla._frontend.layout import contiguous
 from lazyxla._frontend.sizes import exact
-
-#: A function and its arguments, as `__reduce__` returns them.
-Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+from lazyxla._torch_private import Recipe
 
 
 def register() -> None:
@@ -51,7 +49,8 @@ def _reduce_tensor(tensor: Tensor) -> Recipe:
     # PyTorch's recipe has no place for a dynamic size, or for the conjugate and negative bits.
     if tensor.is_leaf and (storage.is_padded(tensor) or tensor.is_conj() or tensor.is_neg()):
         tensor = exact.copy_through_host(tensor)
-    return reductions.reduce_tensor(tensor)
+    recipe: Recipe = reductions.reduce_tensor(tensor)
+    return recipe
 
 
 def _reduce_storage(memory: UntypedStorage) -> Recipe:

@@ -6,7 +6,6 @@ nothing, and every public function stays the object that modes, Dynamo, fx and T
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from torch import SymBool, Tensor
 
@@ -15,13 +14,7 @@ from lazyxla._frontend import storage
 from lazyxla._frontend.sizes import composites
 from lazyxla._frontend.sizes.interception import interception
 from lazyxla._frontend.sizes.sym_node import is_ours
-from lazyxla._install.patching import patch
 from lazyxla._torch_private import tree_map_only
-
-
-def apply() -> None:
-    Tensor.tolist = _ToList(Tensor.tolist)  # type: ignore[method-assign, assignment]
-    SymBool.__getattr__ = _attribute_of_condition  # type: ignore[attr-defined]
 
 
 def _has_dynamic_size(tensor: Tensor) -> bool:
@@ -35,26 +28,26 @@ def _has_dynamic_size(tensor: Tensor) -> bool:
         )
 
 
-@patch(_torch_private.VERIFY_BATCH_SIZE)
-def _verify_batch_size(original: Callable[..., None], size: Sequence[int]) -> None:
+def verify_batch_size(original: Callable[..., None], size: Sequence[int]) -> None:
     return composites.verify_batch_size(original, size) if interception.is_on else original(size)
 
 
-@patch(_torch_private.MAKE_FAKE)
-def _make_fake(original: Callable[..., Any], converter: Any, mode: Any, t: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo would take our sizes for its own. Told this, it leaves the code to run op by op."""
+def make_fake(
+    original: Callable[..., object], converter: object, mode: object, t: Tensor, *args: object, **kwargs: object
+) -> object:
+    """Given this error, Dynamo leaves the code to run op by op."""
     if _has_dynamic_size(t):
         raise _torch_private.CannotFake("an xla tensor with a bounded dynamic size")
     return original(converter, mode, t, *args, **kwargs)
 
 
-class _ToList:
-    """`Tensor.tolist` asks for a fixed `numel`, so a tensor without one gives the method of its copy on the CPU."""
+class ToList:
+    """`Tensor.tolist`. For a tensor with a dynamic size, it gives the method of the tensor's copy on the CPU."""
 
-    def __init__(self, original: Any) -> None:
-        self._original = original
+    def __init__(self) -> None:
+        self._original = Tensor.tolist
 
-    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> object:
         if tensor is not None and _has_dynamic_size(tensor):
             return lambda: tensor.detach().cpu().tolist()
         return self._original.__get__(tensor, owner)
@@ -65,19 +58,16 @@ def _is_our_condition(value: object) -> bool:
 
 
 class _Condition(SymBool):
-    """Transformers passes a comparison of sizes as `is_causal`, where PyTorch's bindings take only a bool.
-
-    They hand such a call to the argument's `__torch_function__`, so comparisons of our own sizes have one.
-    """
+    """A comparison of our own sizes. Where PyTorch's bindings take only a bool, they hand the call to this class."""
 
     @classmethod
     def __torch_function__(
         cls,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if tuple(types) == (cls,):
             # Where the function takes a number, as in `x * (n > 1)`, the condition need not be read.
@@ -88,7 +78,7 @@ class _Condition(SymBool):
         return function(*args, **kwargs)
 
 
-def _attribute_of_condition(condition: SymBool, name: str) -> Callable[..., Any]:
+def attribute_of_condition(condition: SymBool, name: str) -> Callable[..., object]:
     """PyTorch makes every SymBool itself, and looks for the hook first on the object and then on its class."""
     if name == "__torch_function__" and _is_our_condition(condition) and _torch_private.overrides_are_enabled():
         condition.__class__ = _Condition

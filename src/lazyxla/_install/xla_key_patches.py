@@ -1,23 +1,19 @@
 """Notices the kernels that users register for the `XLA` dispatch keys, from Python or from C++."""
 
 from collections.abc import Callable
-from typing import Any
 
-import torch
 from torch.library import Library
 
 from lazyxla import _torch_private
 from lazyxla._frontend.xla_keys import OUR_KEYS, forward, forward_all
-from lazyxla._install.patching import patch
 from lazyxla._torch_private import OpOverload
 
 
-@patch((Library, "impl"))
-def _register(
+def register_kernel(
     original: Callable[..., None],
     library: Library,
     op_name: str | OpOverload,
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     dispatch_key: str = "",
     **options: bool,
 ) -> None:
@@ -27,14 +23,12 @@ def _register(
         forward(name if "::" in name else f"{library.ns}::{name}", key, library)
 
 
-@patch((type(torch.ops), "load_library"))
-def _load_library(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def load_library(original: Callable[..., None], *args: object, **kwargs: object) -> None:
     original(*args, **kwargs)
     forward_all()
 
 
-@patch(_torch_private.LOOK_UP_OVERLOADS)
-def _look_up(original: Callable[..., Any], packet: str, *args: Any, **kwargs: Any) -> Any:
+def look_up_op(original: Callable[..., object], packet: str, *args: object, **kwargs: object) -> object:
     """An extension module registers its kernels when it is imported, which is before its ops can be looked up."""
     if not packet.startswith("aten::"):
         names = map(_torch_private.full_name, _torch_private.overload_schemas(packet))

@@ -340,6 +340,3 @@ for _name, _answer in {
     **{f"is_channels_last_{what}_{n}d": strides.is_channels_last for what in ("contiguous", "strides") for n in (2, 3)},
 }.items():
     setattr(SizeNode, _name, _layout_question(_answer))
-
-
-_torch_private.hide_all_from_dynamo(vars(SizeNode))

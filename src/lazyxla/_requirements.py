@@ -28,6 +28,7 @@ def version_of(distribution: str) -> str | None:
 
 
 def release(version: str) -> tuple[int, ...]:
+    """The numbers of a version: (2, 13, 0) for "2.13.0+cpu"."""
     return tuple(map(int, re.findall(r"\d+", version.partition("+")[0])[:3]))
 
 
@@ -40,7 +41,7 @@ def _dotted(numbers: tuple[int, ...]) -> str:
 
 
 def library_problems() -> list[str]:
-    """Imports neither library, since the import is what would fail."""
+    """What is wrong with the versions of torch and JAX. It imports neither, since the import is what would fail."""
     problems = []
     for name, oldest in ("torch", TORCH_TESTED[0]), ("jax", JAX_TESTED[0]), ("jaxlib", JAX_TESTED[0]):
         found = version_of(name)
@@ -59,6 +60,7 @@ def _install_command(platform: str) -> str:
 
 
 def plugin_problem(platform: str) -> str | None:
+    """A message if JAX's plugin for the platform is missing, or is of another release than JAX needs."""
     if platform not in _PLUGINS:
         return None
     installed = {name: found for name in _PLUGINS[platform][0] if (found := version_of(name))}
@@ -91,6 +93,7 @@ def cannot_start(platform: str, cause: object) -> RuntimeError:
 
 
 def untested() -> list[str]:
+    """A note for each of torch and JAX that is newer than the tests have seen."""
     found = [(name, version_of(name), newest) for name, newest in (("torch", TORCH_TESTED[1]), ("jax", JAX_TESTED[1]))]
     return [
         f"{name} {version} is newer than {_dotted(newest)}, the newest that lazyxla has been tested with."
@@ -109,8 +112,8 @@ def missing_private_names(source: str) -> list[str]:
         match part:
             case ast.Attribute():
                 used.add(ast.unparse(part))
-            case ast.Tuple([ast.Name() | ast.Attribute() as owner, ast.Constant(str() as name)]):
-                used.add(f"{ast.unparse(owner)}.{name}")
+            case ast.Constant(str() as text) if text.startswith("torch."):  # The name of a function that is patched.
+                used.add(text)
     chains = (chain.partition(".") for chain in used if re.fullmatch(r"[\w.]+", chain))
     names = {*roots.values(), *(f"{roots[root]}.{rest}" for root, _, rest in chains if root in roots)}
     return sorted(name for name in names if not _resolves(name))
@@ -125,6 +128,7 @@ def _resolves(name: str) -> bool:
 
 
 def check() -> None:
+    """Refuses a library that is too old, or an untested release that lacks a private name which lazyxla uses."""
     if problems := library_problems():
         raise ImportError("\n".join(problems))
     for note in untested():
@@ -135,7 +139,7 @@ def check() -> None:
 
 
 def import_libraries() -> None:
-    """With the collector paused. It would walk all of torch several times, for a third of JAX's time to import."""
+    """Imports torch and JAX with the garbage collector paused."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
