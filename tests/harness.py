@@ -5,13 +5,17 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
+from launches import Case
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import lazyxla
+
+TESTS = Path(__file__).parent
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
@@ -19,6 +23,11 @@ needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason=
 def slow(*values):
     """A case of a parametrized test that CI leaves out, and `make slow` runs."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def cases(launch, names, marks=()):
+    """Values for a test's parameter `case`, one for each name, that share the launch. See `launches.py`."""
+    return [pytest.param(Case(launch, name), id=f"{launch.label}-{name}", marks=marks) for name in names.split()]
 
 
 @contextlib.contextmanager
@@ -33,11 +42,31 @@ def counting():
     cost.fallbacks = {name: count for name, count in cost.counters.items() if name in metrics.fallbacks()}
 
 
-def matches_cpu(function, *args, fallbacks=(), **tolerance):
-    """Asserts that `function(*args)` gives on the device what it gives on the CPU, and returns that.
+def strides_of(results):
+    """The strides of each tensor, with None for those that cannot matter, because no index moves along them."""
+    tensors = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
+    return [
+        tuple(int(stride) if size > 1 and x.numel() > 0 else None for size, stride in zip(x.shape, x.stride()))
+        for x in tensors
+    ]
+
+
+def assert_same_strides(got, want, other_strides=()):
+    """`got` must still be on the device, because a copy to the CPU closes the gaps of a view.
+
+    `other_strides` has the positions of the tensors that are known to differ, and they must still differ.
+    """
+    pairs = enumerate(zip(strides_of(got), strides_of(want), strict=True))
+    differences = {at: f"{ours}, not {theirs}" for at, (ours, theirs) in pairs if ours != theirs}
+    assert set(differences) == set(other_strides), f"The results whose strides are not the CPU's: {differences}"
+
+
+def matches_cpu(function, *args, fallbacks=(), other_strides=(), **tolerance):
+    """Asserts that `function(*args)` has the CPU's values and strides on the device, and returns the CPU's result.
 
     Tensors among `args` are copied to each device in turn. With no `args`, the function gets the device.
     Exactly the ops named in `fallbacks`, such as "aten::nonzero", may run on the CPU.
+    `other_strides` is for a known difference; see `assert_same_strides`.
     """
 
     def run(device):
@@ -52,8 +81,10 @@ def matches_cpu(function, *args, fallbacks=(), **tolerance):
 
     want = run("cpu")
     with counting() as cost:
-        got = lazyxla.to_cpu(tree_map_only(torch.Tensor, check_device, run("xla")))
+        on_device = tree_map_only(torch.Tensor, check_device, run("xla"))
+        got = lazyxla.to_cpu(on_device)
     torch.testing.assert_close(got, want, equal_nan=True, **tolerance)
+    assert_same_strides(on_device, want, other_strides)
     assert set(cost.fallbacks) == set(fallbacks), cost.fallbacks
     return want
 
@@ -70,9 +101,17 @@ def late_compiles(body, steps=10, warm_up=3):
     return cost.compiles
 
 
-def run_program(body, timeout=180, imports="torch, lazyxla", **environment):
+def environment_with(**variables):
+    """The environment for a process that a test starts, in which the tests' own modules can be imported."""
+    paths = [str(TESTS), str(TESTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | {name: str(value) for name, value in variables.items()}
+
+
+def run_python(*arguments, timeout=900, **variables):
+    command, environment = [sys.executable, *map(str, arguments)], environment_with(**variables)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment)
+
+
+def run_program(body, timeout=180, imports="torch, lazyxla", **variables):
     """Runs Python source, after an import of `imports`, in a process of its own."""
-    source = f"import {imports}\n" + textwrap.dedent(body)
-    return subprocess.run(
-        [sys.executable, "-c", source], capture_output=True, text=True, timeout=timeout, env=os.environ | environment
-    )
+    return run_python("-c", f"import {imports}\n" + textwrap.dedent(body), timeout=timeout, **variables)

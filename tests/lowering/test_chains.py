@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from harness import assert_same_strides
 
 import lazyxla
 
@@ -96,8 +97,10 @@ def test_a_chain_of_exact_ops_gives_the_cpus_bits(seed):
     pool = operands(rng)
     steps = chain(rng, ops, len(pool))
     # Only some results are held, so that the others can be fused away.
-    ours = lazyxla.to_cpu(run(steps, ops, [x.to("xla") for x in pool])[::-3])
-    torch.testing.assert_close(ours, run(steps, ops, pool)[::-3], rtol=0, atol=0, equal_nan=True)
+    ours = run(steps, ops, [x.to("xla") for x in pool])[::-3]
+    theirs = run(steps, ops, pool)[::-3]
+    torch.testing.assert_close(lazyxla.to_cpu(ours), theirs, rtol=0, atol=0, equal_nan=True)
+    assert_same_strides(ours, theirs)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -105,7 +108,9 @@ def test_each_op_of_a_chain_is_right_for_the_values_that_the_user_sees(seed):
     rng, ops = random.Random(seed), EXACT | INEXACT
     pool = operands(rng)
     steps = chain(rng, ops, len(pool))
-    seen = lazyxla.to_cpu(run(steps, ops, [x.to("xla") for x in pool]))
+    ours = run(steps, ops, [x.to("xla") for x in pool])
+    assert_same_strides(ours, run(steps, ops, list(pool)))
+    seen = lazyxla.to_cpu(ours)
     for result, (name, a, b) in zip(seen[len(pool) :], steps):
         tolerance = {"rtol": 0, "atol": 0} if name in EXACT else {}
         expected = ops[name](seen[a], seen[b])

@@ -51,4 +51,6 @@ def test_lstsq_gives_the_shortest_solution():
         wide = solve(deficient.mT, b[:, :4], 1e-9, driver="gelsd")
         return tuple(solve(tall, b)), tuple(solve(tall, b[..., 0])), tuple(wide)
 
-    matches_cpu(run, torch.randn(2, 6, 3).double(), torch.randn(2, 6, 2).double())
+    # The CPU's solutions of tall systems are views of LAPACK's taller buffer, with its gaps. The device's have none.
+    tall_solutions = (0, 4)
+    matches_cpu(run, torch.randn(2, 6, 3).double(), torch.randn(2, 6, 2).double(), other_strides=tall_solutions)

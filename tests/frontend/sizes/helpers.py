@@ -1,7 +1,7 @@
 """Dynamic tensors with poisoned padding, and their twins on the CPU."""
 
 import torch
-from harness import counting
+from harness import assert_same_strides, counting
 
 import lazyxla
 
@@ -22,8 +22,8 @@ def selected(x, device, extra=3, dims=(0,)):
         return x.clone()
 
 
-def matches_cpu_lazily(function, x, dims=(0,), **tolerance):
-    """Asserts that values and gradients are the CPU's, and that nothing ran before they were read."""
+def matches_cpu_lazily(function, x, dims=(0,), other_strides=(), **tolerance):
+    """Asserts that values, gradients and strides are the CPU's, and that nothing ran before they were read."""
 
     def run(device):
         torch.manual_seed(0)
@@ -38,6 +38,6 @@ def matches_cpu_lazily(function, x, dims=(0,), **tolerance):
     with counting() as cost, lazyxla.dynamic_shapes():
         got = run("xla")
     assert (cost.executions, cost.fallbacks) == (0, {}), cost.counters
-    torch.testing.assert_close(
-        lazyxla.to_cpu(got), run("cpu"), equal_nan=True, **{"rtol": 1e-4, "atol": 1e-4} | tolerance
-    )
+    want = run("cpu")
+    torch.testing.assert_close(lazyxla.to_cpu(got), want, equal_nan=True, **{"rtol": 1e-4, "atol": 1e-4} | tolerance)
+    assert_same_strides(got, want, other_strides)

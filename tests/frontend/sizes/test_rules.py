@@ -110,9 +110,13 @@ def cases(table):
     return [pytest.param(name, marks=reads) if name in ("losses", "math attention") else name for name in table]
 
 
+#: A dynamic `nonzero` lays its result out by rows, and the CPU's by columns. So do `where` and `argwhere`.
+OTHER_STRIDES = {"selections": (2, 3, 4)}
+
+
 @pytest.mark.parametrize("name", cases(CASES))
 def test_rules_read_nothing(name):
-    matches_cpu_lazily(CASES[name], torch.randn(5, 4) * 2)
+    matches_cpu_lazily(CASES[name], torch.randn(5, 4) * 2, other_strides=OTHER_STRIDES.get(name, ()))
 
 
 TWO_DYNAMIC = {
