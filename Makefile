@@ -16,7 +16,7 @@ demo: setup
 # The tests start many processes, which would each compile the source where Python is told to cache nothing.
 test: setup
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2
 
 slow: setup
 	$(BIN)/pytest -n 2 -m slow

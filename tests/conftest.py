@@ -9,6 +9,8 @@ import lazyxla
 from lazyxla._engine.engine import engine
 from lazyxla._frontend.sizes.interception import interception
 
+pytest_plugins = ["plugins.compiling", "plugins.leaks", "plugins.scheduling"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

@@ -20,6 +20,7 @@ def accuracy_of(example):
     return float(re.search(r"accuracy: ([\d.]+)%", done.stdout)[1]), done.stdout
 
 
+@pytest.mark.optimized
 def test_the_demo_learns_the_digits_on_the_device():
     accuracy, output = accuracy_of("digits.py")
     assert accuracy >= 97 and "fallbacks to the CPU: none" in output

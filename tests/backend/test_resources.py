@@ -14,6 +14,8 @@ import lazyxla
 import torch_xla.debug.metrics as met
 from lazyxla._engine.engine import engine
 
+pytestmark = pytest.mark.optimized
+
 
 def donated():
     return met.metric_data("InputOutputAliasCount")[2][-1][1]

@@ -54,6 +54,7 @@ def test_the_page_draws_the_steps_and_keeps_source_as_text(ran):
         assert costs == sorted(costs, reverse=True) and len(costs) == 4
 
 
+@pytest.mark.optimized
 def test_doctor_finds_nothing_wrong_here():
     done = command("doctor")
     assert done.returncode == 0 and "torch 2." in done.stdout and "match the CPU's" in done.stdout

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from launches import run_cases
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -327,11 +328,13 @@ def bad_values(rank, world):
 
 
 def main(rank, names):
-    assert rank == xr.global_ordinal()
-    for name in names:
+    def run(name):
         torch.manual_seed(0)
         globals()[name](rank, xr.world_size())
-        xm.master_print(name, "holds on", xr.world_size(), flush=True)
+        lazyxla.sync(wait=True)
+
+    assert (xr.global_ordinal(), xr.world_size()) == (rank, int(os.environ["CPU_NUM_DEVICES"]))
+    run_cases(names, run)
 
 
 if os.environ.get("OWN_TRANSPORT"):

@@ -12,16 +12,16 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import slow
+from harness import cases, environment_with, run_python, slow
+from launches import Launch
 
 from torch_xla.distributed import fsdp
 
 HERE = Path(__file__).parent
 
 
-def start(*command, ranks=2, **environment):
-    environment = os.environ | {"CPU_NUM_DEVICES": str(ranks)} | environment
-    pipe = subprocess.PIPE
+def start(*command):
+    environment, pipe = environment_with(CPU_NUM_DEVICES=2), subprocess.PIPE
     return subprocess.Popen([sys.executable, *map(str, command)], env=environment, stdout=pipe, stderr=pipe, text=True)
 
 
@@ -32,23 +32,30 @@ def finish(process, timeout=600):
         process.kill()
 
 
+def launch(ranks, method):
+    def run(names, folder):
+        # One launch takes the transport for the newest jaxlib, whichever is installed.
+        options = {"START": method, "FOLDER": folder, "OWN_TRANSPORT": "1" if method == "spawn" else ""}
+        return run_python(HERE / "programs.py", *names, CPU_NUM_DEVICES=ranks, **options)
+
+    return Launch(f"{ranks}-{method}", ranks, run)
+
+
+TWO_FORKED = launch(2, "fork")
+
+
 @pytest.mark.parametrize(
-    ("ranks", "method", "names"),
+    "case",
     [
-        (2, "spawn", "collectives uneven_graphs c10d compiled_collectives"),
-        (1, "fork", "sync_batch_norm"),
-        slow(2, "fork", "sync_batch_norm"),
-        (2, "fork", "data_parallel zero sharded bad_values"),
-        slow(4, "fork", "collectives uneven_graphs c10d"),
+        *cases(TWO_FORKED, "data_parallel zero sharded bad_values"),
+        *cases(TWO_FORKED, "sync_batch_norm", pytest.mark.slow),
+        *cases(launch(2, "spawn"), "collectives uneven_graphs c10d compiled_collectives"),
+        *cases(launch(1, "fork"), "sync_batch_norm"),
+        *cases(launch(4, "fork"), "collectives uneven_graphs c10d", pytest.mark.slow),
     ],
 )
-def test_programs_hold(ranks, method, names, tmp_path):
-    # One case takes the transport for the newest jaxlib, whichever is installed.
-    options = {"START": method, "FOLDER": str(tmp_path), "OWN_TRANSPORT": "1" if method == "spawn" else ""}
-    job = start(HERE / "programs.py", *names.split(), ranks=ranks, **options)
-    output, errors = finish(job)
-    assert job.returncode == 0, errors
-    assert re.findall(r"(\w+) holds on (\d)", output) == [(name, str(ranks)) for name in names.split()]
+def test_program(case, verdicts):
+    verdicts.check(case)
 
 
 def torchrun_nodes(*command):
@@ -63,7 +70,7 @@ def test_two_torchrun_nodes():
     nodes = torchrun_nodes(HERE / "programs.py", "uneven_graphs", "c10d")
     (output, errors), _ = map(finish, nodes)
     assert [node.returncode for node in nodes] == [0, 0], errors
-    assert "c10d holds on 2" in output
+    assert "c10d passed" in output
 
 
 def test_a_rank_that_raises_under_torchrun_ends_both_nodes():

@@ -13,6 +13,7 @@ DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat1
 
 
 @pytest.mark.parametrize("name", [*DTYPES.split(), "float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.optimized
 def test_every_dtype_keeps_every_bit(name):
     bits = torch.randint(2 if name == "bool" else 256, (64,), dtype=torch.uint8)
     moved = bits.view(getattr(torch, name)).to("xla")
@@ -20,6 +21,7 @@ def test_every_dtype_keeps_every_bit(name):
     assert moved.cpu().view(torch.uint8).equal(bits)
 
 
+@pytest.mark.optimized
 def test_64_bit_values_are_not_narrowed_and_narrow_ones_are_rounded():
     def run(device):
         wide = torch.tensor([1 + 1e-12], dtype=torch.float64, device=device)

@@ -4,11 +4,13 @@ Each imports its library itself, because the order in which a library's modules 
 """
 
 import copy
+import importlib
 import multiprocessing
 import os
 import sys
 
 import torch
+from launches import run_cases
 from torch.utils.data import DataLoader, TensorDataset
 
 ROWS = TensorDataset(torch.linspace(-1, 1, 16).reshape(8, 2), torch.linspace(0, 1, 8).reshape(8, 1))
@@ -35,7 +37,13 @@ def model_and_result():
     return model, plain.state_dict()
 
 
+def import_as_another_library_would():
+    """Lightning itself imports `torch_xla` only where a distribution of that name is installed."""
+    importlib.import_module("torch_xla")
+
+
 def lightning(folder):
+    import_as_another_library_would()
     import lightning
 
     class Task(lightning.LightningModule):
@@ -57,6 +65,7 @@ def lightning(folder):
 
 
 def fabric(folder):
+    import_as_another_library_would()
     from lightning import Fabric
 
     fabric, (model, result) = Fabric(accelerator="cpu"), model_and_result()
@@ -78,6 +87,7 @@ def ignite(folder):
 
 def fork(folder):
     """Lightning forks its ranks in a notebook, where backward passes have often run before."""
+    import_as_another_library_would()
     model_and_result()
     child = multiprocessing.get_context("fork").Process(target=model_and_result)
     child.start()
@@ -140,8 +150,10 @@ def transformers(folder):
         torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict())
 
 
-if __name__ == "__main__":
-    for name in sys.argv[2:]:
-        globals()[name](os.path.join(sys.argv[1], name))
-        print(f"\n{name} passed")
+def run(name):
+    globals()[name](os.path.join(sys.argv[1], name))
     assert "lazyxla" in sys.modules and not torch.xla.is_initialized()
+
+
+if __name__ == "__main__":
+    run_cases(sys.argv[2:], run)

@@ -1,14 +1,11 @@
 """Libraries import `torch_xla` wherever it is installed. A program that asks them for the CPU must not notice."""
 
-import os
-import re
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from harness import slow
+from harness import cases, run_python
+from launches import Launch
 
 
 def torchrun(ranks):
@@ -23,19 +20,22 @@ def torchrun(ranks):
     ]
 
 
+def launch(label, ranks=1):
+    def run(names, folder):
+        launcher, program = torchrun(ranks) if ranks > 1 else [], Path(__file__).with_name("cpu_programs.py")
+        # A platform that cannot start, so that any use of the device fails.
+        return run_python(*launcher, program, folder, *names, PJRT_DEVICE="CUDA", JAX_PLATFORMS="cpu")
+
+    return Launch(label, ranks, run)
+
+
 @pytest.mark.parametrize(
-    ("ranks", "names"),
+    "case",
     [
-        (1, "ignite lightning fabric fork accelerate variables"),
-        (1, "transformers"),
-        slow(2, "accelerate transformers"),
+        *cases(launch("together"), "ignite lightning fabric fork accelerate variables"),
+        *cases(launch("alone"), "transformers"),
+        *cases(launch("torchrun", ranks=2), "accelerate transformers", pytest.mark.slow),
     ],
 )
-def test_a_program_for_the_cpu_runs_there_and_starts_no_platform(ranks, names, tmp_path):
-    launcher, program = torchrun(ranks) if ranks > 1 else [], Path(__file__).with_name("cpu_programs.py")
-    # A platform that cannot start, so that any use of the device fails.
-    environment = os.environ | {"PJRT_DEVICE": "CUDA", "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, *launcher, program, tmp_path, *names.split()]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert sorted(re.findall(r"(\w+) passed", done.stdout)) == sorted(names.split() * ranks)
+def test_a_program_for_the_cpu_runs_there_and_starts_no_platform(case, verdicts):
+    verdicts.check(case)

@@ -67,6 +67,7 @@ def test_a_small_model_matches_the_cpu(name):
     compare(CONFIGS[name]())
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "name",
     [

@@ -1,21 +1,16 @@
 """Transformers' Trainer and Accelerate, unchanged."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from harness import slow
+from harness import run_python, slow
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 
 
 def passes(processes, arguments, folder):
     name, *rest = arguments.split()
-    command = [sys.executable, Path(__file__).with_name("programs.py"), name, folder, *rest]
-    environment = os.environ | {"CPU_NUM_DEVICES": str(processes)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    done = run_python(Path(__file__).with_name("programs.py"), name, folder, *rest, CPU_NUM_DEVICES=processes)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("passed") == processes
 

@@ -186,8 +186,6 @@ def test_public_functions_and_classes():
 
 def test_whole_spmd_objects():
     program = f"""
-        import sys
-        sys.path.append({str(FILES.parents[1])!r})
         from released.make_files import BATCH, network
         from torch.testing import assert_close
 

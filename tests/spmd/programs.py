@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import counting
+from launches import run_cases
 from torch import nn
 from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_module, distribute_tensor
 
@@ -53,7 +54,6 @@ def train(model, batches, clip=None):
 
 def gpt(shard, mesh):
     """Trains the benchmark's model, smaller unless GPT_SIZE says otherwise, and compares it with the CPU."""
-    torch.manual_seed(0)
     cpu, _, make_batch = models.build("gpt", os.environ.get("GPT_SIZE", "tiny"))
     batches, model = [make_batch() for _ in range(4)], shard(copy.deepcopy(cpu))
     sharding = xs.ShardingSpec(mesh, (mesh.axis_names[0], None))
@@ -148,7 +148,6 @@ def mistakes(folder):
 
 def uneven_and_bounded(folder):
     """Sizes that the mesh does not divide, a marked activation, and batches of changing size."""
-    torch.manual_seed(0)
     mesh, cpu = mesh_of(2, 2), nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)).double()
     model = copy.deepcopy(cpu).to("xla")
     xs.mark_sharding(model[0].weight, mesh, ("model", "data"))
@@ -199,7 +198,6 @@ def sharded_state(mesh, spec):
 
 
 def checkpoints(folder):
-    torch.manual_seed(0)
     if xr.process_count() > 1:
         dist.init_process_group("gloo", init_method="xla://")
     model, optimizer = sharded_state(mesh_of(2, 2), ("data", "model"))
@@ -250,13 +248,16 @@ def preempted(folder):
     signal.pause()
 
 
-def run(rank, folder, names):
-    for name in names:
+def main(rank, folder, names):
+    def run(name):
+        torch.manual_seed(0)
         globals()[name](folder)
-        print(f"{name} passed", flush=True)
+        lazyxla.sync(wait=True)
+
+    run_cases(names, run)
 
 
 if __name__ == "__main__":
     xr.use_spmd()
     processes, folder, *names = sys.argv[1:]
-    xmp.spawn(run, (Path(folder), names), int(processes))
+    xmp.spawn(main, (Path(folder), names), int(processes))
