@@ -22,7 +22,7 @@ class PaddingRule(NamedTuple):
     """How an op runs on buffers that are padded to their bounds."""
 
     function: Callable[..., Any]
-    #: The function takes a `Call`. Otherwise it takes the op's own arguments, and is written in ops that have rules.
+    #: Whether the function was declared by `buffer_rule`, and so takes a `PaddedCall`, or by `tensor_rule`.
     sees_buffers: bool
 
 

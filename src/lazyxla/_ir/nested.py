@@ -20,15 +20,16 @@ def flatten(entries: Iterable[object]) -> list[Any]:
 
 def map_to_lists(function: Callable[[Any], object], entries: Iterable[object]) -> list[Any]:
     """The entries with `function` applied to each leaf. Nones stay, and each sequence becomes a list."""
-    return [_map(function, entry, list) for entry in entries]
+    return [
+        map_to_lists(function, x) if type(x) is tuple or type(x) is list else None if x is None else function(x)
+        for x in entries
+    ]
 
 
 def map_to_tuples(function: Callable[[Any], object], entries: Iterable[object]) -> tuple[Any, ...]:
     """As `map_to_lists`, but with tuples, so that the result can be a key or a part of an op."""
-    return tuple([_map(function, entry, tuple) for entry in entries])
-
-
-def _map(function: Callable[[Any], object], entry: object, sequence: Callable[[list[object]], object]) -> object:
-    if type(entry) is tuple or type(entry) is list:
-        return sequence([_map(function, item, sequence) for item in entry])
-    return None if entry is None else function(entry)
+    mapped = [
+        map_to_tuples(function, x) if type(x) is tuple or type(x) is list else None if x is None else function(x)
+        for x in entries
+    ]
+    return tuple(mapped)

@@ -1,1 +1,12 @@
-"""Bounded dynamic shapes: a buffer padded to its bound, and sizes that are scalars in the graph."""
+"""Bounded dynamic shapes: a buffer is padded to its bound, and its real sizes are scalars in the graph.
+
+`x[mask]` has `n` rows, at most `len(x)`. PyTorch sees `n` as a `SymInt`. Each op on the selection runs on all `len(x)`
+rows, by a rule that keeps the padding out of the result, so one program serves every `n`.
+
+Where a size is made: `selections` and `unique` (from data), and `uploads` (from the host).
+What a size is: `expr`, with `intervals` and `memo`. Its value is either `in_graph` or read `on_host`.
+How PyTorch sees a size: `sym_node` and `shortcuts`, and the patches in `python_numbers` and `cpu_operands`.
+What a tensor is: `geometry` and `strides` (its layout), `padded` (its value), and `padded_views`.
+How an op runs: `interception` or a kernel sees a dynamic size, and `dispatch` looks in `rule_table`. The rules are in
+`rules/`, `view_ops` and `composites`, and use `padded_call` and `shape_checks`. An op with no rule goes to `exact`.
+"""

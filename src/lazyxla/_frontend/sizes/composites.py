@@ -1,40 +1,31 @@
 """Ops whose decomposition or gradient reads a dynamic size in C++, rewritten above autograd in ops that do not."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from lazyxla._frontend.op_rules import rule_of
-from lazyxla._frontend.sizes import expr, shapes, sizes
+from lazyxla._frontend.sizes import expr, in_graph, strides
 from lazyxla._frontend.sizes.padded import NoRule
-from lazyxla._frontend.sizes.sym_node import dims, to_torch
+from lazyxla._frontend.sizes.rule_table import rewrite_rule
+from lazyxla._frontend.sizes.shape_checks import broadcast, with_size, wrap_dim
+from lazyxla._frontend.sizes.sym_node import Integer, dims, is_ours, to_torch
 
 aten = torch.ops.aten
 
 
-def _rewrite(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def add(function: Callable[..., Any]) -> Callable[..., Any]:
-        rule_of(name).dynamic_rewrite = function
-        return function
-
-    return add
-
-
-@_rewrite("squeeze")
+@rewrite_rule("squeeze")
 def squeeze(x: Tensor) -> Tensor:
     return x.squeeze([dim for dim, size in enumerate(dims(x.shape)) if size == 1])
 
 
-@_rewrite("broadcast_tensors")
+@rewrite_rule("broadcast_tensors")
 def broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
-    shape = shapes.broadcast(*(dims(x.shape) for x in tensors))
+    shape = broadcast(*(dims(x.shape) for x in tensors))
     return [x if dims(x.shape) == shape else x.expand(list(map(to_torch, shape))) for x in tensors]
 
 
-@_rewrite("masked_select")
+@rewrite_rule("masked_select")
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype != torch.bool:
         raise RuntimeError("masked_select: expected BoolTensor for mask")
@@ -42,7 +33,7 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x[mask]
 
 
-@_rewrite("masked_scatter")
+@rewrite_rule("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if mask.dtype != torch.bool or source.dtype != x.dtype:
         raise NoRule
@@ -53,55 +44,57 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, source.gather(0, torch.where(mask, taken, 0).reshape(-1)).view(mask.shape), x)
 
 
-@_rewrite("masked_scatter_")
+@rewrite_rule("masked_scatter_")
 def masked_scatter_(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return x.copy_(masked_scatter(x, mask, source))
 
 
-@_rewrite("batch_norm")
-def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *options: Any) -> Tensor:
+@rewrite_rule("batch_norm")
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, var: Tensor | None, *options: object
+) -> object:
     training, momentum, eps, _ = options
     if not training and (mean is None or var is None):
         raise NoRule
     return aten.native_batch_norm.default(x, weight, bias, mean, var, training, momentum, eps)[0]
 
 
-def verify_batch_size(original: Callable[..., None], size: Sequence[Any]) -> None:
+def verify_batch_size(original: Callable[..., None], size: Sequence[Integer]) -> None:
     """`F.batch_norm` refuses one value for each channel, and would read the size to find out."""
-    if not any(isinstance(getattr(getattr(n, "node", None), "value", None), expr.Expr) for n in size):
+    if not expr.has_dynamic(dims(list(filter(is_ours, size)))):
         return original(size)
-    values = math.prod(dims([size[0], *size[2:]]))
+    values = strides.numel(dims([size[0], *size[2:]]))
     message = "Expected more than 1 value per channel when training, got input with {value}"
-    return sizes.require(expr.compare("ne", values, 1), ValueError, message, values)
+    return in_graph.require(expr.compare("ne", values, 1), ValueError, message, values)
 
 
-@_rewrite("take_along_dim")
+@rewrite_rule("take_along_dim")
 def take_along_dim(x: Tensor, index: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         x, index, dim = x.reshape(-1), index.reshape(-1), 0
     if x.dim() != index.dim() or x.dim() == 0:
         raise NoRule
-    dim = shapes.axis(dim, x.dim())
-    common = shapes.broadcast(*(shapes.with_size(dims(t.shape), dim, 1) for t in (x, index)))
-    x, index = (t.expand(list(map(to_torch, shapes.with_size(common, dim, -1)))) for t in (x, index))
+    dim = wrap_dim(dim, x.dim())
+    common = broadcast(*(with_size(dims(t.shape), dim, 1) for t in (x, index)))
+    x, index = (t.expand(list(map(to_torch, with_size(common, dim, -1)))) for t in (x, index))
     return x.gather(dim, torch.where(index < 0, index + x.shape[dim], index))
 
 
-@_rewrite("one_hot")
+@rewrite_rule("one_hot")
 def one_hot(index: Tensor, classes: int = -1) -> Tensor:
     if classes < 1 or index.dtype != torch.int64:
         raise NoRule
     return index.new_zeros([*index.shape, classes]).scatter(-1, index.unsqueeze(-1), 1)
 
 
-@_rewrite("outer")
+@rewrite_rule("outer")
 def outer(a: Tensor, b: Tensor) -> Tensor:
     if a.dim() != 1 or b.dim() != 1:
         raise NoRule
     return a.unsqueeze(1) * b
 
 
-@_rewrite("cosine_similarity")
+@rewrite_rule("cosine_similarity")
 def cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     dtype = torch.result_type(a, b)
     if not dtype.is_floating_point or eps < 0:
@@ -110,13 +103,14 @@ def cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> 
     def unit(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
         # As on the CPU, the floor changes the value but not the gradient.
-        return x / (norm + (norm.clamp(min=eps) - norm).detach())
+        floored: Tensor = norm + (norm.clamp(min=eps) - norm).detach()
+        return x / floored
 
     a, b = torch.broadcast_tensors(a.to(dtype), b.to(dtype))
     return (unit(a) * unit(b)).sum(dim)
 
 
-@_rewrite("isclose")
+@rewrite_rule("isclose")
 def isclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     if a.dtype != b.dtype or not a.is_floating_point() or min(rtol, atol) < 0:
         raise NoRule
@@ -125,26 +119,25 @@ def isclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_
     return close | (a.isnan() & b.isnan()) if equal_nan else close
 
 
-@_rewrite("dist")
-def dist(a: Tensor, b: Tensor, p: Any = 2) -> Tensor:
+@rewrite_rule("dist")
+def dist(a: Tensor, b: Tensor, p: float = 2) -> object:
     return torch.linalg.vector_norm(a - b, p)
 
 
-@_rewrite("take")
+@rewrite_rule("take")
 def take(x: Tensor, index: Tensor) -> Tensor:
     if index.dtype != torch.int64:
         raise NoRule
     return x.reshape(-1)[index.reshape(-1)].view(index.shape)
 
 
-@_rewrite("sgn")
+@rewrite_rule("sgn")
 def sgn(x: Tensor) -> Tensor:
     if x.is_complex():
         raise NoRule
     return x.sign()
 
 
-@_rewrite("median")
-@_rewrite("nanmedian")
+@rewrite_rule("median", "nanmedian")
 def _needs_fixed_sizes_for_gradient(x: Tensor) -> Tensor:
     raise NoRule

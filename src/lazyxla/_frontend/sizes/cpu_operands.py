@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._frontend import kernel_table
-from lazyxla._frontend.sizes import sizes
-from lazyxla._frontend.sizes.sym_node import from_torch, is_ours
+from lazyxla._frontend.sizes import exact
+from lazyxla._frontend.sizes.sym_node import is_ours
 from lazyxla._torch_private import PLACEHOLDERS_NUMBER, SPARE_KEY, OpOverload
 
 
@@ -32,7 +32,7 @@ def _kernel(op: OpOverload, *args: object, **kwargs: object) -> object:
     try:
         with _torch_private.excluding_key(SPARE_KEY), _torch_private.without_function_modes():
             if all(arg.is_cpu for arg in args if isinstance(arg, Tensor)):
-                args = tuple(sizes.read(from_torch(arg)) if is_ours(arg) else arg for arg in args)
+                args = tuple(exact.number(arg) if is_ours(arg) else arg for arg in args)
             return op(*args, **kwargs)
     finally:
         _torch_private.set_key_included(SPARE_KEY, False)

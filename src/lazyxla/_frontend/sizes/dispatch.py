@@ -1,32 +1,31 @@
-"""Runs an op that has met a dynamic size: as a view, by its rule, or else on the exact shapes."""
+"""Runs an op that has met a dynamic size: by its rule, or else on the exact shapes."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lazyxla import _torch_private
 from lazyxla._engine import failures
 from lazyxla._frontend import aliasing
-from lazyxla._frontend.op_rules import PaddingRule
-from lazyxla._frontend.sizes import exact, padded, shapes
+from lazyxla._frontend.op_rules import PaddingRule, rule_of
+from lazyxla._frontend.sizes import exact, padded
 from lazyxla._frontend.sizes.padded import NoRule, Padded
-from lazyxla._frontend.sizes.registry import Call, is_view, rule_for, rule_name, view_rule_for
+from lazyxla._frontend.sizes.padded_call import PaddedCall, Result
+from lazyxla._frontend.sizes.rule_table import is_view, rule_name, view_rule_for
+from lazyxla._frontend.sizes.rules.pointwise import pointwise
+from lazyxla._frontend.sizes.shape_checks import aligned_with
 from lazyxla._frontend.sizes.sym_node import SYMBOLIC, dims, is_ours
-from lazyxla._ir.nested import flatten, map_to_lists
+from lazyxla._ir.nested import flatten
 from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload
 
 
-def is_refusal(error: Exception) -> bool:
-    """Whether an op raised it for its arguments. On padded shapes the message would be wrong, so exact ones decide."""
-    is_about_arguments = not (isinstance(error, torch.OutOfMemoryError) or failures.is_late(error))
-    return is_about_arguments and isinstance(error, NoRule | RuntimeError | IndexError | ValueError)
-
-
-def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Takes over a call in which a kernel met a dynamic size."""
+def run(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    """Takes over a call in which a kernel met a dynamic size, below autograd."""
     try:
-        return _run(op, args, kwargs)
+        return _run_view(op, args, kwargs) if is_view(op) else _run_op(op, args, kwargs)
     except AttributeError:
         # Only our own sizes have a value. Looking for others beforehand would slow every call.
         operands = flatten([*args, *kwargs.values()])
@@ -36,11 +35,32 @@ def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise
 
 
-def _run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if is_view(op):
-        return _run_view(op, args, kwargs)
-    rule = rule_for(op)
-    if rule is not None:
+def is_refusal(error: Exception) -> bool:
+    """Whether an op raised `error` for its arguments. The message would show bounds, so the exact shapes decide."""
+    is_about_arguments = not (isinstance(error, torch.OutOfMemoryError) or failures.is_late(error))
+    return is_about_arguments and isinstance(error, NoRule | RuntimeError | IndexError | ValueError)
+
+
+@functools.cache
+def rule_for(op: OpOverload) -> PaddingRule | None:
+    """The op's padding rule. An op that PyTorch tags as pointwise need not declare one."""
+    if any(argument.is_out for argument in _torch_private.schema(op).arguments):
+        return None
+    default = PaddingRule(pointwise, sees_buffers=True) if torch.Tag.pointwise in op.tags else None
+    return rule_of(rule_name(op)).padding or default
+
+
+def _run_view(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    if rule := view_rule_for(op):
+        try:
+            return rule(*args, **kwargs)
+        except NoRule:
+            pass
+    return exact.run_on_alias(op, args, kwargs)
+
+
+def _run_op(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    if rule := rule_for(op):
         try:
             return _apply(rule, op, schemas.bind(op, args, kwargs))
         except Exception as error:
@@ -49,16 +69,7 @@ def _run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return exact.run_on_copies(op, args, kwargs)
 
 
-def _run_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (function := view_rule_for(op)) is not None:
-        try:
-            return function(*args, **kwargs)
-        except NoRule:
-            pass
-    return exact.run_on_alias(op, args, kwargs)
-
-
-def _apply(rule: PaddingRule, op: OpOverload, bound: dict[str, Any]) -> Any:
+def _apply(rule: PaddingRule, op: OpOverload, bound: dict[str, Any]) -> object:
     in_place = schemas.written_by(op) == ["self"]
     if in_place:
         target = bound["self"]
@@ -69,25 +80,15 @@ def _apply(rule: PaddingRule, op: OpOverload, bound: dict[str, Any]) -> Any:
     if not rule.sees_buffers:
         result = schemas.call(op, bound, instead=rule.function)
         return result if not in_place or result is target else target.copy_(result)
-    call = Call(zip(bound, map_to_lists(_as_padded, bound.values())))
-    call.op = op
+    call = PaddedCall(op, bound)
     result = rule.function(call)
     if in_place:
-        padded.write(target, shapes.aligned_with(result, shape))
+        padded.write(target, aligned_with(result, shape))
         return target
     return _as_tensors(result, call.name)
 
 
-def _as_padded(value: Any) -> Any:
-    if not isinstance(value, Tensor) or (value.is_cpu and value.dim() == 0):
-        return value
-    found = padded.read(value)
-    if found.layout.numel == 0 and 0 not in found.shape:
-        raise NoRule
-    return found
-
-
-def _as_tensors(result: Any, maker: str) -> Any:
+def _as_tensors(result: Result, op_name: str) -> object:
     if type(result) is Padded:
-        return padded.wrap(result, maker)
-    return type(result)(_as_tensors(item, maker) for item in result) if type(result) in (tuple, list) else result
+        return padded.to_tensor(result, op_name)
+    return tuple([_as_tensors(item, op_name) for item in result]) if type(result) is tuple else result

@@ -11,7 +11,6 @@ It is never wrong, but each new size compiles a program. The ways to get an exac
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,15 +18,16 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
-from lazyxla._frontend.sizes import padded, sizes
+from lazyxla._frontend.sizes import on_host, padded
 from lazyxla._frontend.sizes.expr import Expr, Value
-from lazyxla._frontend.sizes.registry import is_view
+from lazyxla._frontend.sizes.rule_table import is_view
 from lazyxla._frontend.sizes.sym_node import SYMBOLIC, dims, from_torch
 from lazyxla._ir.nested import flatten, map_to_lists
 from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload
 
-Args, Kwargs = tuple[object, ...], dict[str, object]
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
 
 
 class _ThreadState(threading.local):
@@ -41,8 +41,8 @@ thread = _ThreadState()
 def alias(x: Tensor) -> Tensor:
     """The same view of the same storage, with its sizes, strides and offset read back."""
     shape, stride, offset = padded.strided_parts(x)
-    sizes.read_all([*shape, *stride, offset])
-    return padded.alias(x, list(map(sizes.read, shape)), list(map(sizes.read, stride)), sizes.read(offset))
+    on_host.read_all([*shape, *stride, offset])
+    return padded.alias(x, list(map(on_host.read, shape)), list(map(on_host.read, stride)), on_host.read(offset))
 
 
 def view(x: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def copy(x: Tensor) -> Tensor:
     """A differentiable copy on a storage without padding, or `x` itself if it has none."""
     if not padded.is_dynamic(x):
         return x
-    sizes.read_all(padded.read(x).shape)
+    on_host.read_all(padded.read(x).shape)
     return view(x).clone()
 
 
@@ -69,7 +69,7 @@ def copy_through_host(x: Tensor) -> Tensor:
 
 def number(value: object) -> object:
     """The Python number that a `SymInt`, `SymFloat` or `SymBool` stands for. Any other argument stays as it is."""
-    return sizes.read(from_torch(value)) if isinstance(value, SYMBOLIC) else value
+    return on_host.read(from_torch(value)) if isinstance(value, SYMBOLIC) else value
 
 
 def run_on_alias(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
@@ -88,7 +88,7 @@ def run_on_copies(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     def stand_in(x: Tensor) -> Tensor:
         if id(x) not in copies and padded.is_dynamic(x):
             found = padded.read(x)
-            copies[id(x)] = found.resized(list(map(sizes.read, found.shape))).data
+            copies[id(x)] = found.resized(list(map(on_host.read, found.shape))).to_buffer()
         return copies.get(id(x), x)
 
     results = _call(op, args, kwargs, stand_in)
@@ -103,7 +103,7 @@ def run_on_copies(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     return _with_originals(results, written)
 
 
-def run_on_views(op: OpOverload, kernel: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
+def run_on_views(op: OpOverload, kernel: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Runs an op's `kernel` above autograd, so that the op's gradient sees fixed sizes too."""
     # If only strides are dynamic, a clone has fixed ones without a read.
     may_clone = not (_read_sizes(op, args, kwargs) or is_view(op) or _torch_private.schema(op).is_mutable)
@@ -132,11 +132,11 @@ def _read_sizes(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
         found += dims(value.shape) if isinstance(value, Tensor) else [from_torch(value)]
     if dynamic := [size for size in found if isinstance(size, Expr)]:
         _count(op)
-        sizes.read_all(dynamic)
+        on_host.read_all(dynamic)
     return bool(dynamic)
 
 
-def _call(function: Callable[..., Any], args: Args, kwargs: Kwargs, stand_in: Callable[[Tensor], Tensor]) -> object:
+def _call(function: Callable[..., object], args: Args, kwargs: Kwargs, stand_in: Callable[[Tensor], Tensor]) -> object:
     """Calls `function` with a stand-in for each tensor, and with a Python number for each size."""
     positional, named = map_to_lists(
         lambda value: stand_in(value) if isinstance(value, Tensor) else number(value), (args, list(kwargs.values()))

@@ -10,71 +10,46 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, Union
+from typing import Literal, TypeAlias, TypeGuard, TypeVar, overload
 
-from lazyxla import _tables
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
 from lazyxla._frontend.sizes import intervals
+from lazyxla._frontend.sizes.intervals import Interval
+from lazyxla._frontend.sizes.memo import MEMO_LIMIT, memoised
+from lazyxla._tables import remember
 
-Dim = Union[int, "Expr"]
-Value = Union[bool, int, float, "Expr"]
-Terms = dict[tuple["Expr", ...], int]
-Result = TypeVar("Result")
-
-#: Results worked out since the graph was last cut. The engine empties it then, so unused sizes die with their step.
-MEMO = engine.memo
-#: For a loop that never runs the graph.
-_MEMO_LIMIT = 50_000
-
-
-def remember(key: object, result: Result) -> Result:
-    _tables.remember(MEMO, key, result, _MEMO_LIMIT)
-    return result
-
-
-def memoised(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def lookup(*args: Any) -> Any:
-        key = (function, *args)
-        result = MEMO.get(key, MEMO)
-        return remember(key, function(*args)) if result is MEMO else result
-
-    return lookup
+#: A size, stride or offset, fixed or dynamic.
+Dim: TypeAlias = "int | Expr"
+Dims = tuple[Dim, ...]
+#: Any number or condition that may depend on sizes, such as `n / 2` or `n > 3`.
+Value: TypeAlias = "bool | int | float | Expr"
+#: The factors of a product, in the order of their keys.
+Monomial = tuple["Expr", ...]
+#: A polynomial, as the coefficient of each monomial. `2 * n * m + 3` is `{(n, m): 2, (): 3}`.
+Terms = dict[Monomial, int]
+Operand = TypeVar("Operand", Dim, Value)
 
 
 class Expr:
-    """`op` applied to `args`. Expressions are interned, so `==` compares structure; `compare` compares values."""
+    """`op` applied to `args`, whose value is an int, float or bool, as `kind` says, between `low` and `high`.
 
-    __slots__ = (
-        "__weakref__",
-        "args",
-        "depth",
-        "has_total",
-        "high",
-        "inner_symbols",
-        "key",
-        "kind",
-        "length",
-        "low",
-        "op",
-    )
+    Expressions are interned by `key`, which spells them out. So `==` compares structure, and `compare` compares values.
+    """
 
-    def __init__(self, op: str, args: tuple[Any, ...], kind: type, key: str, span: intervals.Interval) -> None:
+    def __init__(self, op: str, args: tuple[Value, ...], kind: type, key: str, span: Interval) -> None:
         self.op, self.args, self.kind, self.key = op, args, kind, key
         self.low, self.high = span
-        parts = [atom for monomial, _ in args for atom in monomial] if op == "polynomial" else args
-        self.inner_symbols = tuple({symbol: None for part in parts for symbol in symbols(part)})
+        self.inner_symbols: tuple[Symbol, ...] = tuple({symbol: None for arg in args for symbol in symbols(arg)})
         #: How many operations and symbols it would take to write out, and how deeply they are nested.
         self.length: int = 1
         self.depth: int = 1
-        #: Whether it is, or is computed from, a `total`.
-        self.has_total: bool = op == "total"
-        for part in parts:
-            if isinstance(part, Expr):
-                self.length += part.length
-                self.depth = max(self.depth, part.depth + 1)
-                self.has_total |= part.has_total
+        self.has_evaluated_part: bool = op == "evaluated"
+        for arg in args:
+            if isinstance(arg, Expr):
+                self.length += arg.length
+                self.depth = max(self.depth, arg.depth + 1)
+                self.has_evaluated_part |= arg.has_evaluated_part
 
     def __repr__(self) -> str:
         return f"<={self.high}"
@@ -105,10 +80,17 @@ _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[str, Expr] = weakref.WeakValueDictionary()
 
 
-class Symbol(Expr):
-    """A size between 0 and its bound, whose value is `node`."""
+class Polynomial(Expr):
+    """A sum of products with integer coefficients. Its `args` are all the factors."""
 
-    __slots__ = ("is_from_host", "is_pinned", "is_revealed", "node", "source", "step", "value")
+    def __init__(self, terms: Terms, key: str) -> None:
+        atoms = tuple([atom for monomial in terms for atom in monomial])
+        super().__init__("polynomial", atoms, int, key, _polynomial_span(terms, span))
+        self.terms = terms
+
+
+class Symbol(Expr):
+    """A size between 0 and its bound, whose value is `node`. `source` names its maker, such as "nonzero"."""
 
     def __init__(self, bound: int, node: Node, source: str, value: int | None = None) -> None:
         # Keys sort as the symbols were made, so that each step builds the same graph.
@@ -123,78 +105,95 @@ class Symbol(Expr):
         #: It was found to differ from another size, so it prints with its value.
         self.is_revealed = False
 
+    @property
+    def is_computed(self) -> bool:
+        return self.node.result is not None
 
-def total(expression: Expr, value: float) -> Expr:
+
+def evaluated(expression: Expr, value: float) -> Expr:
     """Stands for a long expression whose value is known. Unlike a plain number, it does not fix a shape made of it."""
     # The bounds of a running product would grow for ever.
     low = -math.inf if expression.low < -_LARGEST_BOUND else min(expression.low, _LARGEST_BOUND)
     high = math.inf if expression.high > _LARGEST_BOUND else max(expression.high, -_LARGEST_BOUND)
-    return Expr("total", (value,), expression.kind, f"t{next(_serials):012x}", (low, high))
+    return Expr("evaluated", (value,), expression.kind, f"t{next(_serials):012x}", (low, high))
 
 
-def is_running(value: Expr) -> bool:
-    """Whether it gathers sizes from step after step, as a running sum does and a tensor's shape does not."""
-    return value.has_total or len({symbol.step for symbol in value.inner_symbols}) > 2
+def spans_steps(value: Expr) -> bool:
+    """Whether the value gathers sizes from step after step, as a running sum does and a tensor's shape does not."""
+    return value.has_evaluated_part or len({symbol.step for symbol in value.inner_symbols}) > 2
 
 
 def bound(size: Dim) -> int:
-    return size if isinstance(size, int) else max(size.high, 0)
+    """The length to which a dimension of this size is padded."""
+    return size if isinstance(size, int) else max(size.high, 0)  # type: ignore[return-value]  # `high` is finite.
 
 
-def span(value: Value) -> intervals.Interval:
+def span(value: Value) -> Interval:
+    """The least and the greatest that the value can be."""
     return (value.low, value.high) if isinstance(value, Expr) else (value, value)
+
+
+def is_integer(value: Value) -> TypeGuard[Dim]:
+    return (value.kind if isinstance(value, Expr) else type(value)) is int
 
 
 def kind_of(value: Value) -> type:
     return value.kind if isinstance(value, Expr) else type(value)
 
 
+def has_dynamic(shape: Iterable[Dim]) -> bool:
+    return any(isinstance(size, Expr) for size in shape)
+
+
 # Polynomials
 
 
 def terms(size: Dim) -> Terms:
+    """The size as a polynomial, in a new dict."""
     if not isinstance(size, Expr):
         return {(): size} if size else {}
-    return dict(size.args) if size.op == "polynomial" else {(size,): 1}
+    return dict(size.terms) if type(size) is Polynomial else {(size,): 1}
 
 
-def _rank(monomial: tuple[Expr, ...]) -> tuple[int, list[str]]:
-    return len(monomial), [atom.key for atom in reversed(monomial)]
+def _rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+    return len(term[0]), [atom.key for atom in reversed(term[0])]
 
 
 def _polynomial(found: Terms) -> Dim:
-    ordered = sorted(((monomial, factor) for monomial, factor in found.items() if factor), key=lambda t: _rank(t[0]))
-    if not ordered or not ordered[-1][0]:
-        return ordered[0][1] if ordered else 0
-    if len(ordered) == 1 and ordered[0][1] == 1 and len(ordered[0][0]) == 1:
-        return ordered[0][0][0]
-    key = "+".join("*".join([str(factor), *(atom.key for atom in monomial)]) for monomial, factor in ordered)
-    key = f"({key})"
-    known = _interned.get(key)
-    return known or _interned.setdefault(
-        key, Expr("polynomial", tuple(ordered), int, key, _polynomial_span(ordered, span))
-    )
+    ordered = sorted([(monomial, factor) for monomial, factor in found.items() if factor], key=_rank)
+    match ordered:
+        case []:
+            return 0
+        case [((), constant)]:
+            return constant
+        case [((atom,), 1)]:
+            return atom
+    text = "+".join("*".join([str(factor), *(atom.key for atom in monomial)]) for monomial, factor in ordered)
+    key = f"({text})"
+    return _interned.get(key) or _interned.setdefault(key, Polynomial(dict(ordered), key))
 
 
-def _polynomial_span(ordered: Iterable[Any], span_of: Callable[[Value], intervals.Interval]) -> intervals.Interval:
+def _polynomial_span(found: Terms, span_of: Callable[[Value], Interval]) -> Interval:
     products = [
-        functools.reduce(intervals.product, map(span_of, monomial), (factor, factor)) for monomial, factor in ordered
+        functools.reduce(intervals.product, map(span_of, atoms), span(factor)) for atoms, factor in found.items()
     ]
     return sum(low for low, _ in products), sum(high for _, high in products)
 
 
 def add(a: Dim, b: Dim) -> Dim:
     if type(a) is int:
-        return a + b if type(b) is int else _add(b, a) if a else b
-    return _add(a, b) if b else a
+        a, b = b, a
+    if type(a) is int and type(b) is int:
+        return a + b
+    return a if b == 0 else _add(a, b)
 
 
 def multiply(a: Dim, b: Dim) -> Dim:
     if type(a) is int:
         a, b = b, a
-    if type(b) is int and (type(a) is int or 0 <= b <= 1):
-        return a * b if type(a) is int else b and a
-    return _multiply(a, b)
+    if type(a) is int and type(b) is int:
+        return a * b
+    return 0 if b == 0 else a if b == 1 else _multiply(a, b)
 
 
 @memoised
@@ -219,17 +218,26 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """`(q, r)` with `a = q * b + r`, where no term of `r` is a multiple of the leading term of `b`."""
     if b == 1 or a == 0 or a == b:
         return 1 if a == b else a, 0
-    lead, factor = max(terms(b).items(), key=lambda term: _rank(term[0]))
+    lead, factor = max(terms(b).items(), key=_rank)
     quotient: Dim = 0
     while True:
-        for monomial, multiple in sorted(terms(a).items(), key=lambda term: _rank(term[0]), reverse=True):
-            rest = list(monomial)
-            if multiple % factor == 0 and all(atom in rest and not rest.remove(atom) for atom in lead):  # type: ignore[func-returns-value]
-                part = _polynomial({tuple(rest): multiple // factor})
+        for monomial, multiple in sorted(terms(a).items(), key=_rank, reverse=True):
+            if multiple % factor == 0 and (rest := _cancel(monomial, lead)) is not None:
+                part = _polynomial({rest: multiple // factor})
                 quotient, a = quotient + part, a - part * b
                 break
         else:
             return quotient, a
+
+
+def _cancel(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    """The factors that remain after a division, or None if the monomial is no multiple of the divisor."""
+    rest = list(monomial)
+    for atom in divisor:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
 
 
 def floor_divide(a: Dim, b: Dim) -> Dim:
@@ -246,28 +254,35 @@ def modulo(a: Dim, b: Dim) -> Dim:
     return apply("mod", rest, b) if rest != 0 else 0
 
 
-def maximum(a: Any, b: Any) -> Any:
-    if decide(compare("ge", a, b), pins=False):
+def maximum(a: Operand, b: Operand) -> Operand:
+    if decide(compare("ge", a, b), use_pins=False):
         return a
-    return b if decide(compare("ge", b, a), pins=False) else apply("max", *sorted((a, b), key=_key))
+    return b if decide(compare("ge", b, a), use_pins=False) else apply("max", *sorted((a, b), key=_key))
 
 
-def minimum(a: Any, b: Any) -> Any:
-    if decide(compare("le", a, b), pins=False):
+def minimum(a: Operand, b: Operand) -> Operand:
+    if decide(compare("le", a, b), use_pins=False):
         return a
-    return b if decide(compare("le", b, a), pins=False) else apply("min", *sorted((a, b), key=_key))
+    return b if decide(compare("le", b, a), use_pins=False) else apply("min", *sorted((a, b), key=_key))
 
 
-def compare(name: str, a: Value, b: Value) -> Any:
-    """`name` is one of "eq", "ne", "lt", "le", "gt" and "ge"."""
-    if kind_of(a) is int and kind_of(b) is int:
+def compare(name: str, a: Value, b: Value) -> Value:
+    """A condition. `name` is "eq", "ne", "lt", "le", "gt" or "ge". Integers are compared as `a - b` with 0."""
+    if is_integer(a) and is_integer(b):
         if type(b) is int and name in ("eq", "ne") and not span(a)[0] <= b <= span(a)[1]:
             return name == "ne"
-        return apply(name, a - b, 0)  # type: ignore[operator]
+        return apply(name, a - b, 0)
     return apply(name, a, b)
 
 
-def choose(condition: Value, a: Value, b: Value) -> Any:
+def compared_terms(comparison: Expr) -> Terms:
+    """The terms of `a - b`, for a comparison of the integers `a` and `b`."""
+    difference = comparison.args[0]
+    return terms(difference) if isinstance(difference, Expr) else {}
+
+
+def choose(condition: Value, a: Operand, b: Operand) -> Operand:
+    """`a if condition else b`, without a read."""
     if isinstance(condition, Expr) and a != b:
         return apply("ite", condition, a, b)
     return a if condition else b
@@ -275,7 +290,10 @@ def choose(condition: Value, a: Value, b: Value) -> Any:
 
 # Applications
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+REAL_FUNCTIONS = ("sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "log2")
+#: The functions that an expression may apply, beside those of `operator`.
+_FUNCTIONS: dict[str, Callable[..., float]] = {
+    **{name: getattr(math, name) for name in (*REAL_FUNCTIONS, "floor", "ceil", "trunc")},
     "max": max,
     "min": min,
     "ite": lambda condition, a, b: a if condition else b,
@@ -284,70 +302,77 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "is_integer": lambda x: float(x).is_integer(),
     "round": round,
     "round_to": round,
-    "total": lambda value: value,
+    "evaluated": lambda value: value,
 }
+#: The type of a function's result, where that does not follow its operands.
 _KINDS: dict[str, type] = {
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "not", "is_integer"), bool),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), int),
+    **dict.fromkeys(("float", "truediv", *REAL_FUNCTIONS), float),
 }
 
 
-def _function(name: str) -> Callable[..., Any]:
-    return _FUNCTIONS.get(name) or getattr(operator, name, None) or getattr(math, name)
+def _function(name: str) -> Callable[..., float]:
+    return _FUNCTIONS.get(name) or getattr(operator, name)
 
 
 def _key(value: Value) -> str:
     return value.key if isinstance(value, Expr) else repr(value)
 
 
-def apply(name: str, *args: Value) -> Any:
-    """Applies a function of `operator` or `math`, or one of the few above, by its name."""
+@overload
+def apply(name: Literal["floordiv", "mod", "max", "min", "ite"], *args: Dim) -> Dim: ...
+@overload
+def apply(name: str, *args: Value) -> Value: ...
+def apply(name: str, *args: Value) -> Value:
+    """Applies a function by its name. The result is a plain number if its interval leaves it only one value."""
     if not any(isinstance(arg, Expr) for arg in args):
         return _function(name)(*args)
     key = f"{name}({','.join(map(_key, args))})"
-    result = MEMO.get(key)
+    result: Value | None = engine.memo.get(key)
     if result is None:
-        is_float = name in ("float", "truediv") or hasattr(math, name) > hasattr(operator, name)
-        kind = _KINDS.get(name) or (float if is_float or float in map(kind_of, args) else kind_of(args[-1]))
+        kind = _KINDS.get(name) or (float if float in map(kind_of, args) else kind_of(args[-1]))
         low, high = intervals.apply(name, list(map(span, args)), kind)
         result = kind(low) if low == high else _interned.setdefault(key, Expr(name, args, kind, key, (low, high)))
-        remember(key, result)
+        remember(engine.memo, key, result, MEMO_LIMIT)
     return result
 
 
 def symbols(value: Value) -> tuple[Symbol, ...]:
     """The symbols of an expression, each once."""
-    if type(value) is Expr:
-        return value.inner_symbols
-    return (value,) if type(value) is Symbol else ()
+    if type(value) is Symbol:
+        return (value,)  # Among its own `inner_symbols` it would be a cycle, and keep its node alive.
+    return value.inner_symbols if isinstance(value, Expr) else ()
 
 
-def evaluate(value: Value, value_of: Callable[[Symbol], Any]) -> Any:
+def evaluate(value: Value, value_of: Callable[[Symbol], int]) -> float:
+    """The number that results if each symbol is `value_of(symbol)`."""
     if not isinstance(value, Expr):
         return value
-    if isinstance(value, Symbol):
+    if type(value) is Symbol:
         return value_of(value)
-    if value.op == "polynomial":
-        return sum(factor * math.prod(evaluate(x, value_of) for x in monomial) for monomial, factor in value.args)
+    if type(value) is Polynomial:
+        return sum(factor * math.prod(evaluate(x, value_of) for x in atoms) for atoms, factor in value.terms.items())
     return _function(value.op)(*[evaluate(arg, value_of) for arg in value.args])
 
 
-def decide(condition: Value, pins: bool = True) -> bool | None:
-    """The answer that the expression and the intervals give without any value, if they give one."""
+def decide(condition: Value, use_pins: bool = True) -> bool | None:
+    """The answer that the intervals and the pinned symbols give, or None if only a read could tell."""
     if not isinstance(condition, Expr):
         return bool(condition)
-    for symbol in condition.inner_symbols if pins else ():
-        if symbol.is_pinned:
-            low, high = _pinned_span(condition)
-            return bool(low) if low == high else None
+    if use_pins:
+        for symbol in condition.inner_symbols:
+            if symbol.is_pinned:
+                low, high = _pinned_span(condition)
+                return bool(low) if low == high else None
     return None
 
 
-def _pinned_span(value: Value) -> intervals.Interval:
-    if isinstance(value, Symbol) and value.is_pinned:
+def _pinned_span(value: Value) -> Interval:
+    if type(value) is Symbol and value.is_pinned and value.value is not None:
         return value.value, value.value
-    if not isinstance(value, Expr) or value.op in ("symbol", "total"):
+    if not isinstance(value, Expr) or value.op in ("symbol", "evaluated"):
         return span(value)
-    if value.op == "polynomial":
-        return _polynomial_span(value.args, _pinned_span)
+    if type(value) is Polynomial:
+        return _polynomial_span(value.terms, _pinned_span)
     return intervals.apply(value.op, list(map(_pinned_span, value.args)), value.kind)

@@ -1,9 +1,11 @@
-"""Steps in front of the C++ kernels that cannot take dynamic sizes."""
+"""Steps in front of the kernels that cannot take dynamic sizes, most of which are PyTorch's own, in C++.
+
+A kernel that records an op notices a dynamic size by itself. `interpolate` or a gradient formula would fail before it.
+"""
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor
 from torch.library import Library
@@ -12,10 +14,16 @@ from lazyxla import _torch_private
 from lazyxla._frontend import xla_keys
 from lazyxla._frontend.op_rules import AUTOGRAD_KEY, DEVICE_KEY, rule_of
 from lazyxla._frontend.sizes import dispatch, exact, padded
-from lazyxla._frontend.sizes.registry import rule_for, rule_name
-from lazyxla._frontend.sizes.sym_node import SYMBOLIC, SizeNode, skipping_shortcuts
+from lazyxla._frontend.sizes.exact import Args, Kwargs
+from lazyxla._frontend.sizes.rule_table import rule_name
+from lazyxla._frontend.sizes.shortcuts import skipping_shortcuts
+from lazyxla._frontend.sizes.sym_node import SYMBOLIC, SizeNode
 from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload, find_op, has_kernel
+
+Kernel = Callable[..., object]
+#: Takes over a call with dynamic sizes. It gets the op, the kernel that would have run, and the arguments.
+Handler = Callable[[OpOverload, Kernel, Args, Kwargs], object]
 
 #: The kernels that these already have take dynamic sizes, or do not look at sizes.
 _NATIVE = frozenset(
@@ -37,12 +45,12 @@ _WITH_SHORTCUTS = frozenset(
 )
 
 
-def _has_dynamic_size(values: Any) -> bool:
+def _has_dynamic_size(values: Iterable[object]) -> bool:
     for value in values:
         if isinstance(value, Tensor):
             if padded.is_symbolic(value):
                 return True
-        elif type(value) in (list, tuple):
+        elif type(value) is list or type(value) is tuple:
             if _has_dynamic_size(value):
                 return True
         elif isinstance(value, SYMBOLIC) and isinstance(value.node, SizeNode):
@@ -50,31 +58,25 @@ def _has_dynamic_size(values: Any) -> bool:
     return False
 
 
-def _when_dynamic(
-    name: str, key: str, original_key: str, special: Callable[..., Any]
-) -> tuple[str, Callable[..., Any]]:
-    """A kernel that sends calls with dynamic sizes to `special(op, original, args, kwargs)`, with its key."""
-    ours = rule_of(name).kernels.get(key)
-    replaced = ours and ours.function
+def _guarded(op: OpOverload, key: str, original_key: str, handler: Handler) -> tuple[str, Kernel]:
+    """A kernel for `key` that sends calls with dynamic sizes to `handler`, and all others where they went before."""
+    ours = rule_of(op.name()).kernels.get(key)
+    original = ours.function if ours else _torch_private.registered_kernel(op, original_key)
 
-    @functools.cache
-    def resolve() -> tuple[OpOverload, Callable[..., Any]]:
-        return find_op(name), replaced or _torch_private.registered_kernel(find_op(name), original_key)
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        op, original = resolve()
+    def kernel(*args: object, **kwargs: object) -> object:
         if _has_dynamic_size(args) or (kwargs and _has_dynamic_size(kwargs.values())):
-            return special(op, original, args, kwargs)
+            return handler(op, original, args, kwargs)
         return original(*args, **kwargs)
 
     return key, _torch_private.hide_from_dynamo(kernel)
 
 
-def _below_autograd(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
+def _below_autograd(op: OpOverload, original: Kernel, args: Args, kwargs: Kwargs) -> object:
     return dispatch.run(op, args, kwargs)
 
 
-def _decompose(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
+def _decompose(op: OpOverload, original: Kernel, args: Args, kwargs: Kwargs) -> object:
+    """Runs an op that is made of other ops, each of which then meets the dynamic size by itself."""
     function = rule_of(op.name()).dynamic_rewrite or original
     try:
         if rule_name(op) not in _WITH_SHORTCUTS:
@@ -87,7 +89,7 @@ def _decompose(op: OpOverload, original: Any, args: Any, kwargs: Any) -> Any:
     return exact.run_on_views(op, original, args, kwargs)
 
 
-def _kernels_for(name: str) -> Iterator[tuple[str, Callable[..., Any]]]:
+def _kernels_for(name: str) -> Iterator[tuple[str, Kernel]]:
     """The kernels to put in front of this op's, each with its dispatch key."""
     packet = name.removeprefix("aten::").partition(".")[0]
     if packet in _NATIVE or "Dimname" in name:
@@ -98,26 +100,26 @@ def _kernels_for(name: str) -> Iterator[tuple[str, Callable[..., Any]]]:
         return
     if schemas.decomposes_above_autograd(name):
         for key in (AUTOGRAD_KEY, DEVICE_KEY):
-            yield _when_dynamic(name, key, "CompositeImplicitAutograd", _decompose)
+            yield _guarded(op, key, "CompositeImplicitAutograd", _decompose)
         return
 
-    explicit = [key for key in _torch_private.EXPLICIT_KEYS if has_kernel(name, key)]
-    if rule.needs_fixed_sizes(DEVICE_KEY) or (explicit and DEVICE_KEY not in rule.kernels):
-        yield _when_dynamic(name, DEVICE_KEY, "".join(explicit[:1]), _below_autograd)
+    explicit_key = next((key for key in _torch_private.EXPLICIT_KEYS if has_kernel(name, key)), None)
+    if rule.needs_fixed_sizes(DEVICE_KEY) or (explicit_key and DEVICE_KEY not in rule.kernels):
+        yield _guarded(op, DEVICE_KEY, explicit_key or DEVICE_KEY, _below_autograd)
     if rule.needs_fixed_sizes(AUTOGRAD_KEY):
-        yield _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _decompose)
+        yield _guarded(op, AUTOGRAD_KEY, "Autograd", _decompose)
         return
     is_out = any(argument.is_out for argument in schema.arguments)
     if is_out or packet.startswith("_foreach_") or not has_kernel(name, "Autograd"):
         return
     if rule.dynamic_rewrite:
-        yield _when_dynamic(name, AUTOGRAD_KEY, "Autograd", _decompose)
-    elif rule_for(op) is None and not rule.dynamic_view:
-        yield _when_dynamic(name, AUTOGRAD_KEY, "Autograd", exact.run_on_views)
+        yield _guarded(op, AUTOGRAD_KEY, "Autograd", _decompose)
+    elif dispatch.rule_for(op) is None and not rule.dynamic_view:
+        yield _guarded(op, AUTOGRAD_KEY, "Autograd", exact.run_on_views)
 
 
 @functools.cache
-def _all_kernels() -> list[tuple[str, str, Callable[..., Any]]]:
+def _all_kernels() -> list[tuple[str, str, Kernel]]:
     names = [name for name in _torch_private.all_op_names() if name.startswith("aten::")]
     return [(name, key, kernel) for name in names for key, kernel in _kernels_for(name)]
 
@@ -134,7 +136,7 @@ class Interception:
         return self._library is not None
 
     def start(self) -> None:
-        """Call it before making a dynamic size."""
+        """Puts the kernels in place. Whatever makes a dynamic size calls this first."""
         with self._lock:
             if self._library is None:
                 library = Library("aten", "IMPL")

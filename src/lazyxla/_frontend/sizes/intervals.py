@@ -4,11 +4,11 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
-Interval = tuple[Any, Any]
+#: The least and the greatest value, which may be infinite. A condition's are booleans.
+Interval = tuple[float, float]
 
-ANY: Interval = (-math.inf, math.inf)
+_UNBOUNDED: Interval = (-math.inf, math.inf)
 _MAYBE: Interval = (False, True)
 
 
@@ -16,25 +16,27 @@ def product(a: Interval, b: Interval) -> Interval:
     try:
         return _corners(lambda x, y: x * y if x and y else 0, a, b)
     except OverflowError:  # Infinity, times an integer that no float holds.
-        return ANY
+        return _UNBOUNDED
 
 
 def apply(name: str, args: list[Interval], kind: type) -> Interval:
+    """The interval of a function's result, which has the type `kind`, given the intervals of its operands."""
     if kind is float and name in ("floordiv", "mod"):
-        return ANY  # Their rules count on whole numbers.
+        return _UNBOUNDED  # Their rules count on whole numbers.
     try:
         return _RULES[name](*args)
     except (KeyError, ArithmeticError, ValueError):
-        return _MAYBE if kind is bool else ANY
+        return _MAYBE if kind is bool else _UNBOUNDED
 
 
-def _corners(function: Callable[..., Any], *args: Interval) -> Interval:
+def _corners(function: Callable[..., float], *args: Interval) -> Interval:
     """For a function that is monotonic in each argument."""
     values = [function(*corner) for corner in itertools.product(*args)]
-    return ANY if any(value != value for value in values) else (min(values), max(values))
+    has_nan = any(value != value for value in values)  # `math.isnan` overflows on a large integer.
+    return _UNBOUNDED if has_nan else (min(values), max(values))
 
 
-def _monotonic(function: Callable[..., Any]) -> Callable[..., Interval]:
+def _monotonic(function: Callable[..., float]) -> Callable[..., Interval]:
     return lambda *args: _corners(function, *args)
 
 
@@ -60,14 +62,14 @@ def _modulo(a: Interval, b: Interval) -> Interval:
 
 
 def _of_naturals(rule: Callable[..., Interval]) -> Callable[..., Interval]:
-    return lambda *args: rule(*args) if all(low >= 0 for low, _ in args) else ANY
+    return lambda *args: rule(*args) if all(low >= 0 for low, _ in args) else _UNBOUNDED
 
 
-def _bitwise(function: Callable[[Any, Any], Any]) -> Callable[..., Interval]:
+def _bitwise(function: Callable[..., float]) -> Callable[..., Interval]:
     def rule(a: Interval, b: Interval) -> Interval:
         if isinstance(a[0], bool) and isinstance(b[0], bool):
             return _corners(function, a, b)
-        return (0, 2 * max(a[1], b[1])) if a[0] >= 0 and b[0] >= 0 else ANY
+        return (0, 2 * max(a[1], b[1])) if a[0] >= 0 and b[0] >= 0 else _UNBOUNDED
 
     return rule
 
@@ -92,7 +94,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "abs": lambda a: (max(a[0], -a[1], 0), max(-a[0], a[1])),
     "floordiv": _floor_divide,
     "mod": _modulo,
-    "truediv": lambda a, b: _corners(operator.truediv, a, b) if b[0] > 0 or b[1] < 0 else ANY,
+    "truediv": lambda a, b: _corners(operator.truediv, a, b) if b[0] > 0 or b[1] < 0 else _UNBOUNDED,
     "pow": _of_naturals(_power),
     "lshift": _of_naturals(lambda a, b: product(a, _power((2, 2), b))),
     "rshift": _of_naturals(lambda a, b: (0, a[1])),

@@ -1,28 +1,33 @@
-"""A dynamic tensor's value as rules see it: a buffer of fixed shape, and the real sizes."""
+"""Reads and writes dynamic tensors, as `storage` does those of fixed size.
+
+A storage's `Slot` holds a node and a `Geometry`. `read` takes one tensor's view of that as a `Padded`. To run an op,
+a rule turns the `Padded` into a buffer, which is a plain tensor whose sizes are the bounds.
+"""
 
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
 from lazyxla._backend import platform
+from lazyxla._engine import calls
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import Layout, contiguous, layout
-from lazyxla._frontend.sizes import expr, sizes, strides, windows
-from lazyxla._frontend.sizes.expr import Dim, Expr, bound
+from lazyxla._frontend.sizes import expr, in_graph, on_host, padded_views, strides
+from lazyxla._frontend.sizes.expr import Dim, Dims, Expr, bound, has_dynamic
 from lazyxla._frontend.sizes.geometry import Geometry, geometry, geometry_of
-from lazyxla._frontend.sizes.strides import Dims
+from lazyxla._frontend.sizes.memo import memoised
 from lazyxla._frontend.sizes.sym_node import dims, from_torch, to_torch
 from lazyxla._frontend.slot import attach, slot_of
 from lazyxla._ir.window import storage_order
 from lazyxla._torch_private import has_python_dispatch
 
-_as_strided = _torch_private.kernel_at(torch.ops.aten.as_strided.default, "Meta")
+_as_strided: Callable[..., Tensor] = _torch_private.kernel_at(torch.ops.aten.as_strided.default, "Meta")
 
 
 class NoRule(Exception):
@@ -30,15 +35,17 @@ class NoRule(Exception):
 
 
 class Padded(NamedTuple):
-    """Along each dimension the real elements come first. The rest may hold anything, NaN included."""
+    """A tensor's value: a node, the dense layout of its buffer, and the real sizes.
+
+    Along each dimension the real elements come first. The rest is padding, which may hold anything, NaN included.
+    """
 
     node: Node
     layout: Layout
     shape: Dims
 
-    @property
-    def data(self) -> Tensor:
-        """The buffer, as a tensor of its own."""
+    def to_buffer(self) -> Tensor:
+        """A new tensor of fixed size, with the real elements and the padding."""
         return storage.new_tensor(self.layout, self.node)
 
     @property
@@ -49,32 +56,42 @@ class Padded(NamedTuple):
     def rank(self) -> int:
         return len(self.shape)
 
-    def masked(self, fill: Any, along: Iterable[int] | None = None) -> "Padded":
+    def masked(self, fill: float, along: Iterable[int] | None = None) -> "Padded":
         """With `fill` in the padding of all dimensions, or of those in `along`."""
         chosen = range(self.rank) if along is None else set(along)
-        real = [size if dim in chosen else None for dim, size in enumerate(windows.dynamic_sizes(self.shape))]
+        real = [
+            in_graph.node_of(size) if dim in chosen and isinstance(size, Expr) else None
+            for dim, size in enumerate(self.shape)
+        ]
         if not any(real):
             return self
-        return Padded(sizes.record("xla::mask", (self.node, real, fill), self.layout.leaf_op), self.layout, self.shape)
+        (node,) = calls.record_call("xla::mask", (self.node, real, fill), [self.layout.leaf_op])
+        return Padded(node, self.layout, self.shape)
 
     def resized(self, shape: Sequence[Dim]) -> "Padded":
-        """With other expressions for sizes that are equal to its own, or smaller."""
+        """The value with other sizes, often equal ones in another form. The buffer is cut or padded to fit."""
+        if tuple(shape) == self.shape:
+            return self
         bounds = tuple(map(bound, shape))
         if bounds == self.layout.shape:
             return Padded(self.node, self.layout, tuple(shape))
         fitted = dense_like(bounds, self.layout)
-        return Padded(sizes.record("xla::fit", (self.node,), fitted.leaf_op), fitted, tuple(shape))
+        (node,) = calls.record_call("xla::fit", (self.node,), [fitted.leaf_op])
+        return Padded(node, fitted, tuple(shape))
 
 
 def dense_like(shape: tuple[int, ...], like: Layout) -> Layout:
-    return layout(shape, strides.dense_strides(shape, storage_order(like.stride)), like.dtype)  # type: ignore[arg-type]
+    """A dense layout for `shape`, with the dtype and the order of dimensions of `like`."""
+    return layout(shape, strides.dense_strides(shape, storage_order(like.stride)), like.dtype)
 
 
-def of_buffer(buffer: Tensor, shape: Sequence[Dim]) -> Padded:
+def from_buffer(buffer: Tensor, shape: Sequence[Dim]) -> Padded:
+    """The inverse of `Padded.to_buffer`. `shape` has the real sizes."""
     found, node = storage.read(buffer)
     if len(shape) != len(found.shape):
         raise NoRule
-    return Padded(node, found if found.is_dense else contiguous(found.shape, found.dtype), ()).resized(shape)
+    dense = found if found.is_dense else contiguous(found.shape, found.dtype)
+    return Padded(node, dense, dense.shape).resized(shape)
 
 
 def is_symbolic(tensor: Tensor) -> bool:
@@ -83,28 +100,30 @@ def is_symbolic(tensor: Tensor) -> bool:
 
 
 def is_dynamic(tensor: Tensor) -> bool:
-    """Whether the kernels for fixed sizes cannot read the tensor."""
+    """Whether the tensor or its storage has padding, so that the kernels for fixed sizes cannot read the tensor."""
     return storage.is_xla(tensor) and storage.is_padded(tensor)
 
 
 def place(tensor: Tensor) -> tuple[Geometry, Dim]:
+    """Where the tensor lies in its storage: its geometry and its offset."""
     return geometry(dims(tensor.shape), dims(tensor.stride()), tensor.dtype), from_torch(tensor.storage_offset())
 
 
 def read(tensor: Tensor) -> Padded:
+    """The value of any tensor on the device. A tensor of fixed size just has no padding."""
     if not is_dynamic(tensor):
-        return of_buffer(tensor, tensor.shape)
+        return from_buffer(tensor, tensor.shape)
     view, offset = place(tensor)
     node, base = _storage_as(tensor)
     if node is None or offset != 0 or (base.shape, base.stride) != (view.shape, view.stride):
-        node = windows.read(node, base, view, offset)
+        node = padded_views.read(node, base, view, offset)
     if tensor.is_neg() or tensor.is_conj():
         node = storage.resolve_flags(node, tensor)
     return Padded(node, view.padded, view.shape)
 
 
 def write(tensor: Tensor, value: Padded, is_new: bool = False) -> None:
-    """`value` has the tensor's sizes, or sizes of 1 to broadcast. `is_new` is as for `storage.write`."""
+    """Gives a tensor a value that has its sizes, or sizes of 1 to broadcast. `is_new` is as for `storage.write`."""
     with engine.lock:
         if is_dynamic(tensor):
             _write_dynamic(tensor, value, is_new)
@@ -122,11 +141,11 @@ def _write_dynamic(tensor: Tensor, value: Padded, is_new: bool) -> None:
     node, base = _storage_as(tensor)
     is_whole = offset == 0 and strides.numel(view.shape) == strides.numel(base.shape)
     if is_whole and strides.is_dense(view.shape, view.stride):
-        whole = view if any(windows.dynamic_sizes(view.shape)) else view.padded
+        whole = view if has_dynamic(view.shape) else view.padded
         storage.overwrite(slot_of(tensor), new, whole, is_new or new is not value.node)
     else:
-        new = windows.update(node, base, view, offset, new)
-        storage.overwrite(slot_of(tensor), new, base if any(windows.dynamic_sizes(base.shape)) else base.padded)
+        new = padded_views.update(node, base, view, offset, new)
+        storage.overwrite(slot_of(tensor), new, base if has_dynamic(base.shape) else base.padded)
 
 
 def _storage_as(tensor: Tensor) -> tuple[Node | None, Geometry]:
@@ -145,10 +164,12 @@ def fix_storage(memory: UntypedStorage) -> tuple[Node | None, Layout]:
     node, base = slot.node, slot.layout
     if isinstance(base, Layout):
         return node, base
-    sizes.read_all(base.shape)
-    shape = tuple(map(sizes.read, base.shape))
-    exact = layout(shape, strides.dense_strides(shape, base.order), base.dtype)  # type: ignore[arg-type]
-    storage.repoint(slot, node and Padded(node, base.padded, base.shape).resized(shape).node, exact)
+    on_host.read_all(base.shape)
+    shape = tuple(map(on_host.read, base.shape))
+    exact = layout(shape, strides.dense_strides(shape, base.order), base.dtype)
+    if node is not None:
+        node = Padded(node, base.padded, base.shape).resized(shape).node
+    storage.repoint(slot, node, exact)
     storage.set_nbytes(memory, exact.nbytes)
     return slot.node, exact
 
@@ -159,20 +180,22 @@ def strided_parts(tensor: Tensor) -> tuple[Dims, Dims, Dim]:
 
 
 def alias(tensor: Tensor, shape: Sequence[Dim], stride: Sequence[Dim], offset: Dim) -> Tensor:
+    """`as_strided`, which accepts dynamic sizes and which autograd does not see."""
     return _as_strided(tensor, list(map(to_torch, shape)), list(map(to_torch, stride)), to_torch(offset))
 
 
-def wrap(value: Padded, maker: str) -> Tensor:
-    """A new tensor with this value, which the op `maker` computed."""
-    if not any(isinstance(size, Expr) for size in value.shape):
-        return value.data
-    return new_tensor(value.node, value.shape, storage_order(value.layout.stride), value.dtype, maker)
+def to_tensor(value: Padded, op_name: str) -> Tensor:
+    """A new tensor with this value. `op_name` is for the error if the bounds are too large."""
+    if not has_dynamic(value.shape):
+        return value.to_buffer()
+    return new_tensor(value.node, value.shape, storage_order(value.layout.stride), value.dtype, op_name)
 
 
-def new_tensor(node: Node | None, shape: Dims, order: Sequence[int] | None, dtype: torch.dtype, maker: str) -> Tensor:
-    base = _dense_geometry(shape, order and tuple(order), dtype)
-    if base.padded.nbytes > _memory():
-        raise _too_large(base, maker)
+def new_tensor(node: Node | None, shape: Dims, order: Sequence[int], dtype: torch.dtype, op_name: str) -> Tensor:
+    """A tensor on a new storage, dense with its dimensions in `order`. Without a node it reads as zeros."""
+    base = _dense_geometry(shape, tuple(order), dtype)
+    if base.padded.nbytes > _device_bytes():
+        raise _too_large(base, op_name)
     holder = _torch_private.create_empty_tensor((0,), dtype)
     memory = holder.untyped_storage()
     _torch_private.claim_bytes(memory, storage.DEVICE, base.padded.nbytes)
@@ -180,21 +203,21 @@ def new_tensor(node: Node | None, shape: Dims, order: Sequence[int] | None, dtyp
     return alias(holder, base.shape, base.stride, 0)
 
 
-@expr.memoised
-def _dense_geometry(shape: Dims, order: Sequence[int] | None, dtype: torch.dtype) -> Geometry:
+@memoised
+def _dense_geometry(shape: Dims, order: Sequence[int], dtype: torch.dtype) -> Geometry:
     return geometry(shape, strides.dense_strides(shape, order), dtype)
 
 
 @functools.cache
-def _memory() -> int:
+def _device_bytes() -> int:
     return platform.current().memory_usage()["bytes_limit"]
 
 
-def _too_large(base: Geometry, maker: str) -> torch.OutOfMemoryError:
+def _too_large(base: Geometry, op_name: str) -> torch.OutOfMemoryError:
     sources = sorted({symbol.source for size in base.shape for symbol in expr.symbols(size)})
     return torch.OutOfMemoryError(
-        f"{maker} would make a tensor of shape {list(base.shape)}, which is padded to its bounds and so needs "
-        f"{base.padded.nbytes / 2**30:,.1f} GiB of the {_memory() / 2**30:,.1f} GiB there are. The bounds come from "
-        f"{' and '.join(sources)}. Lower them by slicing to the most that you expect, as in x[:1000], or make the "
-        "selection inside `with lazyxla.dynamic_shapes(False):`, which reads the real size back."
+        f"{op_name} would make a tensor of shape {list(base.shape)}, which is padded to its bounds and so needs "
+        f"{base.padded.nbytes / 2**30:,.1f} GiB of the {_device_bytes() / 2**30:,.1f} GiB there are. The bounds "
+        f"come from {' and '.join(sources)}. Lower them by slicing to the most that you expect, as in x[:1000], or "
+        "make the selection inside `with lazyxla.dynamic_shapes(False):`, which reads the real size back."
     )

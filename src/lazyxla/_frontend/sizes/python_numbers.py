@@ -11,8 +11,8 @@ import numpy.typing as npt
 import torch
 from torch import SymBool, SymFloat, SymInt
 
-from lazyxla._frontend.sizes import expr, sizes
-from lazyxla._frontend.sizes.sym_node import from_torch, is_ours, to_torch
+from lazyxla._frontend.sizes import expr, on_host
+from lazyxla._frontend.sizes.sym_node import SYMBOLIC, Symbolic, from_torch, is_ours, to_torch
 
 Size = SymInt | SymFloat
 Number = float | Size
@@ -21,10 +21,10 @@ Method = Callable[..., object]
 
 
 def _value(number: Number) -> float:
-    return sizes.read(from_torch(number))  # type: ignore[no-any-return]
+    return on_host.read(from_torch(number))
 
 
-def _is_from_host(number: object) -> bool:
+def _is_from_host(number: float | Symbolic) -> bool:
     return all(symbol.is_from_host for symbol in expr.symbols(from_torch(number)))
 
 
@@ -50,14 +50,16 @@ def _pickle_float(_: Method, number: SymFloat, protocol: int) -> tuple[type, tup
 def _on_floats(name: str, a: object, b: object) -> object:
     if not isinstance(a, int | Number) or not isinstance(b, int | Number):
         return NotImplemented
-    return to_torch(expr.apply(name, *[sizes.shortened(from_torch(torch.sym_float(x))) for x in (a, b)]))
+    return to_torch(expr.apply(name, *[on_host.shortened(from_torch(torch.sym_float(x))) for x in (a, b)]))
 
 
 def _refuse_zero(divisor: object) -> None:
     """Raises at the division, where the program can catch it, if the host gave the sizes."""
+    if not isinstance(divisor, SYMBOLIC):
+        return
     value = from_torch(divisor)
     is_open = isinstance(value, expr.Expr) and value.low <= 0 <= value.high
-    if is_open and _is_from_host(divisor) and sizes.read(value) == 0:
+    if is_open and _is_from_host(divisor) and on_host.read(value) == 0:
         raise ZeroDivisionError("division by zero")
 
 

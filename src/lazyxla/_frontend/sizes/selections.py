@@ -1,8 +1,9 @@
 """Dynamic sizes that come from data: `nonzero` and the ops that select by it, and the switch that makes them lazy."""
 
+import contextlib
+import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +18,26 @@ from lazyxla._frontend.sizes.interception import interception
 from lazyxla._frontend.sizes.padded import NoRule
 from lazyxla._frontend.sizes.uploads import bounded
 from lazyxla._frontend.slot import NonzeroCount, slot_of
+from lazyxla._torch_private import OpOverload
 
 aten = torch.ops.aten
 
-#: What `dynamic_shapes` has set, or None to follow the environment.
-_setting: bool | None = None
+
+class _Switch:
+    """Whether selections stay lazy. The process has one switch."""
+
+    #: What `dynamic_shapes` has set, or None to follow the environment.
+    setting: bool | None = None
+
+    def keeps_lazy(self, feature: str, *tensors: Tensor) -> bool:
+        """`feature` is a word of `XLA_EXPERIMENTAL`. A tensor that is already dynamic needs none."""
+        is_on = feature in _settings.experimental.get() if self.setting is None else self.setting
+        if is_on and all(storage.is_xla(x) and not _torch_private.has_python_dispatch(x) for x in tensors):
+            return True
+        return self.setting is not False and any(map(padded.is_symbolic, tensors))
+
+
+_switch = _Switch()
 
 
 class dynamic_shapes:
@@ -31,42 +47,33 @@ class dynamic_shapes:
     """
 
     def __init__(self, enabled: bool = True) -> None:
-        global _setting
-        self._before, _setting = _setting, bool(enabled)
+        self._before, _switch.setting = _switch.setting, bool(enabled)
 
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, *_: Any) -> None:
-        global _setting
-        _setting = self._before
+    def __exit__(self, *_: object) -> None:
+        _switch.setting = self._before
 
 
-def _stays_lazy(switch: str, *tensors: Tensor) -> bool:
-    is_on = switch in _settings.experimental.get() if _setting is None else _setting
-    return (is_on and all(storage.is_xla(x) and not _torch_private.has_python_dispatch(x) for x in tensors)) or (
-        _setting is not False and any(map(padded.is_symbolic, tensors))
-    )
-
-
-def _nonzero(x: Tensor) -> Tensor:
-    if not _stays_lazy("nonzero", x):
+def _nonzero(x: Tensor) -> object:
+    if not _switch.keeps_lazy("nonzero", x):
         return fallback.kernel(aten.nonzero.default, x)
     interception.start()
     counters["xla::nonzero"] += 1
     found = padded.read(x).masked(0)
     if found.layout.numel == 0:
         return x.new_empty((0, x.dim()), dtype=torch.int64)
-    flags = found.data
+    flags = found.to_buffer()
     indices = aten.nonzero_static.default(flags, size=found.layout.numel, fill_value=0)
-    return padded.wrap(padded.of_buffer(indices, (_count(x, flags), x.dim())), "nonzero")
+    return padded.to_tensor(padded.from_buffer(indices, (_count(x, flags), x.dim())), "nonzero")
 
 
 def _count(x: Tensor, flags: Tensor) -> Symbol:
     """One symbol for all selections by one mask, so that they are known to be equal, in the gradient too."""
     slot, (view, offset) = slot_of(x), padded.place(x)
     node, known = slot.node, slot.nonzero_count
-    key = (node and weakref.ref(node), view.shape, view.stride, offset, view.dtype)
+    key = (None if node is None else weakref.ref(node), view.shape, view.stride, offset, view.dtype)
     if known is None or node is None or known.key != key or known.size.node.is_lost:
         count = storage.read(torch.count_nonzero(flags))[1]
         known = slot.nonzero_count = NonzeroCount(key, Symbol(flags.numel(), count, "nonzero"))
@@ -76,43 +83,30 @@ def _count(x: Tensor, flags: Tensor) -> Symbol:
 def nonzero_of_cpu_mask(mask: Tensor) -> Tensor:
     """The indices by which a mask on the CPU selects from a tensor on the device."""
     indices = mask.nonzero()
-    return bounded(indices, 0, mask.numel()) if _stays_lazy("nonzero") and mask.numel() else indices
+    return bounded(indices, 0, mask.numel()) if _switch.keeps_lazy("nonzero") and mask.numel() else indices
 
 
-def _above_autograd(name: str, switch: str, rewrite: Callable[..., Tensor]) -> None:
-    op = _torch_private.find_op(name)
-    original = _torch_private.registered_kernel(op, "Autograd")
-
-    def kernel(*args: Any) -> Tensor:
-        if not _stays_lazy(switch, *args):
-            return original(*args)
-        counters[f"xla::{switch}"] += 1
-        with dynamic_shapes():
-            return rewrite(*args)
-
-    def inference_kernel(*args: Any) -> Tensor:
-        return kernel(*args) if _stays_lazy(switch, *args) else fallback.kernel(op, *args)
-
-    kernel_table.declare(name, kernel, AUTOGRAD_KEY, needs_fixed_sizes=True)
-    kernel_table.declare(name, inference_kernel)
+def _masked_select(otherwise: Callable[..., object], x: Tensor, mask: Tensor) -> object:
+    if not _switch.keeps_lazy("masked_select", x, mask):
+        return otherwise(x, mask)
+    counters["xla::masked_select"] += 1
+    with dynamic_shapes():
+        return composites.masked_select(x, mask)
 
 
-def _unique(name: str, function: Any) -> None:
-    op = _torch_private.find_op(name)
-
-    def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if _stays_lazy("nonzero", x):
-            try:
-                with dynamic_shapes():
-                    return function(x, *args, **kwargs)
-            except NoRule:
-                pass
-        return fallback.kernel(op, x, *args, **kwargs)
-
-    kernel_table.declare(name, kernel)
+def _unique(op: OpOverload, lazy: Callable[..., object], x: Tensor, *args: object, **kwargs: object) -> object:
+    if _switch.keeps_lazy("nonzero", x):
+        with contextlib.suppress(NoRule), dynamic_shapes():
+            return lazy(x, *args, **kwargs)
+    return fallback.kernel(op, x, *args, **kwargs)
 
 
 kernel_table.declare("nonzero", _nonzero)
-_above_autograd("aten::masked_select", "masked_select", composites.masked_select)
-for _name, _function in unique.KERNELS.items():
-    _unique(_name, _function)
+# Above autograd, because the op's own gradient reads the size. Inference mode skips that key, and needs the other.
+_with_gradient = _torch_private.registered_kernel(aten.masked_select.default, "Autograd")
+_on_cpu = functools.partial(fallback.kernel, aten.masked_select.default)
+_above_autograd = functools.partial(_masked_select, _with_gradient)
+kernel_table.declare("masked_select", _above_autograd, AUTOGRAD_KEY, needs_fixed_sizes=True)
+kernel_table.declare("masked_select", functools.partial(_masked_select, _on_cpu))
+for _name, _lazy in unique.KERNELS.items():
+    kernel_table.declare(_name, functools.partial(_unique, _torch_private.find_op(_name), _lazy))

@@ -1,13 +1,12 @@
 """`unique` and `unique_consecutive`, written in ops that keep a dynamic size lazy."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from lazyxla._frontend.sizes import shapes
 from lazyxla._frontend.sizes.padded import NoRule
+from lazyxla._frontend.sizes.shape_checks import wrap_dim
 
 #: Sorting rows takes a sort for each column.
 _MAX_COLUMNS = 32
@@ -18,7 +17,7 @@ Results = tuple[Tensor, Tensor, Tensor]
 def _unique(x: Tensor, dim: int | None, sort: bool, wants_inverse: bool, wants_counts: bool) -> Results:
     if x.is_complex() or x.dim() == 0 or any(type(size) is int and size == 0 for size in x.shape):
         raise NoRule
-    rows = x.reshape(-1) if dim is None else x.movedim(shapes.axis(dim, x.dim()), 0)
+    rows = x.reshape(-1) if dim is None else x.movedim(wrap_dim(dim, x.dim()), 0)
     count, shape = rows.shape[0], rows.shape[1:]
     width = shape.numel() if all(type(size) is int for size in shape) else None
     if width is None or (sort and width > _MAX_COLUMNS):
@@ -43,7 +42,7 @@ def _unique(x: Tensor, dim: int | None, sort: bool, wants_inverse: bool, wants_c
 
 
 # `sorted=False` leaves the order open, and the CPU sorts regardless.
-KERNELS: dict[str, Callable[..., Any]] = {
+KERNELS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "aten::_unique": lambda x, sorted=True, inverse=False: _unique(x, None, True, inverse, False)[:2],
     "aten::_unique2": lambda x, sorted=True, inverse=False, counts=False: _unique(x, None, True, inverse, counts),
     "aten::unique_dim": lambda x, dim, sorted=True, inverse=False, counts=False: _unique(x, dim, True, True, True),

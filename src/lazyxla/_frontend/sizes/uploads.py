@@ -41,7 +41,7 @@ def bounded(tensors: Any, dim: int | Sequence[int], bound: int | Sequence[int]) 
     return map_tensors(tensors, functools.partial(_upload, sizes))
 
 
-def _integers(value: Any, name: str) -> list[int]:
+def _integers(value: int | Sequence[int], name: str) -> list[int]:
     try:
         return [operator.index(item) for item in (value if isinstance(value, Sequence) else [value])]
     except TypeError:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._frontend.sizes import shapes, strides
+from lazyxla._frontend.sizes import strides
 from lazyxla._frontend.sizes.padded import NoRule
-from lazyxla._frontend.sizes.registry import composed
+from lazyxla._frontend.sizes.rule_table import tensor_rule
 from lazyxla._frontend.sizes.rules.reductions import widened
+from lazyxla._frontend.sizes.shape_checks import require_fixed
 from lazyxla._frontend.sizes.sym_node import dims, to_torch
 
 
@@ -17,7 +18,7 @@ class _Channels:
 
     def __init__(self, x: Tensor, *parameters: Tensor | None) -> None:
         shape = dims(x.shape)
-        shapes.fixed(shape[1:2])
+        require_fixed(shape[1:2])
         given = [parameter for parameter in parameters if parameter is not None]
         allowed = (x.dtype, torch.float32) if x.dtype.itemsize < 4 else (x.dtype,)
         if x.dim() < 2 or any(dims(each.shape) != shape[1:2] or each.dtype not in allowed for each in given):
@@ -25,16 +26,15 @@ class _Channels:
         self.others = [0, *range(2, x.dim())]
         self.count = to_torch(strides.numel([shape[dim] for dim in self.others]))
         self.dtype = given[0].dtype if given else x.dtype
-        self._shape = [shape[1]] + [1] * (x.dim() - 2)
+        self._shape = [to_torch(shape[1])] + [1] * (x.dim() - 2)
 
     def along(self, values: Tensor) -> Tensor:
         return widened(values).view(self._shape)
 
 
-@composed("native_batch_norm")
-def batch_norm(
-    x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
+@tensor_rule("native_batch_norm")
+def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    running_mean, running_var, training, momentum, eps = others
     channels, wide = _Channels(x, weight, bias, running_mean, running_var), widened(x)
     if not training:
         mean, variance = widened(running_mean), widened(running_var)
@@ -55,9 +55,9 @@ def batch_norm(
     return result.to(x.dtype), saved[0].to(channels.dtype), saved[1].to(channels.dtype)
 
 
-@composed("native_batch_norm_backward")
+@tensor_rule("native_batch_norm_backward")
 def batch_norm_backward(
-    grad: Tensor, x: Tensor, weight: Any, running_mean: Any, running_var: Any, *saved: Any
+    grad: Tensor, x: Tensor, weight: Tensor | None, running_mean: Tensor, running_var: Tensor, *saved: Any
 ) -> tuple[Tensor | None, ...]:
     mean, inverse, training, eps, wanted = saved
     channels, grad = _Channels(x, weight), widened(grad)

@@ -5,31 +5,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
 from lazyxla._engine import transfer
 from lazyxla._frontend import device_index, host, storage
 from lazyxla._frontend.kernels import memory
 from lazyxla._frontend.layout import contiguous, like
-from lazyxla._frontend.sizes import expr, padded, shapes, sizes, strides, views
-from lazyxla._frontend.sizes.expr import bound
+from lazyxla._frontend.sizes import expr, in_graph, on_host, padded, strides, view_ops
+from lazyxla._frontend.sizes.expr import Dim, bound
 from lazyxla._frontend.sizes.padded import NoRule, Padded
-from lazyxla._frontend.sizes.registry import Call, composed, rule
-from lazyxla._frontend.sizes.sym_node import dims, from_torch, to_torch
+from lazyxla._frontend.sizes.padded_call import PaddedCall, Result
+from lazyxla._frontend.sizes.rule_table import buffer_rule, tensor_rule
+from lazyxla._frontend.sizes.shape_checks import aligned_with, unify, valid_size
+from lazyxla._frontend.sizes.sym_node import Integer, dims, from_torch, to_torch
 
 
-@rule(*"empty zeros ones full rand randn randint new_empty new_zeros new_ones new_full _efficientzerotensor".split())  # noqa: SIM905
-def factory(call: Call) -> Padded:
+@buffer_rule("empty", "zeros", "ones", "full", "rand", "randn", "randint", "_efficientzerotensor")
+@buffer_rule("new_empty", "new_zeros", "new_ones", "new_full")
+def factory(call: PaddedCall) -> Result:
     if call["device"] is not None and call["device"].type != "xla":
         raise NoRule
-    shape = list(map(shapes.not_negative, dims(call["size"])))
+    shape = list(map(valid_size, dims(call["size"])))
     return call.run_as(shape, size=list(map(bound, shape)))
 
 
-@composed("empty_strided")
-def empty_strided(size: Sequence[Any], stride: Sequence[Any], **options: Any) -> Tensor:
-    shape, steps = tuple(map(shapes.not_negative, dims(size))), dims(stride)
+@tensor_rule("empty_strided")
+def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
+    shape, steps = tuple(map(valid_size, dims(size))), dims(stride)
     device_index.check(options["device"])
     dtype = options["dtype"] or torch.get_default_dtype()
     if strides.is_dense(shape, steps):
@@ -38,55 +41,56 @@ def empty_strided(size: Sequence[Any], stride: Sequence[Any], **options: Any) ->
     return padded.alias(torch.empty([to_torch(extent)], **options), shape, steps, 0)
 
 
-@composed("new_empty_strided")
-def new_empty_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], **options: Any) -> Tensor:
+@tensor_rule("new_empty_strided")
+def new_empty_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
     return torch.empty_strided(size, stride, dtype=options["dtype"] or x.dtype, device=options["device"] or x.device)
 
 
-@rule("arange")
-def arange(call: Call) -> Padded:
+@buffer_rule("arange")
+def arange(call: PaddedCall) -> Result:
     start, end, step = call.get("start", 0), call["end"], call.get("step", 1)
     first, last, stride = map(from_torch, (start, end, step))
-    if not all(expr.kind_of(value) is int for value in (first, last)) or not isinstance(stride, int) or stride == 0:
+    if not all(map(expr.is_integer, (first, last))) or not isinstance(stride, int) or stride == 0:
         raise NoRule
     distance = (last - first) * (1 if stride > 0 else -1)
-    sizes.require(
-        expr.compare("ge", distance, 0), RuntimeError, "upper bound and lower bound inconsistent with step sign"
-    )
-    count = shapes.not_negative(expr.maximum((distance + (abs(stride) - 1)) // abs(stride), 0))
+    message = "upper bound and lower bound inconsistent with step sign"
+    in_graph.require(expr.compare("ge", distance, 0), RuntimeError, message)
+    count = valid_size(expr.maximum((distance + (abs(stride) - 1)) // abs(stride), 0))
     values = torch.arange(bound(count), device=call["device"])
     if (first, stride) != (0, 1):
         values = values * stride + start
-    return padded.of_buffer(values.to(call["dtype"] or torch.int64), [count])
+    return padded.from_buffer(values.to(call["dtype"] or torch.int64), [count])
 
 
-@rule("eye")
-def eye(call: Call) -> Padded:
-    shape = list(map(shapes.not_negative, dims([call["n"], call.get("m", call["n"])])))
-    return call.run_as(shape, **{name: bound(size) for name, size in zip("nm", shape) if name in call})
+@buffer_rule("eye")
+def eye(call: PaddedCall) -> Result:
+    shape = list(map(valid_size, dims([call["n"], call.get("m", call["n"])])))
+    return call.run_as(shape, **{name: bound(size) for name, size in zip(("n", "m"), shape) if name in call})
 
 
-@composed("clone", "_to_copy")
-def to_copy(x: Tensor, *, memory_format: Any, dtype: Any = None, device: Any = None, **placement: Any) -> Tensor:
+@tensor_rule("clone", "_to_copy")
+def to_copy(x: Tensor, *, memory_format: torch.memory_format | None, **options: Any) -> Tensor:
+    dtype, device = options.get("dtype"), options.get("device")
     if device is not None and device.type != "xla":
         return download(x).to(device, dtype, memory_format=memory_format or torch.preserve_format)
-    memory.check_placement(placement.get("layout"), device)
+    memory.check_placement(options.get("layout"), device)
     value = padded.read(x)
     new = like(value.layout, dtype or x.dtype, memory_format)
     node = value.node if new.dtype == x.dtype else storage.convert(value.node, new)
-    return padded.wrap(Padded(node, new, value.shape), "to")
+    return padded.to_tensor(Padded(node, new, value.shape), "to")
 
 
 def download(x: Tensor) -> Tensor:
+    """A CPU tensor with the real elements. The padding is cut off on the host, where a new size compiles nothing."""
     value = padded.read(x)
-    sizes.read_all(value.shape, also=[value.node])
-    shape = tuple(map(sizes.read, value.shape))
+    on_host.read_all(value.shape, also=[value.node])
+    shape = tuple(map(on_host.read, value.shape))
     result = host.empty_on_cpu(padded.dense_like(shape, value.layout))
     transfer.download(value.node, result, lambda buffer: buffer[tuple(map(slice, shape))])
     return result
 
 
-@composed("copy")
+@tensor_rule("copy")
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not storage.is_xla(target):
         return target.copy_(download(source))
@@ -94,7 +98,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         return target.fill_(source)
     shape = dims(target.shape)
     if storage.is_xla(source):
-        value = shapes.aligned_with(padded.read(source), shape)
+        value = aligned_with(padded.read(source), shape)
     else:
         value = _upload(source, shape[len(shape) - source.dim() :], target.dtype)
     if math.prod(map(bound, shape)):
@@ -102,11 +106,11 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
-def _upload(source: Tensor, shape: Sequence[Any], dtype: torch.dtype) -> Padded:
+def _upload(source: Tensor, shape: Sequence[Dim], dtype: torch.dtype) -> Padded:
     """Pads on the host, where a new size compiles nothing."""
     if len(shape) != source.dim():
         raise NoRule
-    shape = [size if sizes.are_equal(size, n) else shapes.unify(1, n) for size, n in zip(shape, source.shape)]
+    shape = [size if on_host.are_equal(size, n) else unify(1, n) for size, n in zip(shape, source.shape)]
     layout = contiguous(list(map(bound, shape)), dtype)
     with _torch_private.plain_dispatch():
         buffer = torch.zeros(layout.shape, dtype=dtype, device="cpu")
@@ -114,17 +118,23 @@ def _upload(source: Tensor, shape: Sequence[Any], dtype: torch.dtype) -> Padded:
     return Padded(transfer.upload(buffer, layout.leaf_op), layout, tuple(shape))
 
 
-@composed("_local_scalar_dense")
-def item(x: Tensor) -> Any:
-    return padded.read(x).resized([1] * x.dim()).data.item()
+@tensor_rule("_local_scalar_dense")
+def item(x: Tensor) -> complex:
+    return padded.read(x).resized([1] * x.dim()).to_buffer().item()
 
 
-@composed("set")
-def set_(x: Tensor, source: Any = None, offset: Any = 0, size: Any = None, stride: Any = ()) -> Tensor:
+@tensor_rule("set")
+def set_(
+    x: Tensor,
+    source: Tensor | UntypedStorage | None = None,
+    offset: Integer = 0,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] = (),
+) -> Tensor:
     if isinstance(source, Tensor):
         if source.dtype != x.dtype:
             raise RuntimeError(f"Could not set tensor of type {source.dtype} to a tensor of type {x.dtype}")
-        source, offset, size, stride = source.untyped_storage(), source.storage_offset(), source.shape, source.stride()
+        offset, size, stride, source = source.storage_offset(), source.shape, source.stride(), source.untyped_storage()
     elif source is None:
         source, size = torch.empty(0, device=x.device).untyped_storage(), [0]
     elif size is None:
@@ -134,8 +144,8 @@ def set_(x: Tensor, source: Any = None, offset: Any = 0, size: Any = None, strid
     return x
 
 
-@composed("resize")
-def resize_(x: Tensor, size: Sequence[Any], *, memory_format: Any) -> Tensor:
+@tensor_rule("resize")
+def resize_(x: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None) -> Tensor:
     if dims(size) == dims(x.shape) and memory_format is None:
         return x
     layout = memory.new_layout(list(map(int, size)), None, x.dtype, memory_format)
@@ -145,11 +155,11 @@ def resize_(x: Tensor, size: Sequence[Any], *, memory_format: Any) -> Tensor:
     return set_(x, held, offset, layout.shape, layout.stride)
 
 
-@composed("resize_as")
-def resize_as_(x: Tensor, other: Tensor, *, memory_format: Any) -> Tensor:
+@tensor_rule("resize_as")
+def resize_as_(x: Tensor, other: Tensor, *, memory_format: torch.memory_format | None) -> Tensor:
     return resize_(x, other.shape, memory_format=None if memory_format == torch.preserve_format else memory_format)
 
 
-@composed("squeeze")
-def squeeze_(x: Tensor, which: Any = None) -> Tensor:
-    return set_(x, views.squeeze(x, which))
+@tensor_rule("squeeze")
+def squeeze_(x: Tensor, which: int | Sequence[int] | None = None) -> Tensor:
+    return set_(x, view_ops.squeeze(x, which))

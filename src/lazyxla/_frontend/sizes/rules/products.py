@@ -1,12 +1,16 @@
 """Matrix products, and ops that treat each entry of a batch alone."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
 
-from lazyxla._frontend.sizes import padded, shapes
+from torch import Tensor
+
+from lazyxla._frontend.sizes import padded
 from lazyxla._frontend.sizes.expr import Dim, bound
 from lazyxla._frontend.sizes.padded import NoRule, Padded
-from lazyxla._frontend.sizes.registry import Call, rule
+from lazyxla._frontend.sizes.padded_call import PaddedCall, Result
+from lazyxla._frontend.sizes.rule_table import buffer_rule
+from lazyxla._frontend.sizes.shape_checks import aligned_with, require_fixed, unify, unify_shapes, with_size, wrap_dim
 from lazyxla._frontend.sizes.sym_node import dims
 
 _EQUATIONS = {
@@ -19,10 +23,10 @@ _EQUATIONS = {
 }
 
 
-def _contraction(equation: str) -> Callable[[Call], Padded]:
+def _contraction(equation: str) -> Callable[[PaddedCall], Result]:
     inputs, output = equation.split("->")
 
-    def contract(call: Call) -> Padded:
+    def contract(call: PaddedCall) -> Result:
         operands = call.tensors()
         factors = dict(zip(list(operands)[-2:], inputs.split(",")))
         sizes: dict[str, Dim] = {}
@@ -30,7 +34,7 @@ def _contraction(equation: str) -> Callable[[Call], Padded]:
             if operands[name].rank != len(letters):
                 raise NoRule
             for letter, size in zip(letters, operands[name].shape):
-                sizes[letter] = shapes.unify(sizes.get(letter, size), size)
+                sizes[letter] = unify(sizes.get(letter, size), size)
         shape = [sizes[letter] for letter in output]
         for name, x in operands.items():
             if name in factors:
@@ -38,111 +42,85 @@ def _contraction(equation: str) -> Callable[[Call], Padded]:
                 summed = [dim for dim, letter in enumerate(factors[name]) if letter not in output]
                 operands[name] = x.resized([sizes[letter] for letter in factors[name]]).masked(0, summed)
             else:
-                operands[name] = shapes.aligned_with(x, shape)
+                operands[name] = aligned_with(x, shape)
         return call.run_as(shape, **operands)
 
     return contract
 
 
 for _names, _equation in _EQUATIONS.items():
-    rule(*_names)(_contraction(_equation))
+    buffer_rule(*_names)(_contraction(_equation))
 
 
-def _batched(call: Call, names: tuple[str, ...], leading: int, masked: bool) -> tuple[list[Dim], dict[str, Padded]]:
-    """The batch's sizes, and the named arguments brought to them. Nothing else may be dynamic."""
+def _for_each_entry(call: PaddedCall, names: tuple[str, ...], leading: int, sums_batch: bool = False) -> Result:
+    """Runs an op whose arguments `names` share their `leading` dimensions as a batch. Nothing else may be dynamic.
+
+    A gradient `sums_batch` for its weights. Its padding is then zeroed, and only its first result has a batch.
+    """
     operands = call.tensors()
-    batch: Any = None
     for name, x in operands.items():
-        shapes.fixed(x.shape[leading if name in names else 0 :])
-        if name in names:
-            batch = shapes.unify_shapes(x.shape[:leading] if batch is None else batch, x.shape[:leading])
+        require_fixed(x.shape[leading if name in names else 0 :])
+    batch = functools.reduce(unify_shapes, [x.shape[:leading] for name, x in operands.items() if name in names])
     for name in names:
         if name in operands:
-            x = operands[name].resized([*batch, *operands[name].shape[leading:]])
-            operands[name] = x.masked(0) if masked else x
-    return list(batch), operands
+            x = operands[name].resized((*batch, *operands[name].shape[leading:]))
+            operands[name] = x.masked(0) if sums_batch or name == "indices" else x
+    # Group norm is told the size of its batch.
+    results = call.run(**operands, N=bound(batch[0])) if "N" in call else call.run(**operands)
 
+    def with_batch(x: Tensor | None) -> Padded | None:
+        return None if x is None else padded.from_buffer(x, (*batch, *x.shape[len(batch) :]))
 
-def _with_batch(results: Any, batch: list[Dim], count: int | None = None) -> Any:
-    """Gives the batch's sizes to all of the results, or to the first `count`."""
     if not isinstance(results, tuple):
-        return _with_batch((results,), batch)[0]
-    return tuple(
-        x if x is None or (count is not None and at >= count) else padded.of_buffer(x, [*batch, *x.shape[len(batch) :]])
-        for at, x in enumerate(results)
-    )
+        return with_batch(results)
+    return (with_batch(results[0]), *results[1:]) if sums_batch else tuple(map(with_batch, results))
 
 
-@rule("linear")
-def linear(call: Call) -> Padded:
-    batch, operands = _batched(call, ("input",), call["input"].rank - 1, masked=False)
-    return _with_batch(call.run(**operands), batch)
+@buffer_rule("linear")
+def linear(call: PaddedCall) -> Result:
+    return _for_each_entry(call, ("input",), call["input"].rank - 1)
 
 
-@rule("linear_backward")
-def linear_backward(call: Call) -> Any:
-    batch, operands = _batched(call, ("grad_output", "self"), call["self"].rank - 1, masked=True)
-    return _with_batch(call.run(**operands), batch, count=1)
+@buffer_rule("linear_backward")
+def linear_backward(call: PaddedCall) -> Result:
+    return _for_each_entry(call, ("grad_output", "self"), call["self"].rank - 1, sums_batch=True)
 
 
-@rule("convolution", "_convolution")
-def convolution(call: Call) -> Padded:
-    batch, operands = _batched(call, ("input",), 1, masked=False)
-    return _with_batch(call.run(**operands), batch)
+@buffer_rule("convolution", "_convolution", "convolution_backward")
+def convolution(call: PaddedCall) -> Result:
+    return _for_each_entry(call, ("grad_output", "input"), 1, sums_batch="grad_output" in call)
 
 
-@rule("convolution_backward")
-def convolution_backward(call: Call) -> Any:
-    batch, operands = _batched(call, ("grad_output", "input"), 1, masked=True)
-    return _with_batch(call.run(**operands), batch, count=1)
-
-
-def _on_images(spatial: int) -> Callable[[Call], Any]:
-    def apply(call: Call) -> Any:
-        names = ("grad_output", "self", "indices")
-        batch, operands = _batched(call, names, call["self"].rank - spatial, masked=False)
-        if "indices" in operands:
-            operands["indices"] = operands["indices"].masked(0)
-        return _with_batch(call.run(**operands), batch)
-
-    return apply
+def _on_images(spatial: int) -> Callable[[PaddedCall], Result]:
+    return lambda call: _for_each_entry(call, ("grad_output", "self", "indices"), call["self"].rank - spatial)
 
 
 for _n in (2, 3):
     _pools = (f"max_pool{_n}d_with_indices", f"avg_pool{_n}d", f"_adaptive_avg_pool{_n}d", f"adaptive_max_pool{_n}d")
-    rule(*_pools, *(f"{name}_backward" for name in _pools))(_on_images(_n))
+    buffer_rule(*_pools, *(f"{name}_backward" for name in _pools))(_on_images(_n))
 for _n in (1, 2, 3):
     _pads = (f"reflection_pad{_n}d", f"replication_pad{_n}d")
-    rule(*_pads, *(f"{name}_backward" for name in _pads))(_on_images(_n))
+    buffer_rule(*_pads, *(f"{name}_backward" for name in _pads))(_on_images(_n))
 
 
-@rule("native_layer_norm")
-def layer_norm(call: Call) -> Any:
-    batch, operands = _batched(call, ("input",), call["input"].rank - len(call["normalized_shape"]), masked=False)
-    return _with_batch(call.run(**operands), batch)
-
-
-@rule("native_layer_norm_backward")
-def layer_norm_backward(call: Call) -> Any:
+@buffer_rule("native_layer_norm", "native_layer_norm_backward")
+def layer_norm(call: PaddedCall) -> Result:
     leading = call["input"].rank - len(call["normalized_shape"])
-    batch, operands = _batched(call, ("grad_out", "input", "mean", "rstd"), leading, masked=True)
-    return _with_batch(call.run(**operands), batch, count=1)
+    return _for_each_entry(call, ("grad_out", "input", "mean", "rstd"), leading, sums_batch="grad_out" in call)
 
 
-@rule("native_group_norm", "native_group_norm_backward")
-def group_norm(call: Call) -> Any:
-    is_backward = "grad_out" in call
-    batch, operands = _batched(call, ("grad_out", "input", "mean", "rstd"), 1, masked=is_backward)
-    shapes.fixed(dims([call["C"], call["HxW"]]))
-    return _with_batch(call.run(**operands, N=bound(batch[0])), batch, count=1 if is_backward else None)
+@buffer_rule("native_group_norm", "native_group_norm_backward")
+def group_norm(call: PaddedCall) -> Result:
+    require_fixed(dims([call["C"], call["HxW"]]))
+    return _for_each_entry(call, ("grad_out", "input", "mean", "rstd"), 1, sums_batch="grad_out" in call)
 
 
-@rule("glu", "glu_backward")
-def glu(call: Call) -> Padded:
+@buffer_rule("glu", "glu_backward")
+def glu(call: PaddedCall) -> Result:
     x = call["self"]
-    dim = shapes.axis(call["dim"], x.rank)
-    shapes.fixed(x.shape[dim : dim + 1])
-    half = shapes.with_size(x.shape, dim, x.shape[dim] // 2)
+    dim = wrap_dim(call["dim"], x.rank)
+    require_fixed(x.shape[dim : dim + 1])
+    half = with_size(x.shape, dim, x.shape[dim] // 2)
     if "grad_output" not in call:
         return call.run_as(half)
-    return call.run_as(x.shape, grad_output=shapes.aligned_with(call["grad_output"], half))
+    return call.run_as(x.shape, grad_output=aligned_with(call["grad_output"], half))

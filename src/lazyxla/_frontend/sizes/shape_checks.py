@@ -1,17 +1,20 @@
-"""Brings sizes that must agree to one expression, asking for their values only if the expressions differ."""
+"""Checks a rule's sizes and dimensions. What fails raises `NoRule`, and the exact shapes then give the CPU's error.
+
+Sizes that must agree are brought to one expression. Their values are read only if their expressions differ.
+"""
 
 import functools
 import itertools
 from collections.abc import Sequence
 
-from lazyxla._frontend.sizes import expr, sizes
-from lazyxla._frontend.sizes.expr import Dim, Expr
+from lazyxla._frontend.sizes import expr, on_host
+from lazyxla._frontend.sizes.expr import Dim, Dims
 from lazyxla._frontend.sizes.padded import NoRule, Padded
-from lazyxla._frontend.sizes.strides import Dims
 
 
 def unify(a: Dim, b: Dim) -> Dim:
-    if not sizes.are_equal(a, b):
+    """One expression for two sizes that must be equal. A fixed size is preferred."""
+    if not on_host.are_equal(a, b):
         raise NoRule
     return b if isinstance(b, int) else a
 
@@ -23,8 +26,8 @@ def unify_shapes(a: Sequence[Dim], b: Sequence[Dim]) -> Dims:
 
 
 def is_one(size: Dim) -> bool:
-    """Whether the size is 1, and so broadcasts. From then on that is a fact about it, which autograd needs."""
-    if not sizes.are_equal(size, 1):
+    """Whether the size is 1, and so broadcasts. If so its symbols are pinned, because autograd must prove it too."""
+    if not on_host.are_equal(size, 1):
         return False
     for symbol in expr.symbols(size):
         symbol.is_pinned = symbol.value is not None
@@ -34,7 +37,7 @@ def is_one(size: Dim) -> bool:
 def _broadcast(a: Dim, b: Dim) -> Dim:
     if b == 1 or a == 1:
         return a if b == 1 else b
-    if sizes.are_equal(a, b):
+    if on_host.are_equal(a, b):
         return unify(a, b)
     if is_one(b):
         return a
@@ -59,31 +62,33 @@ def aligned_with(x: Padded, shape: Sequence[Dim]) -> Padded:
 
 
 def _aligned_size(size: Dim, wanted: Dim) -> Dim:
-    if size != 1 and sizes.are_equal(size, wanted):
+    if size != 1 and on_host.are_equal(size, wanted):
         return wanted
     if is_one(size):
         return 1
     raise NoRule
 
 
-def axis(dim: int, rank: int) -> int:
+def wrap_dim(dim: int, rank: int) -> int:
+    """The dimension counted from the front. As in PyTorch, a 0-d tensor takes 0 and -1."""
     if not -max(rank, 1) <= dim < max(rank, 1):
         raise NoRule
     return dim % max(rank, 1)
 
 
 def with_size(shape: Sequence[Dim], dim: int, size: Dim) -> Dims:
+    """The shape with `size` in the place of dimension `dim`."""
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
-def fixed(shape: Sequence[Dim]) -> None:
+def require_fixed(shape: Sequence[Dim]) -> None:
     """For the dimensions that a rule cannot take padded."""
-    if any(isinstance(size, Expr) for size in shape):
+    if expr.has_dynamic(shape):
         raise NoRule
 
 
-def not_negative(size: Dim) -> Dim:
+def valid_size(size: Dim) -> Dim:
     """A size that the user computed, which must have a finite bound and not be negative."""
-    if not isinstance(expr.span(size)[1], int) or not sizes.ask(expr.compare("ge", size, 0)):
+    if not isinstance(expr.span(size)[1], int) or not on_host.holds(expr.compare("ge", size, 0)):
         raise NoRule
     return size

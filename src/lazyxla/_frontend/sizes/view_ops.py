@@ -1,42 +1,32 @@
 """View ops on dynamic sizes, which PyTorch's own kernels refuse. Each only works out sizes, strides and an offset."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from lazyxla._frontend.op_rules import rule_of
-from lazyxla._frontend.sizes import exact, expr, shapes, sizes, strides
+from lazyxla._frontend.sizes import exact, expr, in_graph, on_host, strides
 from lazyxla._frontend.sizes.expr import Dim
 from lazyxla._frontend.sizes.padded import NoRule, alias, strided_parts
-from lazyxla._frontend.sizes.shapes import axis, with_size
-from lazyxla._frontend.sizes.sym_node import dims, from_torch
+from lazyxla._frontend.sizes.rule_table import view_rule
+from lazyxla._frontend.sizes.shape_checks import is_one, valid_size, with_size, wrap_dim
+from lazyxla._frontend.sizes.sym_node import Integer, dims, from_torch
 
 
-def _view(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def add(function: Callable[..., Any]) -> Callable[..., Any]:
-        for name in names:
-            rule_of(name).dynamic_view = function
-        return function
-
-    return add
-
-
-@_view("as_strided", "_reshape_alias")
-def as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None) -> Tensor:
+@view_rule("as_strided", "_reshape_alias")
+def as_strided(x: Tensor, size: Sequence[Integer], stride: Sequence[Integer], offset: Integer | None = None) -> Tensor:
     return alias(x, dims(size), dims(stride), from_torch(x.storage_offset() if offset is None else offset))
 
 
-@_view("view", "_unsafe_view")
-def view(x: Tensor, size: Sequence[Any]) -> Tensor:
+@view_rule("view", "_unsafe_view")
+def view(x: Tensor, size: Sequence[Integer]) -> Tensor:
     shape, stride, offset = strided_parts(x)
     new, total = dims(size), strides.numel(shape)
-    known = strides.numel([shapes.not_negative(size) for size in new if size != -1])
+    known = strides.numel([valid_size(size) for size in new if size != -1])
     if new.count(-1) == 1 and known != 0:
         message = f"view: a shape with -1 is invalid for input of size {{value}}: {list(new)}"
-        sizes.require(expr.compare("eq", expr.modulo(total, known), 0), RuntimeError, message, total)
+        in_graph.require(expr.compare("eq", expr.modulo(total, known), 0), RuntimeError, message, total)
         new = with_size(new, new.index(-1), total // known)
-    elif -1 in new or not sizes.are_equal(known, total):
+    elif -1 in new or not on_host.are_equal(known, total):
         raise NoRule
     new_stride = strides.for_view(shape, stride, new)
     if new_stride is None:
@@ -44,8 +34,8 @@ def view(x: Tensor, size: Sequence[Any]) -> Tensor:
     return alias(x, new, new_stride, offset)
 
 
-@_view("expand")
-def expand(x: Tensor, size: Sequence[Any], implicit: bool = False) -> Tensor:
+@view_rule("expand")
+def expand(x: Tensor, size: Sequence[Integer], implicit: bool = False) -> Tensor:
     if exact.thread.is_making_view:
         return exact.alias(x)
     shape, stride, offset = strided_parts(x)
@@ -55,16 +45,16 @@ def expand(x: Tensor, size: Sequence[Any], implicit: bool = False) -> Tensor:
     new_stride: list[Dim] = [0] * added
     for dim, (old, step) in enumerate(zip(shape, stride), added):
         new[dim] = old if new[dim] == -1 else new[dim]
-        keeps = old == new[dim] or (old != 1 and sizes.are_equal(old, new[dim]))
-        if not keeps and not shapes.is_one(old):
+        keeps = old == new[dim] or (old != 1 and on_host.are_equal(old, new[dim]))
+        if not keeps and not is_one(old):
             raise NoRule
         new_stride.append(step if keeps else 0)
-    return alias(x, list(map(shapes.not_negative, new)), new_stride, offset)
+    return alias(x, list(map(valid_size, new)), new_stride, offset)
 
 
-@_view("permute")
+@view_rule("permute")
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
-    order = [axis(dim, x.dim()) for dim in order]
+    order = [wrap_dim(dim, x.dim()) for dim in order]
     if sorted(order) != list(range(x.dim())):
         raise NoRule
     return _keeping(x, order)
@@ -75,45 +65,47 @@ def _keeping(x: Tensor, kept: Sequence[int], skip: Dim = 0) -> Tensor:
     return alias(x, [shape[dim] for dim in kept], [stride[dim] for dim in kept], offset + skip)
 
 
-@_view("squeeze", "squeeze.dim", "squeeze.dims")
+@view_rule("squeeze", "squeeze.dim", "squeeze.dims")
 def squeeze(x: Tensor, which: int | Sequence[int] | None = None) -> Tensor:
     """With no dimension named, a dynamic one stays even if it is 1: the rank must not depend on the data."""
     shape = dims(x.shape)
     if which is None:
         return _keeping(x, [dim for dim, size in enumerate(shape) if size != 1])
-    named = [axis(dim, x.dim()) for dim in ([which] if isinstance(which, int) else which)]
+    named = [wrap_dim(dim, x.dim()) for dim in ([which] if isinstance(which, int) else which)]
     if len(set(named)) < len(named):
         raise NoRule
-    return _keeping(x, [dim for dim, size in enumerate(shape) if dim not in named or not shapes.is_one(size)])
+    return _keeping(x, [dim for dim, size in enumerate(shape) if dim not in named or not is_one(size)])
 
 
 def _from_end(index: Dim, size: Dim) -> Dim:
     return expr.choose(expr.compare("lt", index, 0), index + size, index)
 
 
-@_view("select.int")
-def select(x: Tensor, dim: int, index: Any) -> Tensor:
+@view_rule("select.int")
+def select(x: Tensor, dim: int, position: Integer) -> Tensor:
     if x.dim() == 0:
         raise NoRule
-    dim, index = axis(dim, x.dim()), from_torch(index)
+    dim, index = wrap_dim(dim, x.dim()), from_torch(position)
     size, step = from_torch(x.shape[dim]), from_torch(x.stride(dim))
     index = _from_end(index, size)
     for condition in (expr.compare("ge", index, 0), expr.compare("lt", index, size)):
-        sizes.require(condition, IndexError, "select(): index out of range for a dimension of size {value}", size)
+        in_graph.require(condition, IndexError, "select(): index out of range for a dimension of size {value}", size)
     if expr.span(index)[0] >= expr.bound(size):
         raise NoRule
     return _keeping(x, [other for other in range(x.dim()) if other != dim], index * step)
 
 
-@_view("slice.Tensor")
-def slice_(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
+@view_rule("slice.Tensor")
+def slice_(
+    x: Tensor, dim: int = 0, start: Integer | None = None, end: Integer | None = None, step: Integer = 1
+) -> Tensor:
     shape, stride, offset = strided_parts(x)
-    step = sizes.read(from_torch(step))
+    step = on_host.read(from_torch(step))
     if not shape or step <= 0:
         raise NoRule
-    dim = axis(dim, x.dim())
+    dim = wrap_dim(dim, x.dim())
     size = shape[dim]
-    first = 0 if start is None else expr.maximum(_from_end(from_torch(start), size), 0)
+    first: Dim = 0 if start is None else expr.maximum(_from_end(from_torch(start), size), 0)
     last = size if end is None else expr.minimum(_from_end(from_torch(end), size), size)
     if isinstance(start, int) and start < 0 and last == size:
         # The same as below, in a form whose bound is tight.
@@ -127,42 +119,42 @@ def slice_(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: An
     )
 
 
-@_view("split_with_sizes", "unsafe_split_with_sizes")
-def split_with_sizes(x: Tensor, lengths: Sequence[Any], dim: int = 0) -> list[Tensor]:
+@view_rule("split_with_sizes", "unsafe_split_with_sizes")
+def split_with_sizes(x: Tensor, lengths: Sequence[Integer], dim: int = 0) -> list[Tensor]:
     shape, stride, offset = strided_parts(x)
-    dim = axis(dim, x.dim())
-    parts = list(map(shapes.not_negative, dims(lengths)))
-    if not shape or not sizes.are_equal(sum(parts), shape[dim]):
+    dim = wrap_dim(dim, x.dim())
+    parts = list(map(valid_size, dims(lengths)))
+    if not shape or not on_host.are_equal(sum(parts), shape[dim]):
         raise NoRule
-    starts: list[Any] = [sum(parts[:index]) for index in range(len(parts))]
+    starts = [sum(parts[:index]) for index in range(len(parts))]
     return [alias(x, with_size(shape, dim, n), stride, offset + at * stride[dim]) for at, n in zip(starts, parts)]
 
 
 def _fixed_size(x: Tensor, dim: int) -> int:
     """For a dimension whose size decides how many results there are."""
-    size = from_torch(x.shape[axis(dim, x.dim())]) if x.dim() else None
+    size = from_torch(x.shape[wrap_dim(dim, x.dim())]) if x.dim() else None
     if not isinstance(size, int):
         raise NoRule
     return size
 
 
-@_view("split.Tensor", "unsafe_split.Tensor")
-def split(x: Tensor, length: Any, dim: int = 0) -> list[Tensor]:
-    size, length = _fixed_size(x, dim), sizes.read(from_torch(length))
+@view_rule("split.Tensor", "unsafe_split.Tensor")
+def split(x: Tensor, length: Integer, dim: int = 0) -> list[Tensor]:
+    size, length = _fixed_size(x, dim), on_host.read(from_torch(length))
     if length <= 0 or size == 0:
         raise NoRule
     return split_with_sizes(x, [min(length, size - start) for start in range(0, size, length)], dim)
 
 
-@_view("unbind.int")
+@view_rule("unbind.int")
 def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [select(x, dim, index) for index in range(_fixed_size(x, dim))]
 
 
-@_view("diagonal")
+@view_rule("diagonal")
 def diagonal(x: Tensor, shift: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     shape, stride, offset = strided_parts(x)
-    rows, columns = axis(dim1, x.dim()), axis(dim2, x.dim())
+    rows, columns = wrap_dim(dim1, x.dim()), wrap_dim(dim2, x.dim())
     if rows == columns:
         raise NoRule
     length = expr.maximum(expr.minimum(shape[rows] - max(-shift, 0), shape[columns] - max(shift, 0)), 0)
@@ -172,14 +164,14 @@ def diagonal(x: Tensor, shift: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     return alias(x, [*(shape[dim] for dim in others), length], new_stride, offset)
 
 
-@_view("unfold")
+@view_rule("unfold")
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     shape, stride, offset = strided_parts(x)
-    dim = axis(dim, x.dim())
+    dim = wrap_dim(dim, x.dim())
     if not shape or step <= 0 or size < 0:
         raise NoRule
     message = f"maximum size for tensor at dimension {dim} is {{value}} but size is {size}"
-    sizes.require(expr.compare("ge", shape[dim], size), RuntimeError, message, shape[dim])
+    in_graph.require(expr.compare("ge", shape[dim], size), RuntimeError, message, shape[dim])
     count = expr.maximum((shape[dim] - size) // step + 1, 0)
     return alias(
         x, (*with_size(shape, dim, count), size), (*with_size(stride, dim, stride[dim] * step), stride[dim]), offset

@@ -6,38 +6,37 @@ that buffer. Any other, such as one that merges two dynamic dimensions, is a gat
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lazyxla._engine.node import Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import Layout, layout
-from lazyxla._frontend.sizes import expr, sizes
-from lazyxla._frontend.sizes.expr import Dim, Expr, bound
+from lazyxla._frontend.sizes import expr, in_graph
+from lazyxla._frontend.sizes.expr import Dim, Dims, Expr, bound, has_dynamic
 from lazyxla._frontend.sizes.geometry import Geometry
-from lazyxla._frontend.sizes.strides import Dims
-
-
-def dynamic_sizes(shape: Dims) -> list[Expr | None]:
-    return [size if isinstance(size, Expr) else None for size in shape]
+from lazyxla._frontend.sizes.memo import memoised
 
 
 def read(node: Node | None, base: Geometry, view: Geometry, offset: Dim) -> Node:
+    """The padded value of a view, on a storage whose value is `node`."""
     if node is None or view.padded.numel == 0 or base.padded.numel == 0:
         return storage.zeros(view.padded)
     if aligned := _on_buffer(base, view, offset):
         return storage.view(node, base.padded, *aligned)
-    return sizes.record("xla::gather_view", (node, *_rows(base, view, offset)[1:]), view.padded.leaf_op)
+    _, rows = _rows(base, view, offset)
+    return in_graph.record("xla::gather_view", (node, *rows), view.padded.leaf_op)
 
 
 def update(node: Node | None, base: Geometry, view: Geometry, offset: Dim, new: Node) -> Node:
     """The storage's value after a write through the view, whose padding must not reach the storage."""
     node = storage.zeros(base.padded) if node is None else node
     if aligned := _on_buffer(base, view, offset):
-        if any(dynamic_sizes(view.shape)):
+        if has_dynamic(view.shape):
             old = storage.view(node, base.padded, *aligned)
-            new = sizes.record("xla::merge", (new, old, dynamic_sizes(view.shape)), view.padded.leaf_op)
-        return storage.update(node, base.padded, aligned[0], aligned[1], new)
-    return sizes.record("xla::scatter_view", (node, new, *_rows(base, view, offset)), base.padded.leaf_op)
+            new = in_graph.record("xla::merge", (new, old, in_graph.dynamic_only(view.shape)), view.padded.leaf_op)
+        return storage.update(node, base.padded, *aligned, new)
+    shape, rows = _rows(base, view, offset)
+    return in_graph.record("xla::scatter_view", (node, new, in_graph.dynamic_only(shape), *rows), base.padded.leaf_op)
 
 
 class _Segment(NamedTuple):
@@ -52,9 +51,9 @@ class _Segment(NamedTuple):
     padded_unit: int
 
 
-@expr.memoised
+@memoised
 def _segments(base: Geometry) -> list[_Segment]:
-    """Innermost first."""
+    """The storage's segments, innermost first. `(n, 3, m, 2)` has two: `(m, 2)` and `(n, 3)`."""
     segments: list[_Segment] = []
     unit: Dim = 1
     padded_unit = row = 1
@@ -70,7 +69,7 @@ def _segments(base: Geometry) -> list[_Segment]:
     return segments
 
 
-@expr.memoised
+@memoised
 def _on_buffer(base: Geometry, view: Geometry, offset: Dim) -> tuple[Layout, int] | None:
     """The view as a layout and an offset on the padded buffer, if no index of it carries between segments."""
     segments = _segments(base)
@@ -81,7 +80,7 @@ def _on_buffer(base: Geometry, view: Geometry, offset: Dim) -> tuple[Layout, int
         start, offset = expr.divide(offset, segment.unit)
         if not isinstance(start, int) or start < 0:
             return None
-        reach: Any = start
+        reach: Dim = start
         padded_reach = start
         for dim in list(unplaced):
             step, rest = expr.divide(view.stride[dim], segment.unit)
@@ -100,21 +99,21 @@ def _on_buffer(base: Geometry, view: Geometry, offset: Dim) -> tuple[Layout, int
 def _if_positive(size: Dim) -> Dim:
     """A simpler form of a slice's length, for when the slice has elements."""
     if isinstance(size, Expr) and size.op == "max" and 0 in size.args:
-        return next(arg for arg in size.args if arg != 0)
+        return next(arg for arg in size.args if isinstance(arg, Expr))
     return size
 
 
-def _rows(base: Geometry, view: Geometry, offset: Dim) -> tuple[Any, ...]:
-    """The arguments of a gather or a scatter that moves the longest runs that are contiguous in both."""
+def _rows(base: Geometry, view: Geometry, offset: Dim) -> tuple[Dims, tuple[object, ...]]:
+    """The view's shape in rows, the longest runs that are contiguous in both, and the arguments that locate them."""
     shape = [view.shape[dim] for dim in view.order]
     stride = [view.stride[dim] for dim in view.order]
     inner = 1
-    while shape and isinstance(shape[-1], int) and (shape[-1] == 1 or stride[-1] == inner):
-        inner *= shape.pop()  # type: ignore[assignment]
-        stride.pop()
+    while shape and isinstance(size := shape[-1], int) and (size == 1 or stride[-1] == inner):
+        inner *= size
+        del shape[-1], stride[-1]
     segments = _segments(base)
     factors = [factor for step in (*stride, offset) for factor in expr.terms(step).values()]
     run = math.gcd(inner, segments[0].row, *factors)
     shape, stride = [*shape, inner // run], [*stride, run]
     lengths = [(segment.length, segment.padded_length) for segment in segments]
-    return dynamic_sizes(tuple(shape)), base.order, view.order, run, list(map(bound, shape)), stride, offset, lengths
+    return tuple(shape), (base.order, view.order, run, list(map(bound, shape)), stride, offset, lengths)
