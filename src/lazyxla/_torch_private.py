@@ -22,6 +22,7 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule
 from torch.fx.experimental import sym_node
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import TreeSpec as TreeSpec
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only

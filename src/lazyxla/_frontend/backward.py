@@ -19,7 +19,7 @@ def prepare(roots: Sequence[object], seeds: Sequence[Tensor | None]) -> tuple[Te
     if scope.is_tracing or torch.compiler.is_compiling() or len(roots) != len(seeds):
         return tuple(seeds)
     if engine.failures.alive:
-        drop_lost_gradients(_leaves(roots))
+        drop_lost_gradients(leaves_behind(roots))
     return tuple(map(_tied, seeds, roots))
 
 
@@ -51,7 +51,8 @@ def _node(tensor: object) -> Node | None:
     return slot_of(tensor).node if _torch_private.has_own_storage(tensor) else None
 
 
-def _leaves(roots: Iterable[object]) -> list[Tensor]:
+def leaves_behind(roots: Iterable[object]) -> list[Tensor]:
+    """The tensors that a backward pass from `roots` would give a gradient."""
     functions = [root.grad_fn for root in roots if isinstance(root, Tensor) and root.grad_fn]
     seen = set(functions)
     for function in functions:

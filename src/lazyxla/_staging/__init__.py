@@ -1,1 +1,1 @@
-"""Python traced once and called as one node: compiled regions and control flow. Also JAX interop and export."""
+"""Python that is traced once and then recorded as one node: `torch.compile`, control flow and JAX functions."""

@@ -5,67 +5,58 @@ Each has a plain Python form with the same results, which runs when its function
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._engine.engine import engine
+from lazyxla._diagnostics import events
+from lazyxla._diagnostics.registry import counters
 from lazyxla._frontend.layout import contiguous
-from lazyxla._ir.op import Spec
-from lazyxla._staging import functions, tracer
-from lazyxla._staging.functions import Pure, Tensors, Traced, nodes_of, type_of
-from lazyxla._staging.tracer import Untraceable
-from lazyxla._torch_private import tree_flatten, tree_unflatten
+from lazyxla._ir.op import Op
+from lazyxla._staging.function_tracer import InputType, Signature, Traced, trace_functions, type_of
+from lazyxla._staging.purity import PurityPromise
+from lazyxla._staging.recording import Tensors, nodes_of, record_tensors, with_gradient
+from lazyxla._staging.tracer import Closure, Untraceable, take_random_state
+from lazyxla._staging.trees import TreeTemplate, split_tree
 
 #: A while loop's passes cannot be counted on the host, so the random state moves past this many.
 _MOST_PASSES = 1 << 32
 
 
-def _split(tree: Any) -> tuple[Tensors, Any]:
-    """The tensors in a tree, and all else about it."""
-    leaves, structure = tree_flatten(tree)
-    others = tuple((at, type(leaf), leaf) for at, leaf in enumerate(leaves) if not isinstance(leaf, Tensor))
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], (structure, others)
+def note_op_by_op(name: str, error: Exception) -> None:
+    """Tells the user, through a counter and an event, why a function such as "scan" runs in its plain form."""
+    counters["ControlFlowOpByOp"] += 1
+    remedy = "Keep reads, fallbacks, collectives, dynamic sizes and writes to outer tensors out of the function."
+    events.note(events.FALLBACK, f"{name} ran as Python, op by op, because {error}", remedy)
 
 
-def _join(tensors: Iterable[Tensor], form: Any) -> Any:
-    leaves: list[Any] = list(tensors)
-    for at, _, leaf in form[1]:
-        leaves.insert(at, leaf)
-    return tree_unflatten(leaves, form[0])
-
-
-def _other_leaves(form: Any) -> list[object]:
-    return [leaf for *_, leaf in form[1]]
-
-
-def _specs(tensors: Iterable[Any]) -> list[Spec]:
-    return [Spec(tuple(x.shape), x.dtype) for x in tensors]
-
-
-def _require_same(before: Tensors, before_form: Any, after: Tensors, after_form: Any, what: str) -> None:
-    if before_form != after_form or _specs(before) != _specs(after):
+def _require_like(tree: object, tensors: Tensors, template: TreeTemplate, what: str) -> None:
+    """XLA's loops need each pass to give the types that the first pass took."""
+    new_tensors, new_template = split_tree(tree)
+    with _torch_private.without_function_modes():  # The trace would capture a tensor even for a look at its shape.
+        is_alike = all(old.shape == new.shape and old.dtype == new.dtype for old, new in zip(tensors, new_tensors))
+    if new_template != template or not is_alike:
         raise Untraceable(f"{what} in structure, shape or dtype")
 
 
-def _called(name: str, body: Traced, predicate: Tensors, arguments: Tensors) -> Tensors:
-    """Records `xla::call`, or with a predicate `xla::cond`."""
-    state, count = tracer.random_state(), len(predicate)
-    engine.random.skip(body.draws)
+def _record_call(body: Traced, arguments: Tensors, predicate: Tensor | None = None) -> Any:
+    """Records one traced function, or with a predicate a choice between two. Returns what the function would."""
+    state, predicates = take_random_state(body.draws), [] if predicate is None else [predicate]
 
-    def record(closures: list[tracer.Closure], tensors: Tensors) -> Tensors:
-        nodes = nodes_of(tensors)
-        head = (closures, nodes.pop(0)) if count else closures
-        return tracer.record(name, (*head, nodes, state), closures[0].graph.results)
+    def record(closures: list[Closure], tensors: Tensors) -> Tensors:
+        nodes, functions = nodes_of(tensors), [closure.as_argument() for closure in closures]
+        if predicates:
+            return record_tensors("xla::cond", (functions, nodes[0], nodes[1:], state), closures[0].result_types())
+        return record_tensors("xla::call", (functions[0], nodes, state), closures[0].result_types())
 
     def backward(saved: Tensors, grads: Tensors) -> list[Tensor | None]:
-        return [*[None] * count, *body.spread(record(body.backwards, saved + grads))]
+        return [*[None] * len(predicates), *body.gradient_of_each_input(record(body.backwards, saved + grads))]
 
-    inputs = [*predicate, *arguments, *body.captured]
-    return functions.apply(lambda tensors: (record(body.forwards, tensors), []), backward, inputs)
+    inputs = [*predicates, *arguments, *body.captured]
+    return body.results[0].fill(with_gradient(functools.partial(record, body.forwards), backward, inputs))
 
 
 def assume_pure(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,88 +69,86 @@ def assume_pure(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function, updated=())
     def pure(*args: Any, **kwargs: Any) -> Any:
-        tensors, form = _split((args, kwargs))
-
-        def flat(inputs: Tensors) -> tuple[Tensors, Any]:
-            own_args, own_kwargs = _join(inputs, form)
-            return _split(function(*own_args, **own_kwargs))
-
+        tensors, template = split_tree((args, kwargs))
         try:
-            promise = Pure(pure, form, (function, *_other_leaves(form)))
-            body = functions.traced([flat], list(map(type_of, tensors)), pure=promise)
+            signature = Signature(template, tuple(map(type_of, tensors)))
+            body = PurityPromise(pure, function).trace(lambda args, kwargs: function(*args, **kwargs), signature)
         except Exception as error:
-            functions.note_op_by_op("assume_pure", error)
+            note_op_by_op("assume_pure", error)
         else:
-            return _join(_called("xla::call", body, [], tensors), body.notes[0])
+            return _record_call(body, tensors)
         return function(*args, **kwargs)
 
-    return _torch_private.hide_from_dynamo(pure)
+    _torch_private.hide_from_dynamo(pure)
+    return pure
 
 
 def cond(
-    predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any] = ()
+    predicate: object, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[object] = ()
 ) -> Any:
     """`if_true(*operands)` or `if_false(*operands)`, without reading the predicate."""
     if isinstance(predicate, Tensor) and not predicate.is_cpu and predicate.numel() == 1:
-        tensors, form = _split(tuple(operands))
-        branches = [lambda xs, run=run: _split(run(*_join(xs, form))) for run in (if_true, if_false)]
+        tensors, template = split_tree(tuple(operands))
         try:
-            body = functions.traced(branches, list(map(type_of, tensors)))
-            if len({closure.graph.results for closure in body.forwards}) > 1 or body.notes[0] != body.notes[1]:
+            body = trace_functions([if_true, if_false], Signature(template, tuple(map(type_of, tensors))))
+            if body.forwards[0].result_types() != body.forwards[1].result_types() or body.results[0] != body.results[1]:
                 raise Untraceable("the branches' results differ in structure, shape or dtype")
         except Exception as error:
-            functions.note_op_by_op("cond", error)
+            note_op_by_op("cond", error)
         else:
-            return _join(_called("xla::cond", body, [predicate], tensors), body.notes[0])
+            return _record_call(body, tensors, predicate)
     return (if_true if predicate else if_false)(*operands)
 
 
 def while_loop(
-    test: Callable[..., Any], body: Callable[..., Any], carried: Sequence[Any], shared: Sequence[Any] = ()
+    test: Callable[..., object], body: Callable[..., object], carried: Sequence[object], shared: Sequence[object] = ()
 ) -> Any:
     """Repeats `carried = body(*carried, *shared)` while `test` of the same holds.
 
-    XLA's loop has no gradient, so one that needs a gradient runs as Python and reads each test.
+    XLA's loop has no gradient, so a loop that needs a gradient runs as Python and reads each test.
     """
     carried, shared = tuple(carried), tuple(shared)
-    init, form = _split(carried)
+    init, template = split_tree(carried)
 
-    def as_tuple(result: Any) -> tuple[Any, ...]:
+    def step(*values: object) -> tuple[object, ...]:
+        result = body(*values, *shared)
         return tuple(result) if isinstance(result, tuple | list) else (result,)
 
-    def flat_test(inputs: Tensors) -> tuple[Tensors, None]:
-        goes_on = test(*_join(inputs, form), *shared)
+    def checked_test(*values: object) -> Tensor:
+        goes_on = test(*values, *shared)
         if not isinstance(goes_on, Tensor) or goes_on.numel() != 1:
             raise Untraceable("its test does not give a tensor of one element")
-        return [goes_on], None
+        return goes_on
 
-    def flat_body(inputs: Tensors) -> tuple[Tensors, None]:
-        outputs, new_form = _split(as_tuple(body(*_join(inputs, form), *shared)))
-        _require_same(inputs, form, outputs, new_form, "its carried values change")
-        return outputs, None
+    def checked_step(*values: object) -> object:
+        _require_like(result := step(*values), init, template, "its carried values change")
+        return result
 
     try:
-        loop = functions.traced([flat_test, flat_body], list(map(type_of, init)))
+        loop = trace_functions([checked_test, checked_step], Signature(template, tuple(map(type_of, init))))
         if loop.backwards:
             raise Untraceable("it needs a gradient")
     except Exception as error:
-        functions.note_op_by_op("while_loop", error)
+        note_op_by_op("while_loop", error)
     else:
-
-        def forward(inputs: Tensors) -> tuple[Tensors, Tensors]:
-            nodes = nodes_of(inputs)
-            args = loop.forwards, loop.draws, nodes[: len(init)], nodes[len(init) :], tracer.random_state()
-            engine.random.skip(loop.draws * _MOST_PASSES)
-            return tracer.record("xla::while_loop", args, _specs(init)), []
-
-        with torch.no_grad():
-            return _join(functions.apply(forward, lambda *_: [], [*init, *loop.captured]), form)
+        return template.fill(_record_while_loop(loop, init))
     while test(*carried, *shared):
-        carried = as_tuple(body(*carried, *shared))
+        carried = step(*carried)
     return carried
 
 
-def scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, *, pure: bool = False) -> tuple[Any, Any]:
+def _record_while_loop(loop: Traced, init: Tensors) -> Tensors:
+    def forward(inputs: Tensors) -> Tensors:
+        nodes, state = nodes_of(inputs), take_random_state(loop.draws * _MOST_PASSES)
+        functions = [closure.as_argument() for closure in loop.forwards]
+        args = functions, loop.draws, nodes[: len(init)], nodes[len(init) :], state
+        return record_tensors("xla::while_loop", args, loop.forwards[1].result_types())
+
+    with torch.no_grad():
+        return with_gradient(forward, lambda *_: [], [*init, *loop.captured])
+
+
+def scan(function: Callable[..., tuple[Any, Any]], init: object, xs: object, *, pure: bool = False) -> tuple[Any, Any]:
     """Calls `carry, y = function(carry, x)` for each row `x` of `xs`, and gives the last carry and the stacked `y`.
 
     All may be trees of tensors. The function is compiled once, however many rows there are. For the gradient only
@@ -169,88 +158,86 @@ def scan(function: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, *,
         pure: trace the function only once for each signature, as `assume_pure` does.
     """
     try:
-        return traced_scan(function, init, xs, Pure(function) if pure else None)
+        return traced_scan(function, init, xs, PurityPromise(function, function) if pure else None)
     except Untraceable as error:
-        functions.note_op_by_op("scan", error)
-    (rows, row_form), ys = _split(xs), []
+        note_op_by_op("scan", error)
+    (rows, row_template), ys = split_tree(xs), []
     for row in zip(*(x.unbind() for x in rows)):
-        init, y = function(init, _join(row, row_form))
-        ys.append(_split(y))
-    return init, _join(map(torch.stack, zip(*(tensors for tensors, _ in ys))), ys[0][1])
+        init, y = function(init, row_template.fill(row))
+        ys.append(split_tree(y))
+    y_tensors, y_templates = zip(*ys)
+    return init, y_templates[0].fill(map(torch.stack, zip(*y_tensors)))
 
 
 def traced_scan(
-    function: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any,
-    pure: Pure | None,
+    function: Callable[..., tuple[Any, Any]],
+    init: object,
+    xs: object,
+    promise: PurityPromise | None,
     clean_up: contextlib.ExitStack | None = None,
 ) -> tuple[Any, Any]:
-    """Raises `Untraceable`. `pure` and `clean_up` are as in `functions.traced`."""
-    (carry, carry_form), (rows, row_form) = _split(init), _split(xs)
+    """`scan` without its plain form, so it raises `Untraceable`. `clean_up` is as for `trace_functions`."""
+    (carry, carry_template), (tensors, template) = split_tree(init), split_tree((init, xs))
+    rows = tensors[len(carry) :]
     lengths = {len(x) if x.dim() else 0 for x in rows}
     if len(lengths) != 1 or 0 in lengths:
         shapes = [list(x.shape) for x in rows]
         raise ValueError(f"scan needs tensors in xs that share a first dimension of at least 1, but got {shapes}")
-    count, length = len(carry), lengths.pop()
 
-    def flat(inputs: Tensors) -> tuple[Tensors, Any]:
-        new, y = function(_join(inputs[:count], carry_form), _join(inputs[count:], row_form))
-        (outputs, new_form), (ys, y_form) = _split(new), _split(y)
-        _require_same(inputs[:count], carry_form, outputs, new_form, "its carry changes")
-        return outputs + ys, y_form
+    def checked_step(old_carry: object, x: object) -> object:
+        new_carry, y = function(old_carry, x)
+        _require_like(new_carry, carry, carry_template, "its carry changes")
+        return new_carry, y
 
     try:
-        types = [
-            *map(type_of, carry),
-            *((contiguous(x.shape[1:], x.dtype), wanted) for x, wanted in map(type_of, rows)),
-        ]
-        if pure is not None:
-            reads = pure.owner, *_other_leaves(carry_form), *_other_leaves(row_form)
-            pure = Pure(pure.owner, (pure.signature, carry_form, row_form), reads)
-        body = functions.traced([flat], types, count, pure, clean_up)
+        signature = Signature(template, (*map(type_of, carry), *map(_type_of_row, rows)), len(carry))
+        if promise:
+            body = promise.trace(checked_step, signature, clean_up)
+        else:
+            body = trace_functions([checked_step], signature, clean_up)
     except Exception as error:
         raise Untraceable(str(error)) from None
-    outputs = _scanned(body, carry, rows, length)
-    return _join(outputs[:count], carry_form), _join(outputs[count:], body.notes[0])
+    last_carry, ys = body.results[0].fill(_record_scan(body, carry, rows, lengths.pop()))
+    return last_carry, ys
 
 
-def _scanned(body: Traced, init: Tensors, rows: Tensors, length: int) -> Tensors:
-    carried, own = len(init), len(init) + len(rows)
-    state, results = tracer.random_state(), body.forwards[0].graph.results
-    engine.random.skip(body.draws * length)
+def _type_of_row(rows: Tensor) -> InputType:
+    layout, requires_grad = type_of(rows)
+    return InputType(contiguous(layout.shape[1:], layout.dtype), requires_grad)
 
-    def stacked(specs: Sequence[Spec]) -> list[Spec]:
-        return [Spec((length, *spec.shape), spec.dtype) for spec in specs]
 
-    def forward(inputs: Tensors) -> tuple[Tensors, Tensors]:
-        nodes = nodes_of(inputs)
-        args = body.forwards[0], body.draws, nodes[:carried], nodes[carried:own], nodes[own:], state
-        specs = [*results[:carried], *stacked(results[carried:]), *stacked(results[:carried])]
-        outputs = tracer.record("xla::scan", args, specs)
-        return outputs[: len(results)], outputs[len(results) :]
+def _record_scan(body: Traced, init: Tensors, rows: Tensors, length: int) -> Tensors:
+    # The inputs are the carry, the rows and the captured tensors. The carry of each pass is saved after those.
+    carry_end, rows_end, inputs_end = len(init), len(init) + len(rows), len(body.has_gradient)
+    state = take_random_state(body.draws * length)
+
+    def stacked(types: list[Op]) -> list[Op]:
+        return [contiguous((length, *each.spec.shape), each.spec.dtype).leaf_op for each in types]
+
+    def forward(inputs: Tensors) -> Tensors:
+        nodes, step, types = nodes_of(inputs), body.forwards[0].as_argument(), body.forwards[0].result_types()
+        args = step, body.draws, nodes[:carry_end], nodes[carry_end:rows_end], nodes[rows_end:], state
+        return record_tensors("xla::scan", args, types[:carry_end] + stacked(types[carry_end:] + types[:carry_end]))
 
     def backward(saved: Tensors, grads: Tensors) -> list[Tensor | None]:
-        nodes, incoming, end = nodes_of(saved), nodes_of(grads), len(body.has_gradient)
-        first, last = sum(body.has_gradient[:carried]), sum(body.has_gradient[:own])
-        each = body.backwards[0].graph.results
-        inputs = nodes[end:] + nodes[carried:own], nodes[own:end], incoming[:first], incoming[first:]
-        args = body.backwards[0], body.draws, *inputs, len(each) - last, state
-        specs = [*each[:first], *stacked(each[first:last]), *each[last:]]
-        return body.spread(tracer.record("xla::scan_backward", args, specs))
+        nodes, step, types = nodes_of(saved), body.backwards[0].as_argument(), body.backwards[0].result_types()
+        per_pass, captured = nodes[inputs_end:] + nodes[carry_end:rows_end], nodes[rows_end:inputs_end]
+        incoming = nodes_of(grads)
+        # Among the gradients, which only some inputs have, those of the rows lie between these positions.
+        start, end = sum(body.has_gradient[:carry_end]), sum(body.has_gradient[:rows_end])
+        args = step, body.draws, per_pass, captured, incoming[:start], incoming[start:], len(types) - end, state
+        results = types[:start] + stacked(types[start:end]) + types[end:]
+        return body.gradient_of_each_input(record_tensors("xla::scan_backward", args, results))
 
-    return functions.apply(forward, backward, [*init, *rows, *body.captured])
-
-
-def _take_over(op: Any, ours: Callable[..., Any]) -> None:
-    """PyTorch's own forms read the predicate. They still serve the fake tensors of `torch.compile` and export."""
-
-    def is_plain(args: Any) -> bool:
-        return not _torch_private.is_transformed() and not any(map(_torch_private.has_python_dispatch, _split(args)[0]))
-
-    _torch_private.implement_higher_order(op, _torch_private.hide_from_dynamo(ours), is_plain)
+    return with_gradient(forward, backward, [*init, *rows, *body.captured], residuals=len(init))
 
 
 def take_over_higher_order_ops() -> None:
-    _take_over(_torch_private.COND, cond)
-    _take_over(_torch_private.WHILE_LOOP, while_loop)
+    """Makes `torch.cond` and `torch.while_loop` use the forms above, since PyTorch's own read the predicate."""
+
+    def is_plain(args: object) -> bool:  # PyTorch's forms still serve the fake tensors of `torch.compile` and export.
+        tensors, _ = split_tree(args)
+        return not _torch_private.is_transformed() and not any(map(_torch_private.has_python_dispatch, tensors))
+
+    for op, ours in (_torch_private.COND, cond), (_torch_private.WHILE_LOOP, while_loop):
+        _torch_private.implement_higher_order(op, _torch_private.hide_from_dynamo(ours), is_plain)

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import torch
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from torch import Tensor
 
-from lazyxla import _torch_private
 from lazyxla._backend import platform, sharded
 from lazyxla._engine import placing
 from lazyxla._engine.engine import engine
@@ -20,20 +19,23 @@ from lazyxla._engine.node import Buffer, Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import contiguous
 from lazyxla._frontend.sizes import exact
-from lazyxla._ir.op import Spec
+from lazyxla._lowering import dtypes
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH
 from lazyxla._lowering.registry import lowering
-from lazyxla._staging import functions, python_state, tracer
-from lazyxla._staging.functions import Tensors, is_inexact, nodes_of
-from lazyxla._tables import remember
+from lazyxla._staging.python_state import Identity, Snapshot
+from lazyxla._staging.recording import Tensors, is_inexact, nodes_of, record_tensors, with_gradient
+from lazyxla._staging.trace_cache import TraceCache
+from lazyxla._staging.trees import split_tree
 
 
 @dataclass(eq=False, repr=False)
-class _Jaxpr:
-    """A traced JAX function, as an argument of an op."""
+class _JaxFunction:
+    """A traced JAX function, as an argument of an op. Ops are told apart by their text, so its own has a serial."""
 
     jaxpr: ClosedJaxpr
+    #: How the function's results nest.
+    structure: jax.tree_util.PyTreeDef
     name: str
     uses_64_bits: bool
     serial: int = field(default_factory=itertools.count().__next__)
@@ -42,34 +44,42 @@ class _Jaxpr:
         return f"<{self.name} {self.serial}>"
 
     def record(self, inputs: Tensors) -> Tensors:
-        results = [Spec(aval.shape, TO_TORCH[aval.dtype]) for aval in self.jaxpr.out_avals]
-        return tracer.record("xla::call_jax", (self, nodes_of(inputs)), results)
+        results = [contiguous(aval.shape, TO_TORCH[aval.dtype]).leaf_op for aval in self.jaxpr.out_avals]
+        return record_tensors("xla::call_jax", (self, nodes_of(inputs)), results)
+
+    def record_backward(self, inputs: Tensors, grads: Tensors) -> list[Tensor | None]:
+        found = iter(self._gradient.record(inputs + grads))
+        return [next(found) if is_inexact(x.dtype) else None for x in inputs]
 
     @functools.cached_property
-    def gradient(self) -> "_Jaxpr":
-        """Takes the inputs and the inexact outputs' gradients, and gives the inexact inputs'."""
-        inputs, outputs = self.jaxpr.in_avals, self.jaxpr.out_avals
-
-        def inexact(values: Sequence[Any]) -> list[Any]:
-            return [value for value in values if jnp.issubdtype(value.dtype, jnp.inexact)]
-
-        def backward(*args: Array) -> list[Array]:
-            primals, grads = args[: len(inputs)], args[len(inputs) :]
-
+    def _gradient(self) -> "_JaxFunction":
+        def backward(primals: list[Array], grads: list[Array]) -> list[Array]:
             def forward(*varied: Array) -> list[Array]:
                 remaining = iter(varied)
-                return inexact(jaxpr_as_fun(self.jaxpr)(*(next(remaining) if inexact([x]) else x for x in primals)))
+                args = [next(remaining) if dtypes.is_inexact(x.dtype) else x for x in primals]
+                return _only_inexact(jaxpr_as_fun(self.jaxpr)(*args))
 
+            _, pull_back = jax.vjp(forward, *_only_inexact(primals))
             # PyTorch's gradient of a complex number is the conjugate of JAX's.
-            return [x.conj() for x in jax.vjp(forward, *inexact(primals))[1]([grad.conj() for grad in grads])]
+            return [x.conj() for x in pull_back([grad.conj() for grad in grads])]
 
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in (*inputs, *inexact(outputs))]
+        inputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.jaxpr.in_avals]
+        grads = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in _only_inexact(self.jaxpr.out_avals)]
         with jax.enable_x64(self.uses_64_bits):
-            return _Jaxpr(jax.make_jaxpr(backward)(*shapes), f"gradient of {self.name}", self.uses_64_bits)
+            return _trace(backward, [inputs, grads], f"gradient of {self.name}")
+
+
+def _trace(function: Callable[..., object], inputs: Sequence[object], name: str) -> _JaxFunction:
+    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*inputs)
+    return _JaxFunction(jaxpr, jax.tree.structure(result), name, jax.enable_x64.value)
+
+
+def _only_inexact(values: Sequence[Array]) -> list[Array]:
+    return [value for value in values if dtypes.is_inexact(value.dtype)]
 
 
 @lowering("xla::call_jax")
-def _lower_call(ctx: Context, function: _Jaxpr, inputs: list[Array]) -> tuple[Array, ...]:
+def _lower_call(ctx: Context, function: _JaxFunction, inputs: list[Array]) -> tuple[Array, ...]:
     narrowed = [x.astype(aval.dtype) for x, aval in zip(inputs, function.jaxpr.in_avals)]
     for x, narrow in zip(inputs, narrowed):
         if x.dtype != narrow.dtype:
@@ -78,13 +88,7 @@ def _lower_call(ctx: Context, function: _Jaxpr, inputs: list[Array]) -> tuple[Ar
         return tuple(jaxpr_as_fun(function.jaxpr)(*narrowed))
 
 
-_traced: dict[Hashable, tuple[_Jaxpr, Any]] = {}
-
-
-def _state_of(function: Callable[..., Any], constants: tuple[object, ...]) -> Hashable:
-    """Equal for a lambda that is made again with the same contents, unless those could have changed unseen."""
-    state = python_state.State({"function": function, "constants": constants}, only_named=True, cpu_values=True)
-    return state.key(), None if state.is_complete else python_state.Same(function)
+_traces: TraceCache[_JaxFunction] = TraceCache()
 
 
 def call_jax(
@@ -95,41 +99,33 @@ def call_jax(
     Other arguments are constants, and the function is traced once for each signature, as under `jax.jit`. It sees
     int64 tensors as int32, unless JAX's 64-bit mode is on or a float64 tensor turns it on.
     """
-    leaves, structure = _torch_private.tree_flatten((tuple(args), kwargs or {}))
-    tensors = [_exact(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-    uses_64_bits = jax.enable_x64.value or any(is_inexact(x) and x.dtype.to_real().itemsize == 8 for x in tensors)
-    described = [(x.shape, x.dtype) for x in tensors]
-    constants = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    tensors, template = split_tree((tuple(args), kwargs or {}))
+    tensors = list(map(_with_fixed_sizes, tensors))
+    uses_64_bits = jax.enable_x64.value or any(x.dtype in (torch.float64, torch.complex128) for x in tensors)
+    types = [(x.shape, x.dtype) for x in tensors]
     # JAX's settings, such as the precision of products, decide what the function traces to.
-    signature = structure, *described, uses_64_bits, name, repr(jax.config.values)
-    known = _traced.get((signature, _state_of(function, constants)))
-    if known is None:
+    signature = template.structure, template.positions, *types, uses_64_bits, name, repr(jax.config.values)
 
-        def flat(*arrays: Array) -> Any:
-            remaining = iter(arrays)
-            filled = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            own_args, own_kwargs = _torch_private.tree_unflatten(filled, structure)
-            return function(*own_args, **own_kwargs)
+    def key() -> Hashable:
+        """Equal for a lambda that is made again with the same contents, unless those could have changed unseen."""
+        state = Snapshot({"function": function, "constants": template.constants}, only_named=True, cpu_values=True)
+        return signature, state.key(), None if state.is_complete else Identity(function)
 
+    def on_arrays(*arrays: Array) -> object:
+        own_args, own_kwargs = template.fill(arrays)
+        return function(*own_args, **own_kwargs)
+
+    def trace() -> _JaxFunction:
         with jax.enable_x64(uses_64_bits):
-            shapes = [
-                jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(TO_NUMPY[dtype]))
-                for shape, dtype in described
-            ]
-            jaxpr, result = jax.make_jaxpr(flat, return_shape=True)(*shapes)
-        call = _Jaxpr(jaxpr, name or getattr(function, "__name__", "jax"), uses_64_bits)
-        # The state is taken again, so that a function which fills a cache of its own is not traced for that.
-        known = remember(_traced, (signature, _state_of(function, constants)), (call, jax.tree.structure(result)))
-    call, result_structure = known
+            inputs = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(TO_NUMPY[x.dtype])) for x in tensors]
+            return _trace(on_arrays, inputs, name or str(getattr(function, "__name__", "jax")))
 
-    def backward(saved: Tensors, grads: Tensors) -> list[Tensor | None]:
-        found = iter(call.gradient.record(saved + grads))
-        return [next(found) if is_inexact(x) else None for x in saved]
-
-    return jax.tree.unflatten(result_structure, functions.apply(lambda xs: (call.record(xs), []), backward, tensors))
+    # The key is taken again, so that a function which fills a cache of its own is not traced for that.
+    traced = _traces.get(key(), trace, key_after=lambda _: key())
+    return jax.tree.unflatten(traced.structure, with_gradient(traced.record, traced.record_backward, tensors))
 
 
-def _exact(tensor: Tensor) -> Tensor:
+def _with_fixed_sizes(tensor: Tensor) -> Tensor:
     """JAX needs fixed sizes, so dynamic ones are read."""
     if not storage.is_xla(tensor):
         raise storage.wrong_device(tensor)
@@ -141,7 +137,7 @@ def to_jax(tensor: Tensor) -> Array:
 
     Later writes to the tensor do not change the array. Do not donate it to a JAX function while the tensor is in use.
     """
-    node = storage.read(_exact(tensor.detach()))[1]
+    node = storage.read(_with_fixed_sizes(tensor.detach()))[1]
     engine.compute([node])
     if (placement := sharded.declared(node.op)) and node.buffer.get().shape != node.op.spec.shape:
         node = placing.moved(node, placement.replicated(tensor.dim()))

@@ -14,11 +14,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+Container = list[Any] | dict[Any, Any] | set[Any]
 
 SCALARS = frozenset((bool, int, float, complex, str, bytes, type(None)))
 #: Their text tells all about them. Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself.
@@ -46,7 +49,7 @@ _IMMUTABLE_TYPE = 1 << 8
 _MAX_DEPTH, _MAX_ITEMS, _MAX_ELEMENTS = 12, 4096, 1 << 22
 
 
-def modes() -> Hashable:
+def torch_modes() -> Hashable:
     """PyTorch's global state that decides which ops a function records."""
     autocast = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("xla", "cpu")]
     return torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
@@ -59,8 +62,8 @@ def contents_of(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.dtype, tensor.requires_grad, data
 
 
-class Same:
-    """Equal only for one object, which it does not keep alive if it can help it."""
+class Identity:
+    """A part of a key that is equal only for the same object. It holds the object weakly, if the type allows."""
 
     __slots__ = ("_get", "_id")
 
@@ -73,7 +76,7 @@ class Same:
             self._get = lambda: value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and self._id == other._id and self._get() is other._get() is not None
+        return isinstance(other, Identity) and self._id == other._id and self._get() is other._get() is not None
 
     def __hash__(self) -> int:
         return self._id
@@ -81,12 +84,14 @@ class Same:
 
 @dataclass(slots=True)
 class _Item:
+    """A value that is yet to be described, and how it was reached."""
+
     path: str
     value: object
     depth: int
 
 
-class State:
+class Snapshot:
     """Describes a value and all that can be reached from it: items, attributes, closures, defaults and globals.
 
     `facts` has an entry for each path, such as "f.scale", and is equal for equal copies. A tensor counts by its
@@ -112,7 +117,7 @@ class State:
         #: False if something in reach could change without a change in `facts`.
         self.is_complete = True
         #: The lists, dicts and sets in reach, those behind attributes included.
-        self.containers: list[list[object] | dict[object, object] | set[object]] = []
+        self.containers: list[Container] = []
         self._ignored, self._only_named, self._cpu_values = ignored, only_named, cpu_values
         self._paths = dict(aliases or {})
         self._names: set[str] = set()
@@ -128,7 +133,8 @@ class State:
     def key(self) -> Hashable:
         return tuple(self.facts.items())
 
-    def changes_since(self, earlier: "State") -> set[str]:
+    def changes_since(self, earlier: "Snapshot") -> set[str]:
+        """The paths whose facts differ."""
         return {path for path, _ in self.facts.items() ^ earlier.facts.items()}
 
     def _add(self, parent: _Item, name: object, value: object) -> None:
@@ -144,7 +150,7 @@ class State:
             return repr(value)
         if isinstance(value, Tensor):
             is_copyable = value.is_cpu and not value.requires_grad and value.numel() <= _MAX_ELEMENTS
-            return contents_of(value) if self._cpu_values and is_copyable else Same(value)
+            return contents_of(value) if self._cpu_values and is_copyable else Identity(value)
         if id(value) in self._paths:
             return "same as", self._paths[id(value)]
         if isinstance(value, nn.Module):  # Modules may nest to any depth.
@@ -154,22 +160,20 @@ class State:
             return type(value), repr(value)
         if isinstance(value, np.ndarray) and (value.size <= _MAX_ELEMENTS or item.depth <= 1):
             return value.shape, value.dtype, value.tobytes()
-        is_collection = isinstance(value, _COLLECTIONS)
-        if item.depth > _MAX_DEPTH or (is_collection and len(value) > _MAX_ITEMS):  # type: ignore[arg-type]
+        if item.depth > _MAX_DEPTH or (isinstance(value, _COLLECTIONS) and len(value) > _MAX_ITEMS):
             self.is_complete = False
-            return Same(value)
+            return Identity(value)
         if not isinstance(value, tuple | types.MethodType):  # Equal ones are one object or two by chance.
             self._paths[id(value)] = item.path
-        return self._describe_collection(item) if is_collection else self._describe_object(item)
+        return self._describe_items(item, value) if isinstance(value, _COLLECTIONS) else self._describe_object(item)
 
-    def _describe_collection(self, item: _Item) -> object:
-        value = item.value
+    def _describe_items(self, item: _Item, value: Collection[object]) -> object:
         if isinstance(value, list | dict | set):
             self.containers.append(value)
         if type(value) not in _PLAIN_COLLECTIONS:  # A subclass may have attributes too.
             self._add_attributes(item, getattr(value, "__dict__", {}))
         if not isinstance(value, dict):
-            entries = list(value)  # type: ignore[call-overload]
+            entries = list(value)
             for at, entry in enumerate(entries):
                 self._add(item, at, entry)
             return type(value), len(entries)
@@ -197,15 +201,13 @@ class State:
             self._add(item, "<function>", value.fget if isinstance(value, property) else value.__func__)
             return type(value)
         if isinstance(value, types.ModuleType):
-            if not _is_in_library(vars(value).get("__file__") or _LIBRARY_FOLDERS[0]):
+            if (file := vars(value).get("__file__")) and not _is_in_library(file):
                 self._add_named(item, vars(value))
-            return Same(value)
-        if isinstance(value, type):
+        elif isinstance(value, type):
             self._add_class(item, value)
-            return Same(value)
-        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-            return Same(value)
-        return self._describe_instance(item)
+        elif not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return self._describe_instance(item)
+        return Identity(value)
 
     def _describe_function(self, item: _Item, function: types.FunctionType) -> object:
         code = function.__code__
@@ -228,9 +230,10 @@ class State:
     def _describe_instance(self, item: _Item) -> object:
         value = item.value
         kind: type = type(value)
-        attributes = dict(getattr(value, "__dict__", {}))
-        if isinstance(getattr(value, "__dict__", None), dict):
-            self.containers.append(value.__dict__)  # type: ignore[arg-type]
+        namespace = getattr(value, "__dict__", None)
+        if isinstance(namespace, dict):
+            self.containers.append(namespace)
+        attributes = dict(namespace or {})
         for name, slot in _slots_of(kind):
             with contextlib.suppress(AttributeError):
                 attributes[name] = slot.__get__(value)
@@ -248,7 +251,7 @@ class State:
         if _is_all_in_python(kind) and (attributes or callable(value)):  # Without either, it serves as a marker.
             return kind
         self.is_complete &= callable(value) or isinstance(value, jax.Array | enum.Enum)
-        return Same(value)
+        return Identity(value)
 
     def _add_class(self, item: _Item, kind: type) -> None:
         for at, base in enumerate(kind.__mro__):
@@ -263,6 +266,7 @@ class State:
             self._add(item, name, value)
 
     def _add_named(self, item: _Item, attributes: Mapping[str, object]) -> None:
+        """Adds the attributes that code mentions. The others wait, since code that is reached later may do so."""
         for name, value in list(attributes.items()):
             if self._is_mentioned(name):
                 self._add(item, name, value)
@@ -281,8 +285,8 @@ class State:
 
 def comparable(name: str, attribute: object) -> object:
     """A module's attribute. Its hooks lose the numbers of their handles, which differ for equal hooks."""
-    is_hooks = name in MODULE_TABLES and "hooks" in name and isinstance(attribute, dict)
-    return tuple(attribute.values()) if is_hooks else attribute  # type: ignore[attr-defined]
+    is_hooks = name in MODULE_TABLES and "hooks" in name
+    return tuple(attribute.values()) if is_hooks and isinstance(attribute, dict) else attribute
 
 
 @functools.lru_cache(4096)
@@ -303,7 +307,8 @@ def _names_called_implicitly(kind: type) -> tuple[str, ...]:
 @functools.lru_cache(1024)
 def _is_all_in_python(kind: type) -> bool:
     """Whether an instance is no more than its attributes. Types in C, such as that of `torch.relu`, hide state."""
-    return kind in _NAMESPACES or (kind.__new__ is object.__new__ and not kind.__flags__ & _IMMUTABLE_TYPE)
+    constructor: object = kind.__new__
+    return kind in _NAMESPACES or (constructor is object.__new__ and not kind.__flags__ & _IMMUTABLE_TYPE)
 
 
 @functools.lru_cache(1024)

@@ -1,8 +1,7 @@
 """The backend for `torch.compile`. A region is traced once for each signature, and then costs one node to record."""
 
-import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch.fx.passes.split_module import split_module
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
+from lazyxla._engine import calls
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
 from lazyxla._frontend import storage
@@ -20,56 +20,63 @@ from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
 from lazyxla._frontend.storage import PLAIN_TYPES
 from lazyxla._ir.op import Op
 from lazyxla._lowering.registry import LOWERINGS
-from lazyxla._staging import python_state, tracer
-from lazyxla._tables import remember
+from lazyxla._staging.python_state import torch_modes
+from lazyxla._staging.trace_cache import TraceCache
+from lazyxla._staging.tracer import Tracer, Untraceable, take_random_state, trace
 from lazyxla._torch_private import OpOverload
 
 
 class _View(NamedTuple):
-    """A result that shares the storage of an argument or, counting on from those, of a new tensor."""
+    """A result that shares the storage of the value at position `base`."""
 
     base: int
     layout: Layout
     offset: int
 
 
+class _Constant(NamedTuple):
+    value: int | float | None
+
+
 @dataclass(frozen=True)
 class _Replay:
+    """A traced segment. Positions count its values: its arguments, and then a tensor for each new storage."""
+
     op: Op
-    free: list[Node]
+    outer_values: tuple[Node, ...]
     draws: int
-    #: The layout of each new storage.
-    storages: list[Layout]
-    #: For each result: the position of an argument or new tensor, a view of one, or a constant in a tuple.
-    results: list[Any]
-    is_single: bool
+    new_storages: list[Layout]
+    #: An integer is the position of a value that is returned as it is.
+    results: list[int | _View | _Constant]
+    returns_sequence: bool
 
-    def __call__(self, args: Sequence[Any], inputs: list[Node]) -> Any:
+    def __call__(self, args: Sequence[object], inputs: list[Node]) -> object:
         counters["xla::call"] += 1
-        nodes = engine.record_all(self.op, [*self.free, *inputs, tracer.random_state()]) if self.storages else ()
-        engine.random.skip(self.draws)
-        made = [*args, *map(storage.new_tensor, self.storages, nodes)]
-        results = [made[entry] if type(entry) is int else _rebuild(entry, made) for entry in self.results]
-        return results[0] if self.is_single else results
+        state = take_random_state(self.draws)
+        nodes = engine.record_all(self.op, [*self.outer_values, *inputs, state]) if self.new_storages else ()
+        values = [*args, *map(storage.new_tensor, self.new_storages, nodes)]
+        results = [values[entry] if isinstance(entry, int) else _rebuild(entry, values) for entry in self.results]
+        return results if self.returns_sequence else results[0]
 
 
-def _rebuild(entry: Any, made: list[Any]) -> Any:
-    if type(entry) is not _View:
-        return entry[0]
-    base = made[entry.base]
+def _rebuild(entry: _View | _Constant, values: Sequence[Any]) -> object:
+    if isinstance(entry, _Constant):
+        return entry.value
+    base = values[entry.base]
     return base.as_strided(entry.layout.shape, entry.layout.stride, base.storage_offset() + entry.offset)
 
 
 class _Segment(torch.nn.Module):
-    """Consecutive ops without effects, all on the device."""
+    """Consecutive ops of a region that have no effects and are all on the device, and so can be one node."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__()
         self._run = graph.forward
-        self._replays: dict[Any, _Replay | None] = {}
+        #: None for the signatures that must run op by op.
+        self._replays: TraceCache[_Replay | None] = TraceCache()
 
-    def forward(self, *args: Any) -> Any:
-        key: list[Any] = []
+    def forward(self, *args: Any) -> object:
+        key: list[Hashable] = []
         inputs: list[Node] = []
         try:
             for arg in args:
@@ -84,50 +91,49 @@ class _Segment(torch.nn.Module):
         except Symbolic:
             replay = None
         else:
-            replay = self._replays.get(signature := (*key, python_state.modes()))
-            if replay is None and signature not in self._replays:
-                replay = remember(self._replays, signature, self._try_to_trace(args, signature))
+            replay = self._replays.get((*key, torch_modes()), lambda: self._try_to_trace(args, key))
         if replay is not None:
             return replay(args, inputs)
         inputs.clear()
         counters["RegionOpByOp"] += 1
         return self._run(*args)
 
-    def _try_to_trace(self, args: Sequence[Any], signature: Sequence[Any]) -> _Replay | None:
+    def _try_to_trace(self, args: Sequence[object], key: list[Hashable]) -> _Replay | None:
         try:
-            return tracer.trace(functools.partial(self._trace, args, signature))
+            return trace(lambda tracer: self._trace(args, key, tracer))
         except Exception:
             return None  # If the arguments are at fault, running op by op raises the error again.
 
-    def _trace(self, args: Sequence[Any], signature: Sequence[Any], trace: tracer.Tracer) -> _Replay:
-        pairs = [trace.parameter(key) if type(key) is Layout else (arg, None) for arg, key in zip(args, signature)]
-        made = [arg for arg, _ in pairs]
-        returned = self._run(*made)
-        is_single = not isinstance(returned, tuple | list)
-        places = {id(x.untyped_storage()): at for at, x in enumerate(made) if isinstance(x, Tensor)}
-        results = [_describe(result, made, places) for result in ([returned] if is_single else returned)]
-        new = [storage.read(tensor) for tensor in made[len(args) :]]
+    def _trace(self, args: Sequence[object], key: list[Hashable], tracer: Tracer) -> _Replay:
+        pairs = [tracer.parameter(part) if isinstance(part, Layout) else (arg, None) for arg, part in zip(args, key)]
+        values: list[Any] = [value for value, _ in pairs]
         parameters = [node for _, node in pairs if node is not None]
-        closure = trace.extract(parameters, [node for _, node in new], trace.take_checks())
+        returned = self._run(*values)
+        is_sequence = isinstance(returned, tuple | list)
+        owners = {id(x.untyped_storage()): position for position, x in enumerate(values) if isinstance(x, Tensor)}
+        results = [_describe(result, values, owners) for result in (returned if is_sequence else [returned])]
+        new = [storage.read(tensor) for tensor in values[len(args) :]]
+        closure = tracer.extract(parameters, [node for _, node in new], tracer.take_assertions())
         if not new and len(closure.graph.steps) > len(parameters):
-            raise tracer.Untraceable("it only checks values")
-        op, _ = tracer.prepare("xla::call", (closure, parameters, tracer.random_state()), closure.graph.results)
-        return _Replay(op, list(closure.free), trace.draws, [layout for layout, _ in new], results, is_single)
+            raise Untraceable("it only checks values")
+        call_args = closure.as_argument(), parameters, take_random_state(0)
+        op, _ = calls.split_call("xla::call", call_args, closure.result_types())
+        return _Replay(op, closure.outer_values, tracer.draws, [layout for layout, _ in new], results, is_sequence)
 
 
-def _describe(result: Any, made: list[Any], places: dict[int, int]) -> Any:
-    """An entry of `_Replay.results`. Adds to `made` a tensor over each new storage."""
+def _describe(result: Any, values: list[Any], owners: dict[int, int]) -> int | _View | _Constant:
+    """An entry of `_Replay.results`. A new storage is added to `values`, and to `owners` by its `id`."""
     if result is None or type(result) in (int, bool, float):
-        return (result,)
+        return _Constant(result)
     _, whole, layout, offset = storage.locate(result)
     memory = result.untyped_storage()
-    if id(memory) not in places:
-        places[id(memory)] = len(made)
-        made.append(result.as_strided(whole.shape, whole.stride, 0))
-    base = places[id(memory)]
+    if id(memory) not in owners:
+        owners[id(memory)] = len(values)
+        values.append(result.as_strided(whole.shape, whole.stride, 0))
+    base = owners[id(memory)]
     if result.is_conj() or result.is_neg() or result.dtype != whole.dtype:
-        raise tracer.Untraceable("it returns a view that reinterprets its values")
-    return base if storage.locate(made[base])[2:] == (layout, offset) else _View(base, layout, offset)
+        raise Untraceable("it returns a view that reinterprets its values")
+    return base if storage.locate(values[base])[2:] == (layout, offset) else _View(base, layout, offset)
 
 
 def _can_trace(node: fx.Node) -> bool:
@@ -155,26 +161,25 @@ def _can_trace(node: fx.Node) -> bool:
 def compile_graph(graph: fx.GraphModule) -> Callable[..., Any]:
     """Takes a graph of ATen ops. Collectives, fallbacks and work on the CPU stay between its segments."""
     counters["DynamoExtractCompiledGraph"] += 1
-    calls = [node for node in graph.graph.nodes if node.op.startswith("call")]
-    flags = list(map(_can_trace, calls))
-    if all(flags) and not graph.graph.find_nodes(op="get_attr"):
+    can_trace = {node: _can_trace(node) for node in graph.graph.nodes if node.op.startswith("call")}
+    if all(can_trace.values()) and not graph.graph.find_nodes(op="get_attr"):
         return _Segment(graph).forward
-    numbers: dict[fx.Node, int] = {}
-    traceable: list[bool] = []
-    for node, flag in zip(calls, flags):
-        if node.target is operator.getitem and node.all_input_nodes[0] in numbers:
-            numbers[node] = numbers[node.all_input_nodes[0]]
+    part_of: dict[fx.Node, int] = {}
+    parts_are_traced: list[bool] = []
+    for node, is_traced in can_trace.items():
+        if node.target is operator.getitem and node.all_input_nodes[0] in part_of:
+            part_of[node] = part_of[node.all_input_nodes[0]]
             continue
-        if traceable[-1:] != [flag]:
-            traceable.append(flag)
-        numbers[node] = len(traceable) - 1
-    whole = split_module(graph, graph, lambda node: numbers.get(node, 0), keep_original_order=True)
-    for number, flag in enumerate(traceable):
-        if flag:
-            setattr(whole, f"submod_{number}", _Segment(getattr(whole, f"submod_{number}")))
+        if not parts_are_traced or parts_are_traced[-1] != is_traced:
+            parts_are_traced.append(is_traced)
+        part_of[node] = len(parts_are_traced) - 1
+    whole = split_module(graph, graph, lambda node: part_of.get(node, 0), keep_original_order=True)
+    for part, is_traced in enumerate(parts_are_traced):
+        if is_traced:
+            setattr(whole, f"submod_{part}", _Segment(getattr(whole, f"submod_{part}")))
     return whole.forward
 
 
-def backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def backend(graph: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
     """`torch.compile(backend="lazyxla")`, found through an entry point. PyTorch's "openxla" does the same."""
     return _torch_private.through_aot_autograd(graph, example_inputs, compile_graph)

@@ -1,13 +1,12 @@
 """Records Python on tensors that have no values, and takes subgraphs from what it recorded."""
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from lazyxla._engine import calls, interrupts, random_stream
+from lazyxla._engine import interrupts, random_stream
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
 from lazyxla._engine.scope import scope
@@ -15,9 +14,7 @@ from lazyxla._engine.tape import needed_by
 from lazyxla._frontend import scalars, storage
 from lazyxla._frontend.layout import Layout
 from lazyxla._ir.graph import Graph
-from lazyxla._ir.nested import map_to_tuples
-from lazyxla._ir.op import SEED, Op, Spec, engine_op, intern, leaf_op_of
-from lazyxla._tables import TABLE_LIMIT
+from lazyxla._ir.op import SEED, Op, engine_op, intern
 
 Result = TypeVar("Result")
 
@@ -29,56 +26,71 @@ class Untraceable(RuntimeError):
 
 
 class Closure(NamedTuple):
-    """A subgraph, and the values from outside that it takes after its parameters."""
+    """A subgraph, and the values from outside that it takes after its parameters, such as the 2 of `x * 2`."""
 
     graph: Graph
-    free: tuple[Node, ...]
+    outer_values: tuple[Node, ...]
+
+    def as_argument(self) -> tuple[Graph, tuple[Node, ...]]:
+        """A plain tuple, in which `record_call` finds the nodes."""
+        return self.graph, self.outer_values
+
+    def result_types(self) -> list[Op]:
+        return [self.graph.ops[position].leaf_op for position in self.graph.outputs]
 
 
 class Tracer:
+    """A trace in progress. Ops go on the engine's tape as always, and the tracer tells them from the earlier ones."""
+
     def __init__(self) -> None:
-        self._outer = set(engine.tape.pending())
-        self._outer_effects = len(engine.tape.assertions)
-        self._state = engine.random.state
+        self._earlier_nodes = set(engine.tape.pending())
+        self._earlier_assertions = len(engine.tape.assertions)
+        self._random_state = engine.random.state
         self._parameters: weakref.WeakSet[Node] = weakref.WeakSet()
 
     @property
     def draws(self) -> int:
         """How many random ops have been recorded."""
-        return random_stream.draws_between(self._state, engine.random.state)
+        return random_stream.draws_between(self._random_state, engine.random.state)
 
     def parameter(self, layout: Layout) -> tuple[Tensor, Node]:
+        """A new input of the traced function."""
         node = engine.record(engine_op("xla::parameter", (), layout.leaf_op), ())
         self._parameters.add(node)
         return storage.new_tensor(layout, node), node
 
-    def is_inner(self, node: Node) -> bool:
-        return node.result is None and node not in self._outer
+    def has_recorded(self, node: Node) -> bool:
+        return node.result is None and node not in self._earlier_nodes
 
-    def take_checks(self) -> list[Node]:
+    def take_assertions(self) -> list[Node]:
         """The ops without a result that have been recorded since this was last called."""
-        return engine.tape.take_assertions(self._outer_effects)
+        return engine.tape.take_assertions(self._earlier_assertions)
 
-    def extract(self, parameters: Sequence[Node], outputs: Sequence[Node], checks: Sequence[Node]) -> Closure:
-        """The function from `parameters` to `outputs`."""
+    def extract(self, parameters: Sequence[Node], outputs: Sequence[Node], assertions: Sequence[Node]) -> Closure:
+        """The function from `parameters` to `outputs`. Its leaves are the inputs, then each seed with its draw."""
         given = set(parameters)
-        inner = [node for node in engine.tape.pending() if node not in self._outer and node not in given]
-        body = needed_by([*outputs, *checks], inner)
-        known = given.union(body)
-        used = dict.fromkeys([*(source for node in body for source in node.inputs), *outputs])
-        seeds = {node: self._draw_of(node) for node in used if node.op is scalars.SEED}
-        free = tuple(node for node in used if node not in known and node not in seeds)
-        return Closure(_subgraph([*parameters, *free], seeds, body, outputs), free)
+        recorded = [node for node in engine.tape.pending() if node not in self._earlier_nodes and node not in given]
+        body = needed_by([*outputs, *assertions], recorded)
+        sources = [source for node in body for source in node.inputs]
+        used, known = dict.fromkeys([*sources, *outputs]), given.union(body)
+        seeds = {node: self._seed_op(node) for node in used if node.op is scalars.SEED}
+        outer_values = tuple(node for node in used if node not in known and node not in seeds)
 
-    def _draw_of(self, seed: Node) -> int:
-        draw = random_stream.draws_between(self._state, random_stream.state_of(int(seed.number.real)))
+        inputs = [*parameters, *outer_values]
+        position_of = {node: position for position, node in enumerate([*inputs, *seeds, *body])}
+        ops = (*(node.op.leaf_op for node in inputs), *seeds.values(), *(node.op for node in body))
+        graph = Graph(ops, tuple(position_of[node] for node in sources), tuple(position_of[node] for node in outputs))
+        return Closure(graph.interned(), outer_values)
+
+    def _seed_op(self, seed: Node) -> Op:
+        draw = random_stream.draws_between(self._random_state, random_stream.state_of(int(seed.number.real)))
         if draw > self.draws:
             raise Untraceable("it uses a generator of its own, or sets the seed")
-        return draw
+        return intern(SEED, (draw,), (seed.op.spec,))
 
     def _close(self) -> None:
-        engine.random.state = self._state
-        self.take_checks()
+        engine.random.state = self._random_state
+        self.take_assertions()
         if valueless := set(self._parameters):
             for node in engine.tape.pending():
                 if not valueless.isdisjoint(node.inputs):
@@ -97,27 +109,8 @@ def trace(body: Callable[[Tracer], Result]) -> Result:
             tracer._close()
 
 
-def random_state() -> Node:
-    return Node(scalars.SEED, (), random_stream.seed_of(engine.random.state))
-
-
-def _subgraph(inputs: Sequence[Node], seeds: dict[Node, int], body: Sequence[Node], outputs: Sequence[Node]) -> Graph:
-    """The body as a graph whose leaves are the inputs, and then each seed with the number of its draw."""
-    position_of = {node: position for position, node in enumerate([*inputs, *seeds, *body])}
-    seed_ops = [intern(SEED, (draw,), (node.op.spec,)) for node, draw in seeds.items()]
-    ops = (*(node.op.leaf_op for node in inputs), *seed_ops, *(node.op for node in body))
-    edges = tuple(position_of[source] for node in body for source in node.inputs)
-    return Graph(ops, edges, tuple(position_of[node] for node in outputs)).interned()
-
-
-def prepare(name: str, args: tuple[object, ...], results: Sequence[Spec]) -> tuple[Op, list[Node]]:
-    """An op that calls subgraphs, and its inputs: the nodes among `args`, which may be nested and hold closures."""
-    plain = map_to_tuples(lambda arg: tuple(arg) if isinstance(arg, Closure) else arg, args)
-    return calls.split_call(name, plain, list(map(_leaf_op_of, results)))
-
-
-def record(name: str, args: tuple[object, ...], results: Sequence[Spec]) -> list[Tensor]:
-    return list(map(storage.from_node, engine.record_all(*prepare(name, args, results))))
-
-
-_leaf_op_of = functools.lru_cache(TABLE_LIMIT)(leaf_op_of)
+def take_random_state(draws: int) -> Node:
+    """The device's random state, as an input for a subgraph. The state then moves past the subgraph's random ops."""
+    state = Node(scalars.SEED, (), random_stream.seed_of(engine.random.state))
+    engine.random.skip(draws)
+    return state
