@@ -1,9 +1,10 @@
 """Runs an FX graph of ATen ops on JAX values, whose sizes may be symbolic."""
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,10 @@ from torch import fx
 
 from lazyxla import _settings, _torch_private
 from lazyxla._engine.engine import engine
-from lazyxla._export import (
-    interpolation,  # noqa: F401
-    masks,
-    numbers,
-    views,
-)
+from lazyxla._export import lowerings, numbers
 from lazyxla._export.dims import DataDependent, Dims
-from lazyxla._export.forms import FORMS
-from lazyxla._export.masks import Rows
-from lazyxla._frontend import plans, scalars
+from lazyxla._export.lowerings import EXPORT_LOWERINGS, Rows
+from lazyxla._frontend.plans import argument_template
 from lazyxla._ir.nested import map_to_tuples
 from lazyxla._ir.op import Like, Spec
 from lazyxla._lowering import platforms, schemas
@@ -32,13 +27,15 @@ from lazyxla._lowering.evaluate import after_draws
 from lazyxla._lowering.options import CompileOptions
 from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._lowering.trace import LoweredOp, abstract
-from lazyxla._torch_private import OpOverload
+from lazyxla._torch_private import Argument, OpOverload
 
 #: They assert what tracing has already established.
 _SETTLED = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range_for_size", "aten::sym_constrain_range")
 
 
 class Refused(Exception):
+    """An op cannot be exported as it is. Its decomposition, or a bound on the sizes, may still help."""
+
     def __init__(self, op: Any, cause: str) -> None:
         self.op = op
         super().__init__(f"{op.name() if hasattr(op, 'name') else op} cannot be exported: {cause}")
@@ -53,19 +50,29 @@ def lowering_name(op: OpOverload) -> str | None:
     return name if name in LOWERINGS and not schema.is_mutable else None
 
 
+class _State(NamedTuple):
+    """What any op may change, and so must be carried into and out of each branch and loop."""
+
+    status: Array
+    seed: Array | None
+
+
 class Interpreter:
+    """Calls each op's lowering in turn, under JAX's tracing. A value is an array, a size, `Rows` or a constant."""
+
     def __init__(self, dims: Dims, platform: str, seed: Array | None) -> None:
-        self._dims, self._platform, self._seed = dims, platform, seed
-        #: The error's type and the op's name for each check. `status` is the number of the first that failed, or 0.
+        self._dims, self._options, self._seed = dims, options_for(platform), seed
+        #: The error's type and message for each check. `status` is the number of the first that failed, or 0.
         self.checks: list[tuple[str, str]] = []
         self.status: Array = jnp.int32(0)
 
-    def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, module: fx.GraphModule, inputs: Sequence[object]) -> list[Any]:
+        """The graph's outputs. Raises `Refused`."""
         values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "output":
-                return _torch_private.tree_leaves(args[0]) if isinstance(args[0], Array) else list(args[0])
+                return [args[0]] if isinstance(args[0], Array) else list(args[0])
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(module)
             elif node.op != "placeholder":
@@ -78,8 +85,8 @@ class Interpreter:
                     raise Refused(node.target, f"{type(error).__name__}: {cause}") from error
         raise ValueError("The graph has no output")
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any, known: dict[fx.Node, Any]) -> Any:
-        op: Any = node.target
+    def _call(self, node: fx.Node, args: Any, kwargs: Any, known: dict[fx.Node, Any]) -> object:
+        op = node.target
         if op is _torch_private.COND:
             return self._cond(*args)
         if op is _torch_private.WHILE_LOOP:
@@ -102,75 +109,71 @@ class Interpreter:
         if name == "aten::_local_scalar_dense":
             return numbers.number(args[0])
         if name == "aten::_assert_scalar":
-            return self.check(jnp.logical_not(numbers.number(args[0])), RuntimeError, args[1])
+            self.check(jnp.logical_not(numbers.number(args[0])), RuntimeError, args[1])
+            return None
         if name == "aten::nonzero":
-            return masks.nonzero(args[0])
+            return lowerings.nonzero(args[0])
         outs = _torch_private.tree_map_only(torch.Tensor, self._dims.spec, node.meta.get("val"))
         if name == "aten::as_strided":
             base, offset = _base(node), self._dims.size(node.meta["val"].storage_offset())
-            return self._apply(name, views.as_strided, [known[base], _dense_order(base), bound["stride"], offset], outs)
+            values = [known[base], _dense_order(base), bound["stride"], offset]
+            return self._apply(name, lowerings.as_strided, values, outs)
         if name == "aten::as_strided_scatter":
             order = _dense_order(node.all_input_nodes[0])
-            return self._apply(name, views.as_strided_scatter, [values[0], order, *values[1:]], outs)
-        if name in FORMS:
-            return self._apply(name, FORMS[name], values, outs)
-        if lowering_name(op) is None:
+            return self._apply(name, lowerings.as_strided_scatter, [values[0], order, *values[1:]], outs)
+        if name in EXPORT_LOWERINGS:
+            return self._apply(name, EXPORT_LOWERINGS[name], values, outs)
+        if (lowered_name := lowering_name(op)) is None:
             raise Refused(op, "it has no lowering")
         if isinstance(outs, Spec) and outs.nbytes == 0:
             return jnp.zeros(outs.shape, abstract(outs).dtype)
-        return self._lower(op, bound, outs)
+        return self._lower(op, lowered_name, bound, outs)
 
-    def _effect(self, op: OpOverload, *args: Any, **kwargs: Any) -> None:
+    def _effect(self, op: OpOverload, *args: Any, **kwargs: object) -> None:
         """Checks are reported in order, so the token that orders effects needs no value."""
         if op.name() != "aten::_linalg_check_errors":
             raise Refused(op, "it has a side effect")
         self.check((args[0] != 0).any(), torch.linalg.LinAlgError, f"{args[1]}: the matrix cannot be factored")
 
-    def _on_numbers(self, node: fx.Node, args: Any) -> Any:
+    def _on_numbers(self, node: fx.Node, args: Any) -> object:
         if node.target is operator.getitem:
             return args[0][args[1]]
         if type(node.meta.get("val")) in (int, torch.SymInt):
-            # A size must stay one, to shape the results of other ops.
+            # A size must stay a size, to shape the results of other ops.
             with contextlib.suppress(DataDependent, ValueError):
                 return self._dims.size(node.meta["val"])
-        if not numbers.is_arithmetic(node.target):
+        if isinstance(node.target, str) or not numbers.is_arithmetic(node.target):
             raise Refused(node.target, "it has no lowering")
         return numbers.compute(node.target, *args)
 
-    def _apply(self, name: str, form: Any, args: list[Any], outs: Any) -> Any:
+    def _apply(self, name: str, lowering: Callable[..., object], args: list[object], outs: object) -> object:
+        """Calls one of the lowerings that only an export has."""
         wanted = _torch_private.tree_map_only(Spec, abstract, outs)
-        platforms.check_types(self._platform, jax.tree.leaves(wanted))
-        context = Context(name, options_for(self._platform), (wanted,))
-        result = form(context, *args)
+        platforms.check_types(self._options.platform, jax.tree.leaves(wanted))
+        context = Context(name, self._options, (wanted,))
+        result = lowering(context, *args)
         self._report(name, context.checks)
         return jax.tree.map(lambda x, out: jnp.broadcast_to(cast(x, out.dtype), out.shape), result, wanted)
 
-    def _lower(self, op: OpOverload, bound: dict[str, Any], outs: Any) -> Any:
-        name, schema, inputs = lowering_name(op) or "", _torch_private.schema(op), list[Array]()
-        lowering = LOWERINGS[name]
+    def _lower(self, op: OpOverload, name: str, bound: dict[str, Any], outs: Any) -> object:
+        """Calls the device's own lowering `name`."""
+        schema, inputs = _torch_private.schema(op), list[Array]()
 
-        def template(argument: Any, value: Any) -> Any:
-            if value is None or argument.name in plans.PLACEMENT:
-                return None
-            if isinstance(value, list | tuple):
-                return tuple(template(argument, item) for item in value)
-            is_array = isinstance(value, Array)
-            if not plans.is_input(argument, name):
-                if is_array and not schemas.holds_tensors(argument):
-                    raise DataDependent(f"its argument {argument.name} depends on the data")
-                return Like(Spec(value.shape, TO_TORCH[value.dtype])) if is_array else value
-            inputs.append(value if is_array and not is_number(value) else numbers.number(value))
-            return Spec(inputs[-1].shape, TO_TORCH[inputs[-1].dtype], weak=not is_array or is_number(value))
+        def as_input(argument: Argument, value: Any) -> Spec:
+            is_tensor = isinstance(value, Array) and not is_number(value)
+            inputs.append(value if is_tensor else numbers.number(value))
+            return _spec_of(inputs[-1], weak=not is_tensor)
 
-        args = tuple(template(argument, bound[argument.name]) for argument in schema.arguments)
-        if lowering.random:
+        # FX has a list type of its own.
+        values = {key: list(value) if isinstance(value, list) else value for key, value in bound.items()}
+        template = argument_template(name, schema, values, as_input=as_input, as_constant=_as_constant)
+        if LOWERINGS[name].random:
             assert self._seed is not None
             self._seed = after_draws(self._seed, 1)
-            args, inputs = (*args, scalars.SEED.spec), [*inputs, self._seed]
-        entries = map_to_tuples(lambda spec: spec, [outs] if len(schema.returns) == 1 else outs or ())
-        written = (bound[key] for key in lowering.mutates)
-        entries += tuple(None if x is None else Spec(x.shape, TO_TORCH[x.dtype]) for x in written)
-        lowered = LoweredOp(name, args + plans.default_float(), entries, options_for(self._platform))
+            inputs.append(self._seed)
+        returned = map_to_tuples(lambda spec: spec, [outs] if len(schema.returns) == 1 else outs or ())
+        written = map_to_tuples(_spec_of, [bound[key] for key in LOWERINGS[name].mutates])
+        lowered = LoweredOp(name, template, returned + written, self._options)
         lowered.trace()
         results, reports = lowered.call(*(cast(x, x.dtype) for x in inputs))
         self._report(name, zip(lowered.checks, reports))
@@ -183,30 +186,44 @@ class Interpreter:
             self.check(report[0] != 0, check.error, f"{name} was given a value or a size that it cannot take")
 
     def check(self, failed: Array, error: type[Exception], message: str) -> None:
+        """Makes a call of the exported program raise this error if `failed` holds, and no earlier check has failed."""
         self.checks.append((error.__name__, message))
         self.status = jnp.where((self.status == 0) & failed, len(self.checks), self.status)
 
-    def _inside(self, module: fx.GraphModule, inputs: Sequence[Any], state: Any) -> tuple[list[Any], Any]:
-        """Runs a branch or a loop's body, which the status and the seed must be carried into and out of."""
+    def _run_from(self, state: _State, module: fx.GraphModule, inputs: Sequence[object]) -> tuple[list[Array], _State]:
         self.status, self._seed = state
-        return self.run(module, inputs), (self.status, self._seed)
+        return self.run(module, inputs), _State(self.status, self._seed)
 
-    def _cond(self, predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> list[Any]:
-        state = self.status, self._seed
-        branches = [lambda module=module: self._inside(module, operands, state) for module in (if_true, if_false)]
+    def _cond(self, predicate: Array, if_true: fx.GraphModule, if_false: fx.GraphModule, inputs: list[Array]) -> object:
+        state = _State(self.status, self._seed)
+        branches = [functools.partial(self._run_from, state, module, inputs) for module in (if_true, if_false)]
         results, (self.status, self._seed) = lax.cond(numbers.number(predicate) != 0, *branches)
         return results
 
-    def _while_loop(self, test: Any, body: Any, carried: Sequence[Any], shared: Sequence[Any]) -> list[Any]:
-        def tested(values: list[Any], state: Any) -> Any:
-            (goes_on,), state = self._inside(test, [*values, *shared], state)
-            return jnp.reshape(goes_on, ()) != 0, values, state
+    def _while_loop(self, test: fx.GraphModule, body: fx.GraphModule, init: list[Array], shared: list[Array]) -> object:
+        def tested(carry: list[Array], state: _State) -> tuple[Array, list[Array], _State]:
+            (goes_on,), state = self._run_from(state, test, [*carry, *shared])
+            return jnp.reshape(goes_on, ()) != 0, carry, state
 
-        start = tested(list(map(jnp.asarray, carried)), (self.status, self._seed))
-        _, results, (self.status, self._seed) = lax.while_loop(
-            operator.itemgetter(0), lambda loop: tested(*self._inside(body, [*loop[1], *shared], loop[2])), start
-        )
+        def step(loop: tuple[Array, list[Array], _State]) -> tuple[Array, list[Array], _State]:
+            _, carry, state = loop
+            return tested(*self._run_from(state, body, [*carry, *shared]))
+
+        start = tested(list(map(jnp.asarray, init)), _State(self.status, self._seed))
+        _, results, (self.status, self._seed) = lax.while_loop(operator.itemgetter(0), step, start)
         return results
+
+
+def _spec_of(array: Array, weak: bool = False) -> Spec:
+    return Spec(array.shape, TO_TORCH[array.dtype], weak)
+
+
+def _as_constant(argument: Argument, value: object) -> object:
+    if not isinstance(value, Array):
+        return value
+    if not schemas.holds_tensors(argument):
+        raise DataDependent(f"its argument {argument.name} depends on the data")
+    return Like(_spec_of(value))
 
 
 def _base(node: fx.Node) -> fx.Node:
@@ -224,12 +241,14 @@ def _base(node: fx.Node) -> fx.Node:
 
 
 def _dense_order(node: fx.Node) -> Sequence[int]:
+    """The order in which the node's dimensions lie in its storage, which they must fill."""
     fake = node.meta["val"]
-    order = fake.dim_order()
+    order: Sequence[int] = fake.dim_order()
     if fake.storage_offset() != 0 or not fake.permute(order).is_contiguous():
         raise ValueError("its argument is only a part of a storage")
     return order
 
 
 def options_for(platform: str) -> CompileOptions:
+    """Unlike `engine.options`, these leave out what concerns only this process's devices."""
     return CompileOptions(platform, engine.matmul_precision, checks_values=_settings.value_checks.get())

@@ -3,18 +3,19 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import torch
 from jax import Array
+from jax.typing import ArrayLike
 
 from lazyxla import _jax_private
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.elementwise import exact_divide_by_scalar
 
 _DTYPES = {"b": jnp.bool_, "i": jnp.int64, "u": jnp.int64, "c": jnp.complex128}
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+#: The functions on numbers that arrays do not have as operators, or have with another meaning.
+ON_ARRAYS: dict[object, Callable[..., Array]] = {
     operator.truediv: lambda x, y: exact_divide_by_scalar(cast(x, jnp.float64), y),
     torch.sym_max: jnp.maximum,
     torch.sym_min: jnp.minimum,
@@ -29,15 +30,16 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def number(value: Any) -> Array:
+def number(value: ArrayLike) -> Array:
     """A number, a size or a tensor's only element, in the precision that Python has."""
     x = jnp.asarray(value).reshape(())
     return _jax_private.weaken(cast(x, _DTYPES.get(x.dtype.kind, jnp.float64)))
 
 
-def is_arithmetic(function: Any) -> bool:
-    return function in _FUNCTIONS or getattr(function, "__module__", "") == "_operator"
+def is_arithmetic(function: object) -> bool:
+    """Whether `compute` takes this target of an FX node, such as `operator.add` or `math.floor`."""
+    return function in ON_ARRAYS or getattr(function, "__module__", "") == "_operator"
 
 
-def compute(function: Any, *operands: Any) -> Array:
-    return number(_FUNCTIONS.get(function, function)(*map(number, operands)))
+def compute(function: Callable[..., Array], *operands: ArrayLike) -> Array:
+    return number(ON_ARRAYS.get(function, function)(*map(number, operands)))

@@ -33,17 +33,18 @@ def _name(part: str, digest: str) -> str:
     return f"{part}-{digest[:16]}.bin"
 
 
-def _seal(contents: dict[str, Any]) -> str:
+def _seal(contents: object) -> str:
     return _digest(json.dumps(contents).encode())
 
 
 def write(
     path: str | os.PathLike[str],
     exported: jax.export.Exported,
-    interface: Any,
+    interface: dict[str, object],
     weights: dict[str, Tensor],
     text: str | None,
 ) -> None:
+    """Saves an export, and removes the files of an earlier export in the same folder."""
     folder = Path(path)
     folder.mkdir(parents=True, exist_ok=True)
     rows = (x.resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy() for x in weights.values() if x.numel())
@@ -53,15 +54,18 @@ def write(
     contents = {"files": digests, "weights": types, "interface": interface}
     manifest = json.dumps({"format": FORMAT, "sha256": _seal(contents), "contents": contents}, indent=1)
     written = {_name(part, digests[part]): data for part, data in parts.items()} | {_MANIFEST: manifest.encode()}
-    for name, data in (written | ({} if text is None else {_TEXT: text.encode()})).items():
+    if text is not None:
+        written[_TEXT] = text.encode()
+    for name, data in written.items():
         with files.replacing(folder / name) as stream:
             stream.write(data)
-    stale = [file for part in parts for file in folder.glob(_name(part, "?" * 16)) if file.name not in written]
-    for file in stale + [folder / _TEXT] * (text is None):
-        file.unlink(missing_ok=True)
+    for file in [folder / _TEXT, *(file for part in parts for file in folder.glob(_name(part, "?" * 16)))]:
+        if file.name not in written:
+            file.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[jax.export.Exported, Any, dict[str, Tensor]]:
+def read(path: str | os.PathLike[str]) -> tuple[jax.export.Exported, dict[str, Any], dict[str, Tensor]]:
+    """The program, the interface and the weights that `write` was given. Raises `ExportError` if they are damaged."""
     folder = Path(path)
     if not (folder / _MANIFEST).is_file():
         raise FileNotFoundError(f"{folder} is not an export of lazyxla's: it has no {_MANIFEST}")

@@ -1,6 +1,8 @@
 """What is worked out once for each signature of an op: its node's op, and where the results go."""
 
+import functools
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +18,10 @@ from lazyxla._ir.op import Constant, DefaultFloat, Like, Number, Op, Result, Spe
 from lazyxla._lowering import schemas
 from lazyxla._lowering.registry import LOWERINGS, Unsupported
 from lazyxla._lowering.trace import traced_op
-from lazyxla._torch_private import Argument, OpOverload
+from lazyxla._torch_private import Argument, OpOverload, Schema
 
 #: They say where a result lives and how it is laid out, which the lowering need not know.
-PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "generator")
+_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "generator")
 
 #: Stand in for dynamic sizes, whose values a plan must not depend on.
 _SYMBOLIC: dict[type, Number] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
@@ -41,7 +43,9 @@ class Plan:
     is_flat: bool = False
 
 
-def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
+def make_plan(
+    op: OpOverload, lowered_op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Plan | None:
     """The plan for calls like this one to `op`, a form of `lowered_op`, or None if they must run on the CPU."""
     schema, lowered_schema = _torch_private.schema(op), _torch_private.schema(lowered_op)
     name = _torch_private.full_name(lowered_schema)
@@ -49,26 +53,29 @@ def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwa
     actual = schemas.bind(op, args, kwargs)
     device_index.check(actual.get("device"))
     bound = dict(zip(actual, map_to_lists(_describe, actual.values())))
-    inputs = [argument for argument in schema.arguments if op is lowered_op or not argument.is_out]
-    given = {argument.name for argument in schema.arguments[: len(args)]} | kwargs.keys()
-    template = tuple(
-        _template(argument, name, actual[own.name], own.name in given)
-        for own, argument in zip(inputs, lowered_schema.arguments, strict=True)
-    )
-    if lowering.random:
-        template += (scalars.ARGUMENT[int].spec,)
-    template += default_float()
+    # The forms of an op may name their arguments differently.
+    own_names = [argument.name for argument in schema.arguments if op is lowered_op or not argument.is_out]
+    own_name = dict(zip((argument.name for argument in lowered_schema.arguments), own_names, strict=True))
+    lowered_bound = {key: bound[own] for key, own in own_name.items()}
+    given = {*list(bound)[: len(args)], *kwargs}
+
+    def as_input(argument: Argument, value: Layout | Number) -> Spec | Constant:
+        if isinstance(value, Layout):
+            return value.spec
+        # The dispatcher leaves out a default, which is therefore no input.
+        return scalars.number(value).op.spec if own_name[argument.name] in given else Constant(value)
+
+    template = argument_template(name, lowered_schema, lowered_bound, as_input=as_input, as_constant=_as_constant)
 
     written = schemas.written_by(op)
-    results: tuple[Any, ...] = () if lowering.traced_shapes and op is lowered_op else inference.infer(op, bound)
+    results = () if lowering.traced_shapes and op is lowered_op else inference.infer(op, bound)
     if op is lowered_op:
         new = tuple(result for result, returned in zip(results, schema.returns) if returned.alias_info is None)
         targets = computed = tuple(bound[key] for key in written)
     else:
         new = ()
         targets = results if len(results) == len(written) else tuple(bound[key] for key in written)
-        renamed = {argument.name: bound[own.name] for own, argument in zip(inputs, lowered_schema.arguments)}
-        computed = inference.infer(lowered_op, renamed)
+        computed = inference.infer(lowered_op, lowered_bound)
         if lowering.mutates or not _can_stand_in(computed, targets, lowered_op):
             return None
 
@@ -87,12 +94,6 @@ def make_plan(op: OpOverload, lowered_op: OpOverload, args: tuple[Any, ...], kwa
     is_single = not written and len(new) == 1 and isinstance(new[0], Layout)
     is_flat = not written and len(new) == len(schema.returns) > 1 and tuple not in map(type, new)
     return Plan(node_op, new, tuple(zip(written, targets)), new[0] if is_single else None, is_flat)
-
-
-def default_float() -> tuple[DefaultFloat, ...]:
-    """What follows an op's own arguments. An integer tensor is compared with a Python float in the default dtype."""
-    dtype = torch.get_default_dtype()
-    return () if dtype == torch.float32 else (DefaultFloat(dtype),)
 
 
 def _traced(name: str, template: tuple[object, ...], outs: tuple[Result, ...]) -> Op | None:
@@ -138,15 +139,29 @@ def is_input(argument: Argument, name: str) -> bool:
     return schemas.holds_tensors(argument) or schemas.holds_numbers(argument) or argument.name in lowering.checked
 
 
-def _template(argument: Argument, name: str, value: Any, is_given: bool) -> object:
-    """An argument's part of the template. The dispatcher leaves out a default, which is therefore no input."""
-    if value is None or argument.name in PLACEMENT:
-        return None
-    if type(value) in (list, tuple):
-        return tuple(_template(argument, name, item, is_given) for item in value)
-    if isinstance(value, torch.Tensor):
-        spec = layout_of(value).spec
-        return spec if is_input(argument, name) else Like(spec)
-    if not is_input(argument, name):
-        return value
-    return scalars.number(_SYMBOLIC.get(type(value), value)).op.spec if is_given else Constant(value)
+def _as_constant(argument: Argument, value: object) -> object:
+    return Like(value.spec) if isinstance(value, Layout) else value
+
+
+def argument_template(
+    name: str,
+    schema: Schema,
+    bound: Mapping[str, object],
+    *,
+    as_input: Callable[[Argument, Any], Spec | Constant],
+    as_constant: Callable[[Argument, object], object],
+) -> tuple[object, ...]:
+    """The `Op.args` of a call to the lowering `name`, for the device and for an export alike.
+
+    Each tensor or number in `bound` is described by `as_input` if it is an input of the op, and else by `as_constant`.
+    """
+    template: tuple[object, ...] = ()
+    for argument in schema.arguments:
+        describe = as_input if is_input(argument, name) else as_constant
+        value = None if argument.name in _PLACEMENT else bound[argument.name]
+        template += map_to_tuples(functools.partial(describe, argument), [value])
+    if LOWERINGS[name].random:
+        template += (scalars.SEED.spec,)
+    # The default dtype matters since an integer tensor is compared with a Python float in it.
+    dtype = torch.get_default_dtype()
+    return template if dtype == torch.float32 else (*template, DefaultFloat(dtype))

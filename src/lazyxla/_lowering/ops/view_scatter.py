@@ -38,7 +38,7 @@ def slice_backward(
 
 
 @lowering("select_scatter", checked=("index",))
-def select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: Array) -> Array:
+def select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: int | Array) -> Array:
     axis = dim % x.ndim
     row = jnp.broadcast_to(cast(source, x.dtype), x.shape[:axis] + x.shape[axis + 1 :])
     return lax.dynamic_update_index_in_dim(x, row, index, axis)
