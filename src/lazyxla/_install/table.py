@@ -18,7 +18,7 @@ from lazyxla._engine import interrupts
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import generator, rebinding, xla_keys
 from lazyxla._frontend.kernels import refusals
-from lazyxla._frontend.sizes import cpu_operands, python_numbers
+from lazyxla._frontend.sizes import python_numbers
 from lazyxla._install import (
     autocast_dtype,
     backward_passes,
@@ -306,13 +306,6 @@ CHANGES = (
         touches=["torch.SymInt.__*__", "torch.SymFloat.__*__", "torch.SymBool.__format__", "torch.SymBool.__float__"],
     ),
     Change(
-        what="An op on a CPU tensor reads a dynamic size that is its operand, through a spare dispatch key.",
-        why="The CPU's kernels would compute with the placeholder that PyTorch passes for the size.",
-        test="test_a_size_as_an_operand_of_a_cpu_tensor",
-        how=[cpu_operands.install],
-        touches=[f"torch.Tensor.{_torch_private.PLACEHOLDERS_NUMBER}"],
-    ),
-    Change(
         what="A comparison of dynamic sizes is read where a function takes only a `bool`.",
         why="Transformers passes such a comparison as `is_causal`.",
         test="test_a_comparison_of_dynamic_sizes_is_a_bool_to_attention",
@@ -504,6 +497,12 @@ CHANGES = (
         why="The C++ of those ops cannot take a dynamic size. The kernels slow every call, so they wait until needed.",
         test="test_an_op_without_a_rule_runs_on_the_exact_shape_with_its_gradient",
         how=MadeBy("lazyxla._frontend.sizes.interception.Interception.start", when="at the first dynamic size"),
+    ),
+    Change(
+        what="An op on a CPU tensor reads a dynamic size that is its operand, through a spare dispatch key.",
+        why="The CPU's kernels would compute with the placeholder that PyTorch passes for the size.",
+        test="test_a_size_as_an_operand_of_a_cpu_tensor",
+        how=MadeBy("lazyxla._frontend.sizes.cpu_operands.start", when="at the first dynamic size"),
     ),
     Change(
         what="Autograd replays views instead of using `as_strided`.",

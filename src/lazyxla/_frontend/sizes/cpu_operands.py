@@ -5,6 +5,8 @@ attribute. Kernels written in Python get the size, but the CPU's compute with th
 turns on a dispatch key for one op, whose kernel reads the size if the op is the CPU's.
 """
 
+import functools
+
 from torch import Tensor
 
 from lazyxla import _torch_private
@@ -38,6 +40,16 @@ def _kernel(op: OpOverload, *args: object, **kwargs: object) -> object:
         _torch_private.set_key_included(SPARE_KEY, False)
 
 
-def install() -> None:
+@functools.cache
+def _register_kernel() -> None:
     kernel_table.library("_").fallback(_torch_private.hide_from_dynamo(_kernel), SPARE_KEY)
+
+
+def start() -> None:
+    """Watches placeholders. That slows every op with a Python number, so it waits for the first dynamic size."""
+    _register_kernel()
     setattr(Tensor, PLACEHOLDERS_NUMBER, _NumberOfPlaceholder())
+
+
+def stop() -> None:
+    delattr(Tensor, PLACEHOLDERS_NUMBER)

@@ -13,7 +13,7 @@ from torch.library import Library
 from lazyxla import _torch_private
 from lazyxla._frontend import xla_keys
 from lazyxla._frontend.op_rules import AUTOGRAD_KEY, DEVICE_KEY, rule_of
-from lazyxla._frontend.sizes import dispatch, exact, padded
+from lazyxla._frontend.sizes import cpu_operands, dispatch, exact, padded
 from lazyxla._frontend.sizes.exact import Args, Kwargs
 from lazyxla._frontend.sizes.rule_table import rule_name
 from lazyxla._frontend.sizes.shortcuts import skipping_shortcuts
@@ -144,6 +144,7 @@ class Interception:
                     for name, key, kernel in _all_kernels():
                         _torch_private.add_kernel(library, name, key, kernel)
                 xla_keys.forward_aten_again()
+                cpu_operands.start()
                 self._library = library
         # After a write to its base, autograd otherwise rebuilds a view's gradient with `as_strided`, which reads sizes.
         _torch_private.replay_views_in_backward(True)
@@ -154,6 +155,7 @@ class Interception:
             if self._library is not None:
                 _torch_private.remove_kernels(self._library)
                 self._library = None
+                cpu_operands.stop()
                 _torch_private.replay_views_in_backward(False)
 
 

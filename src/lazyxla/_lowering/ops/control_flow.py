@@ -1,6 +1,6 @@
 """The engine's ops that call subgraphs: compiled regions, branches and loops.
 
-Each takes a subgraph with its `free` inputs, which follow the others, and the random state at its start.
+Each takes a subgraph with the values that it takes from outside, which follow its other inputs, and the random state at its start.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from lazyxla._lowering.registry import lowering
 
 Arrays = list[Array]
 _Pair = tuple[Arrays, Arrays]
-#: A subgraph and its free inputs.
+#: A subgraph and the values that it takes from outside.
 Closure = tuple[Graph, Arrays]
 #: The state of a while loop: its test, its carry, the random state, and the reports of the test and of the body.
 _Loop = tuple[Array, Arrays, Array, Arrays, Arrays]
