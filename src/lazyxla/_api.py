@@ -2,35 +2,50 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TypedDict, TypeVar, Unpack, overload
 
 import torch
 
 from lazyxla._backend import platform, xla_flags
-from lazyxla._containers import map_tensors
-from lazyxla._distributed import chain
+from lazyxla._containers import Data, map_tensors, tensors_in
+from lazyxla._distributed.chain import chain
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import device_index, files, host, steps, storage
 from lazyxla._frontend.region import Region
 
+Function = TypeVar("Function", bound=Callable[..., object])
+#: XLA's options, by their flags' names.
+Options = Mapping[str, str | int | float | bool]
+
 _PRECISIONS = ("default", "high", "highest")
+
+
+class _CompileKeywords(TypedDict, total=False):
+    full_graph: bool
+    name: str | None
+    max_different_graphs: int | None
+    options: Options | None
 
 
 def device(index: int | None = None) -> torch.device:
     """This process's xla device."""
-    platform.expected()
+    platform.expected()  # Raises for a bad PJRT_DEVICE.
     device_index.check(index)
     return torch.device("xla", 0)
 
 
+@overload
+def compile(function: Function, **keywords: Unpack[_CompileKeywords]) -> Function: ...
+@overload
+def compile(function: None = None, **keywords: Unpack[_CompileKeywords]) -> Region: ...
 def compile(
-    function: Callable[..., Any] | None = None,
+    function: Function | None = None,
     *,
     full_graph: bool = False,
     name: str | None = None,
     max_different_graphs: int | None = None,
-    options: Mapping[str, Any] | None = None,
-) -> Any:
+    options: Options | None = None,
+) -> Function | Region:
     """Makes each call of `function` one step. Its Python runs on every call.
 
     With no function, the result is a context manager and a decorator.
@@ -91,7 +106,7 @@ def get_matmul_precision() -> str:
     return engine.matmul_precision
 
 
-def set_compile_options(options: Mapping[str, Any] | None) -> None:
+def set_compile_options(options: Options | None) -> None:
     """XLA's options, by their flags' names, for the programs from now on. What is already pending runs first."""
     engine.launch_all()
     engine.xla_flags = xla_flags.from_user(options)
@@ -106,11 +121,9 @@ def memory_info() -> dict[str, int]:
     return {names[name]: value for name, value in platform.current().memory_usage().items() if name in names}
 
 
-def to_cpu(data: Any) -> Any:
+def to_cpu(data: Data) -> Data:
     """`data` with a CPU copy of each device tensor in its containers. Runs at most one program."""
-    found: list[torch.Tensor] = []
-    map_tensors(data, found.append)
-    with host.reading(filter(storage.is_xla, found)):
+    with host.reading(filter(storage.is_xla, tensors_in(data))):
         return map_tensors(data, _cpu_copy)
 
 
@@ -120,12 +133,12 @@ def _cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().requires_grad_(tensor.requires_grad)
 
 
-def to_device(data: Any) -> Any:
+def to_device(data: Data) -> Data:
     """`data` with each tensor in its containers moved to the device."""
     return map_tensors(data, lambda tensor: tensor.to("xla"))
 
 
-def save(data: Any, file: files.File) -> None:
+def save(data: object, file: files.File) -> None:
     """`torch.save` with every tensor written as a CPU tensor, so that the file loads anywhere.
 
     A regular file is replaced in one move and keeps its mode, so it is never left half written. Links are followed,

@@ -1,36 +1,53 @@
-"""Walks the containers that batches and checkpoints are made of."""
+"""Walks users' batches and checkpoints: tuples, lists, sets, mappings and dataclasses, nested in any way."""
 
 import copy
 import dataclasses
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
+from torch import Tensor, is_tensor
 
-
-def map_tensors(data: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    return map_instances(data, torch.is_tensor, function)
+Data = TypeVar("Data")
 
 
-def map_instances(data: Any, select: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
+def map_tensors(data: Data, function: Callable[[Tensor], Tensor]) -> Data:
+    """A copy of `data`, in containers of the same types, with `function` applied to each tensor."""
+    return map_instances(data, is_tensor, function)
+
+
+def tensors_in(data: object) -> list[Tensor]:
+    """The distinct tensors in `data`, in order."""
+    return instances_in(data, is_tensor)
+
+
+def instances_in(data: object, select: Callable[[object], bool]) -> list[Any]:
+    """The distinct items in `data` that `select` picks, in order."""
+    found: dict[int, object] = {}
+    map_instances(data, select, lambda item: found.setdefault(id(item), item))
+    return list(found.values())
+
+
+def map_instances(data: Data, select: Callable[[object], bool], function: Callable[[Any], object]) -> Data:
     """A copy of `data` with `function` applied to what `select` picks. What occurs twice is mapped once."""
-    return _Mapper(select, function).visit(data)
+    mapped: Data = _Mapper(select, function).visit(data)
+    return mapped
 
 
 class _Mapper:
-    """Not a closure, which would refer to itself and keep tensors alive until that cycle is collected."""
+    """One walk. A closure would refer to itself, and keep tensors alive until that cycle is collected."""
 
-    def __init__(self, select: Callable[[Any], bool], function: Callable[[Any], Any]) -> None:
+    def __init__(self, select: Callable[[object], bool], function: Callable[[Any], object]) -> None:
         self._select, self._function = select, function
-        self._done: dict[int, tuple[Any, Any]] = {}
+        #: By id, each item and its result. Holding the item keeps its id from being used again.
+        self._done: dict[int, tuple[object, object]] = {}
 
-    def visit(self, item: Any) -> Any:
+    def visit(self, item: object) -> Any:
         if id(item) not in self._done:
             self._done[id(item)] = (item, self._function(item) if self._select(item) else _rebuild(item, self.visit))
         return self._done[id(item)][1]
 
 
-def _rebuild(item: Any, visit: Callable[[Any], Any]) -> Any:
+def _rebuild(item: object, visit: Callable[[object], Any]) -> object:
     if isinstance(item, tuple) and hasattr(item, "_fields"):
         return type(item)(*map(visit, item))
     if isinstance(item, tuple | list | set):

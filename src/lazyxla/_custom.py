@@ -10,7 +10,7 @@ from lazyxla._lowering import schemas
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.registry import lowering
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def register_lowering(name: str, *, static: tuple[str, ...] = ()) -> Callable[[Function], Function]:

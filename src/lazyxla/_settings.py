@@ -14,13 +14,15 @@ SETTINGS: list["Setting[Any]"] = []
 
 @dataclass
 class Setting(Generic[Value]):
+    """An environment variable. It is read at each use, so a script may set it after its imports."""
+
     variable: str
     default: Value
     parse: Callable[[str], Value]
     help: str
 
     def __post_init__(self) -> None:
-        # Some are read several times in each step.
+        # Some settings are read several times in each step.
         self.parse = functools.cache(self.parse)
         SETTINGS.append(self)
 
@@ -28,6 +30,7 @@ class Setting(Generic[Value]):
         return self.value_for(os.environ.get(self.variable, ""))
 
     def value_for(self, text: str) -> Value:
+        """The value that the setting would have if its variable held `text`."""
         if not (text := text.strip()):
             return self.default
         try:

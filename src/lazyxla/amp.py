@@ -13,12 +13,14 @@ __all__ = ["SGD", "Adam", "AdamW"]
 
 
 class _SyncFree(torch.optim.Optimizer):
+    """Hands `found_inf` to PyTorch's fused step as an attribute, which is how `GradScaler` hands it over."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.setdefault("fused", True) is not True:
             raise ValueError("A sync-free optimizer is always fused")
         super().__init__(*args, **kwargs)
 
-    def step(self, closure: Callable[[], Any] | None = None, found_inf: torch.Tensor | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, found_inf: torch.Tensor | None = None) -> Any:
         """Changes nothing if `found_inf`, a tensor of one element on the device, is 1."""
         if found_inf is None:
             return super().step(closure)
@@ -30,12 +32,12 @@ class _SyncFree(torch.optim.Optimizer):
 
 
 class SGD(_SyncFree, torch.optim.SGD):
-    pass
+    """`torch.optim.SGD`, always fused, whose `step` takes `found_inf`."""
 
 
 class Adam(_SyncFree, torch.optim.Adam):
-    pass
+    """`torch.optim.Adam`, always fused, whose `step` takes `found_inf`."""
 
 
 class AdamW(_SyncFree, torch.optim.AdamW):
-    pass
+    """`torch.optim.AdamW`, always fused, whose `step` takes `found_inf`."""

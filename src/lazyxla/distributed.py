@@ -13,18 +13,15 @@ from lazyxla._distributed.collectives import (
     reduce_scatter,
 )
 from lazyxla._distributed.fsdp.checkpoints import consolidate_checkpoints
-from lazyxla._distributed.fsdp.policies import (
-    checkpoint_module,
-    size_based_auto_wrap_policy,
-    transformer_auto_wrap_policy,
-)
 from lazyxla._distributed.fsdp.wrapper import FullyShardedDataParallel
 from lazyxla._distributed.host import all_gather_object, rendezvous
 from lazyxla._distributed.launch import spawn
 from lazyxla._distributed.loader import DeviceLoader
 from lazyxla._distributed.process_group import ProcessGroupXla
+from lazyxla._distributed.recompute import checkpoint_module
 from lazyxla._distributed.replication import broadcast_parameters, optimizer_step, reduce_gradients
 from lazyxla._distributed.zero import ZeroRedundancyOptimizer
+from lazyxla._wrapping import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
 __all__ = [
     "DeviceLoader",
@@ -57,7 +54,7 @@ __all__ = [
 
 
 def rank() -> int:
-    """This process's number among all of them."""
+    """This process's number among all the job's processes, from 0."""
     return _topology.current().rank
 
 

@@ -11,7 +11,6 @@ import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from os import PathLike
-from typing import Any
 
 import jax
 
@@ -42,24 +41,26 @@ def stop_trace() -> None:
 class annotate(contextlib.ContextDecorator):
     """Names a span of the host's time in the trace. With `step_num`, it marks a step."""
 
-    def __init__(self, name: str, **details: Any) -> None:
+    def __init__(self, name: str, **details: object) -> None:
         self._name, self._details = name, details
-        self._open: list[Any] = []
+        self._open: list[jax.profiler.TraceAnnotation] = []
 
     def __enter__(self) -> None:
         kind = jax.profiler.StepTraceAnnotation if "step_num" in self._details else jax.profiler.TraceAnnotation
         self._open.append(kind(self._name, **self._details))
         self._open[-1].__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._open.pop().__exit__(*error)
 
     def _recreate_cm(self) -> "annotate":
-        """Each call of a decorated function has its own, as threads may overlap."""
+        """Each call of a decorated function has its own span, as threads may overlap."""
         return annotate(self._name, **self._details)
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers a request from `capture` with a trace, as a zip file."""
+
     timeout = 10
 
     def do_POST(self) -> None:
@@ -79,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def log_message(self, *_: Any) -> None:
+    def log_message(self, *_: object) -> None:
         """Requests are not logged into the program's output."""
 
 
@@ -104,6 +105,7 @@ class Server:
         threading.Thread(target=self._server.serve_forever, name="lazyxla-profiler", daemon=True).start()
 
     def close(self) -> None:
+        """Stops listening, and frees the port."""
         self._server.shutdown()
         self._server.server_close()
 

@@ -9,12 +9,11 @@ from lazyxla._spmd.fsdp import FullyShardedDataParallel
 from lazyxla._spmd.inputs import ShardingSpec
 from lazyxla._spmd.mesh import HybridMesh, Mesh, device_count, get_1d_mesh, get_global_mesh, set_global_mesh
 from lazyxla._spmd.picture import visualize_sharding, visualize_tensor_sharding
+from lazyxla._spmd.shards import Shard, local_shards
 from lazyxla._spmd.tensors import (
-    Shard,
     ShardedTensor,
     ShardingType,
     clear_sharding,
-    local_shards,
     mark_sharding,
     mark_sharding_with_gradients,
     sharding_text,

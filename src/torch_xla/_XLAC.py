@@ -11,6 +11,8 @@ from lazyxla._frontend import inspection
 from torch_xla import _left_out
 
 __getattr__ = _left_out.attributes_of(__name__)
+_get_xla_sharding_spec = spmd.sharding_text
+_get_xla_tensors_text = inspection.graph_text
 
 
 def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
@@ -20,10 +22,6 @@ def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
 
 def _check_tensor_need_materialization(tensors: Sequence[torch.Tensor]) -> list[bool]:
     return [inspection.is_pending(tensor) for tensor in tensors]
-
-
-def _get_xla_tensors_text(tensors: Sequence[torch.Tensor]) -> str:
-    return inspection.graph_text(tensors)
 
 
 def _get_xla_tensor_dimension_size(tensor: torch.Tensor, dim: int) -> int:
@@ -40,10 +38,6 @@ def _xla_metrics_report() -> str:
 
 def _get_xla_tensors_hlo(tensors: Sequence[torch.Tensor]) -> str:
     return dumps.render(inspection.program_of(tensors), "hlo")
-
-
-def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
-    return spmd.sharding_text(tensor)
 
 
 def _set_allow_execution(allowed: bool) -> None:

@@ -37,11 +37,11 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
 
 
 def compile(
-    f: Callable[..., Any] | None = None,
+    f: Callable[..., object] | None = None,
     full_graph: bool = False,
     name: str | None = None,
     max_different_graphs: int | None = None,
-    custom_compile_options: dict[str, Any] | None = None,
+    custom_compile_options: dict[str, str | int | float | bool] | None = None,
 ) -> Any:
     """Makes a function's every call, or a block, one step."""
     return lazyxla.compile(
@@ -50,24 +50,31 @@ def compile(
 
 
 def launch(
-    fn: Callable[..., Any], args: tuple[Any, ...] = (), start_method: str = "spawn", debug_single_process: bool = False
+    fn: Callable[..., object],
+    args: tuple[object, ...] = (),
+    start_method: str = "spawn",
+    debug_single_process: bool = False,
 ) -> None:
-    """Calls `fn(rank, *args)` in one process for each device. Under `torchrun`, calls it in this one."""
+    """Calls `fn(rank, *args)` in one process for each device. Under `torchrun`, calls it in this process."""
     lazyxla.distributed.spawn(fn, args, 1 if debug_single_process else None, start_method=start_method)
 
 
 def devices() -> list[torch.device]:
+    """This process's devices, which are always just `xla:0`."""
     return [device()]
 
 
 def device_count() -> int:
+    """Always 1. `runtime.global_runtime_device_count` counts the devices of all processes."""
     return len(devices())
 
 
 def real_devices() -> list[str]:
+    """This process's device by its platform and rank, such as `["CPU:1"]`."""
     return [f"{runtime.device_type()}:{runtime.global_ordinal()}"]
 
 
-def manual_seed(seed: int, device: Any = None) -> None:
+def manual_seed(seed: int, device: _indices.DeviceLike = None) -> None:
+    """Seeds the device's random ops. `torch.manual_seed` does this too."""
     _indices.check(device)
     lazyxla.manual_seed(seed)

@@ -1,10 +1,11 @@
-"""The parts of PyTorch/XLA that lazyxla leaves out. Using one fails with what to use instead."""
+"""The parts of PyTorch/XLA that lazyxla leaves out. Using such a part fails with what to use instead."""
 
 import sys
 from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from typing import Any
+from types import ModuleType
+from typing import NoReturn
 
 _PALLAS = "pass a Pallas kernel to `xla_builder.call_jax`"
 _EXPLAIN = "use `lazyxla.explain` and `debug.metrics`"
@@ -71,21 +72,23 @@ ATTRIBUTES = {
 }
 
 
-def attributes_of(module: str) -> Callable[[str], Any]:
+def attributes_of(module: str) -> Callable[[str], NoReturn]:
     """A `__getattr__` for the module."""
 
-    def missing(name: str) -> Any:
+    def missing(name: str) -> NoReturn:
         raise AttributeError(f"lazyxla's {module} has no {name!r}. Instead, {ATTRIBUTES[module]}.")
 
     return missing
 
 
 class _Finder(MetaPathFinder, Loader):
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    """Imports the names in `ALIASES`, and refuses those in `MODULES`. None of them has a file."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         root, _, rest = name.partition(".")
         return ModuleSpec(name, self) if root == "torch_xla" and (rest in MODULES or rest in ALIASES) else None
 
-    def exec_module(self, module: Any) -> None:
+    def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         if advice := MODULES.get(name.partition(".")[2]):
             raise ModuleNotFoundError(f"lazyxla leaves out {name}. Instead, {advice}.")

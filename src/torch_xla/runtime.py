@@ -15,6 +15,7 @@ is_spmd = spmd.is_enabled
 
 
 def use_spmd(auto: bool = False) -> None:
+    """Makes one program span every device. Call it before the first use of the device. `auto` is refused."""
     if auto:
         raise ValueError("Automatic sharding is left out. Mark the inputs and the large weights with mark_sharding.")
     spmd.enable()
@@ -25,45 +26,54 @@ def world_size() -> int:
     return 1 if is_spmd() else process_count()
 
 
+global_device_count = world_size
+
+
 def global_ordinal() -> int:
+    """This replica's number, from 0. Under SPMD it is always 0."""
     return 0 if is_spmd() else process_index()
 
 
 def device_type() -> str:
+    """What `PJRT_DEVICE` selects: "CPU", "CUDA" or "TPU"."""
     return platform.expected().upper()
 
 
 def local_process_count() -> int:
+    """How many of the job's processes are on this host."""
     return topology.current().local_world_size
 
 
 def addressable_device_count() -> int:
+    """Always 1, because a process has only `xla:0`."""
     return 1
 
 
 def addressable_runtime_device_count() -> int:
+    """How many of the platform's devices this process drives: 1, except under SPMD."""
     return len(platform.current().devices) if is_spmd() else 1
 
 
-def global_device_count() -> int:
-    return world_size()
-
-
 def global_runtime_device_count() -> int:
+    """How many of the platform's devices all the processes drive. Under SPMD, the size of a mesh."""
     return spmd.device_count() if is_spmd() else world_size()
 
 
 def global_runtime_device_attributes() -> list[dict[str, str]]:
+    """For each of the job's devices, a dict such as `{"name": "CPU:0"}`."""
     return [{"name": f"{device_type()}:{rank}"} for rank in range(global_runtime_device_count())]
 
 
 def host_index() -> int:
+    """This host's number among the job's hosts, from 0."""
     return topology.current().host_index
 
 
 def get_master_ip() -> str:
+    """The address of rank 0's host."""
     return topology.current().master_address
 
 
 def get_num_cached_compilation_graph() -> int:
+    """How many compiled programs are kept in memory."""
     return len(engine.programs)

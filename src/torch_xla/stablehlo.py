@@ -14,11 +14,14 @@ Folder = str | os.PathLike[str]
 
 @dataclass
 class StableHLOExportOptions:
-    """The overriding arguments and `inline_all_constant` cannot matter: nothing is run, and numbers are inlined."""
+    """What to save with an export. The last two options are refused.
+
+    The overriding arguments and `inline_all_constant` cannot matter: nothing is run, and numbers are inlined.
+    """
 
     include_human_readable_text: bool = True
-    override_tracing_arguments: tuple[Any, ...] | None = None
-    override_tracing_kwargs: dict[str, Any] | None = None
+    override_tracing_arguments: tuple[object, ...] | None = None
+    override_tracing_kwargs: dict[str, object] | None = None
     save_weights: bool = True
     inline_all_constant: bool = True
     export_weights: bool = True
@@ -27,28 +30,35 @@ class StableHLOExportOptions:
 
 
 class StableHLOGraphModule:
+    """An exported model, which can be called as the model was. It wraps `lazyxla.export.StableHLOModule`."""
+
     def __init__(self, module: export.StableHLOModule, options: StableHLOExportOptions | None = None) -> None:
         self._module, self._options = module, options or StableHLOExportOptions()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._module(*args, **kwargs)
 
-    def evaluate(self, method_name: str, args: tuple[Any, ...]) -> Any:
+    def evaluate(self, method_name: str, args: tuple[object, ...]) -> Any:
+        """Calls the export. Its only method is `forward`."""
         return self._method(method_name)(*args)
 
     def get_stablehlo_text(self, method_name: str | None = None) -> str:
+        """The program as MLIR text."""
         return self._method(method_name).text()
 
     def get_stablehlo_bytecode(self, method_name: str | None = None) -> bytes:
+        """The program as MLIR bytecode."""
         return self._method(method_name).bytecode()
 
     def save(self, directory_path: Folder, options: StableHLOExportOptions | None = None) -> None:
+        """Writes the program and its weights to a folder that `load` reads."""
         options = options or self._options
         with_weights = options.save_weights and options.export_weights
         self._module.save(directory_path, options.include_human_readable_text, with_weights)
 
     @staticmethod
     def load(directory_path: Folder) -> "StableHLOGraphModule":
+        """Reads a folder that `save` wrote."""
         return StableHLOGraphModule(export.load(directory_path))
 
     def _method(self, name: str | None) -> export.StableHLOModule:
@@ -60,6 +70,7 @@ class StableHLOGraphModule:
 def exported_program_to_stablehlo(
     exported_model: ExportedProgram, options: StableHLOExportOptions | None = None
 ) -> StableHLOGraphModule:
+    """Converts the result of `torch.export.export`."""
     if options and options.custom_ops_allowed_in_graph:
         raise ValueError(
             "custom_ops_allowed_in_graph is left out. Give the ops kernels with lazyxla.register_lowering."
@@ -72,10 +83,12 @@ def exported_program_to_stablehlo(
 def save_as_stablehlo(
     exported_model: ExportedProgram, stablehlo_dir: Folder, options: StableHLOExportOptions | None = None
 ) -> None:
+    """Converts the result of `torch.export.export`, and saves it to a folder."""
     exported_program_to_stablehlo(exported_model, options).save(stablehlo_dir)
 
 
 def save_torch_model_as_stablehlo(
-    torchmodel: torch.nn.Module, args: tuple[Any, ...], path: Folder, options: StableHLOExportOptions | None = None
+    torchmodel: torch.nn.Module, args: tuple[object, ...], path: Folder, options: StableHLOExportOptions | None = None
 ) -> None:
+    """Exports the model for these example arguments, and saves it to a folder."""
     save_as_stablehlo(torch.export.export(torchmodel, tuple(args)), path, options)

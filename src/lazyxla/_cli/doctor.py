@@ -15,6 +15,7 @@ _OPTIONAL = ("jax-cuda13-pjrt", "jax-cuda12-pjrt", "libtpu", "transformers", "ac
 
 
 def examine() -> int:
+    """Prints the findings, and returns the exit status: 1 if there is a problem."""
     print(f"lazyxla {lazyxla.__version__}, on Python {host.python_version()}, {host.system()} {host.machine()}")
     for name in ("torch", "jax", "jaxlib", "numpy", *filter(_requirements.version_of, _OPTIONAL)):
         print(f"{name} {_requirements.version_of(name)}")
@@ -30,6 +31,7 @@ def examine() -> int:
 
 
 def _show_settings() -> list[str]:
+    """Prints the valid settings, and returns a problem for each of the others."""
     print("\nSettings")
     problems = []
     for setting in _settings.SETTINGS:
@@ -44,7 +46,7 @@ def _show_settings() -> list[str]:
 
 
 def _foreign_package() -> list[str]:
-    """Does not import `torch_xla`: PyTorch/XLA's binary may abort beside this torch."""
+    """Finds a `torch_xla` that is not ours, without importing it: PyTorch/XLA's binary may abort beside this torch."""
     spec, version = importlib.util.find_spec("torch_xla"), _requirements.version_of("torch_xla")
     origin = spec and spec.origin
     reinstall = "in a clone of lazyxla, run: pip install --force-reinstall --no-deps ."

@@ -14,6 +14,7 @@ from lazyxla._diagnostics import page
 
 
 def main() -> int:
+    """Runs the command in `sys.argv`, and returns its exit status."""
     parser = argparse.ArgumentParser(prog="lazyxla", description="PyTorch on the XLA compiler.")
     parser.add_argument("--version", action="version", version=f"lazyxla {lazyxla.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -52,6 +53,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _status_of(script: str) -> int:
+    """Runs a script as `python` would, with none of our frames in its traceback."""
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as request:
@@ -64,6 +66,6 @@ def _status_of(script: str) -> int:
         while frames and frames.tb_frame.f_code.co_filename != script:
             frames = frames.tb_next
         traceback.print_exception(error.with_traceback(frames))
-        sys.last_value = error  # As after an uncaught one: a failed rank does not wait for its peers.
+        sys.last_value = error  # As after an uncaught error, so that a failed rank does not wait for its peers.
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0

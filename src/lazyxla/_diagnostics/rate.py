@@ -13,10 +13,12 @@ class RateTracker:
         self._rate: float | None = None
 
     def add(self, count: float) -> None:
+        """Counts this many more samples."""
         self._total += count
         self._since_mark += count
 
     def rate(self) -> float:
+        """Samples a second since the last call, smoothed."""
         if self._since_mark:
             now = time.perf_counter()
             latest = self._since_mark / (now - self._mark)
@@ -25,4 +27,5 @@ class RateTracker:
         return self._rate or 0.0
 
     def global_rate(self) -> float:
+        """Samples a second since the tracker was made."""
         return self._total / (time.perf_counter() - self._start)

@@ -9,10 +9,18 @@ from torch import Tensor, nn
 from lazyxla import _torch_private
 from lazyxla._distributed import differentiable, groups
 from lazyxla._distributed.groups import Groups
+from lazyxla._frontend.device_index import DeviceLike
 
 
 def sync_batch_norm(
-    x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float, momentum: Any, members: Groups
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    eps: float,
+    momentum: Any,
+    members: Groups,
 ) -> Tensor:
     """Ranks' batches may differ in size, or be empty. One collective goes forward, and one backward."""
     wide = x.float() if x.dtype.itemsize < 4 else x
@@ -57,7 +65,7 @@ class SyncBatchNorm(_torch_private.BatchNorm):
         affine: bool = True,
         track_running_stats: bool = True,
         groups: Groups = None,
-        device: Any = None,
+        device: DeviceLike = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
@@ -68,12 +76,13 @@ class SyncBatchNorm(_torch_private.BatchNorm):
             raise ValueError(f"expected 2D to 5D input (got {x.dim()}D input)")
 
     def forward(self, x: Tensor) -> Tensor:
+        """In training every rank must make the call. In evaluation this is plain batch norm."""
         if not self.training or (x.is_cpu and groups.resolve(self.groups).world_size == 1):
             return super().forward(x)
         self._check_input_dim(x)
         if x.shape[1] != self.num_features:
             raise RuntimeError(f"running_mean should contain {x.shape[1]} elements not {self.num_features}")
-        momentum: Any = self.momentum
+        momentum: Tensor | float | None = self.momentum
         running = (self.running_mean, self.running_var) if self.track_running_stats else (None, None)
         if self.track_running_stats and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
@@ -82,7 +91,7 @@ class SyncBatchNorm(_torch_private.BatchNorm):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, groups: Groups = None) -> nn.Module:
-        """`module`, with each batch norm replaced by one of these that has the same parameters and buffers."""
+        """`module`, with each batch norm replaced by a `SyncBatchNorm` that has the same parameters and buffers."""
         if isinstance(module, _torch_private.BatchNorm):
             options = (module.eps, module.momentum, module.affine, module.track_running_stats, groups)
             synced = cls(module.num_features, *options).train(module.training)
@@ -95,5 +104,7 @@ class SyncBatchNorm(_torch_private.BatchNorm):
 
 
 def for_torch(x: Tensor, *args: Any) -> Tensor:
-    *tensors_and_options, process_group, _ = args
-    return sync_batch_norm(x, *tensors_and_options, groups.among(dist.get_process_group_ranks(process_group)))  # type: ignore[call-arg]
+    """Stands in for the function behind `nn.SyncBatchNorm`, whose last arguments are a process group and its size."""
+    weight, bias, running_mean, running_var, eps, momentum, process_group, _ = args
+    members = groups.among(dist.get_process_group_ranks(process_group))
+    return sync_batch_norm(x, weight, bias, running_mean, running_var, eps, momentum, members)

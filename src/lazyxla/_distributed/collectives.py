@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from lazyxla._distributed import chain, groups, host
-from lazyxla._distributed.groups import Group, Groups
+from lazyxla._distributed import host
+from lazyxla._distributed.chain import chain
+from lazyxla._distributed.groups import Groups, describe, resolve
 from lazyxla._frontend import storage
 from lazyxla._frontend.sizes import padded
 from lazyxla._frontend.sizes.exact import alias as exact_alias
@@ -28,34 +28,51 @@ def _run(
     kind: str,
     flat: Tensor,
     shape: Sequence[int],
-    members: Groups,
+    groups: Groups,
     about: Sequence[Tensor],
-    options: tuple[Any, ...] = (),
+    options: tuple[object, ...] = (),
     note: str = "",
     after: Sequence[Tensor] = (),
 ) -> Tensor:
-    """`about` are the user's tensors, whose shapes and dtypes the ranks compare."""
-    group = groups.resolve(members)
+    """Records a collective on `flat`, whose result has this shape.
+
+    The ranks compare a description, such as "all_reduce(sum) of float32[4]". It is made of the options, the note, and
+    the user's own tensors, `about`.
+    """
+    group = resolve(groups)
     flat = flat.clone() if padded.is_dynamic(flat) else flat
     if len(group.callers) == 1:
         return flat.reshape(shape).clone()
     tensors = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in about)
     settings = ", ".join([*map(str, options), *filter(None, [note])])
-    description = f"{kind}{f'({settings})' if settings else ''} of {tensors}{groups.describe(members)}"
+    description = f"{kind}{f'({settings})' if settings else ''} of {tensors}{describe(groups)}"
     host.connect(group)
     return chain.record(kind, flat, shape, group, description, options, after)
 
 
-def _together(tensors: Sequence[Tensor], run: Callable[[Tensor, list[Tensor]], Tensor]) -> list[Tensor]:
-    """Runs one collective for each dtype, on the tensors laid end to end."""
-    exact, results = list(map(_exact, tensors)), {}
-    for dtype in dict.fromkeys(x.dtype for x in exact):
-        chosen = {index: x for index, x in enumerate(exact) if x.dtype == dtype}
-        parts = list(chosen.values())
-        row = run(torch.cat([x.reshape(-1) for x in parts]), parts)
-        for (index, x), part in zip(chosen.items(), row.split([x.numel() for x in parts])):
-            results[index] = part.view(x.shape)
-    return [results[index] for index in range(len(exact))]
+def in_batches(
+    tensors: Sequence[Tensor], keys: Iterable[Hashable], run: Callable[[list[Tensor]], Iterable[Tensor]]
+) -> list[Tensor]:
+    """Calls `run` once for each set of tensors with equal keys, and returns its results in the tensors' order."""
+    batches: dict[Hashable, list[int]] = {}
+    for index, key in enumerate(keys):
+        batches.setdefault(key, []).append(index)
+    results: dict[int, Tensor] = {}
+    for batch in batches.values():
+        results |= zip(batch, run([tensors[index] for index in batch]))
+    return [results[index] for index in range(len(tensors))]
+
+
+def _end_to_end(kind: str, tensors: Sequence[Tensor], option: object, groups: Groups, scale: float = 1) -> list[Tensor]:
+    """Runs a collective that keeps shapes, once for each dtype, on the tensors laid end to end."""
+
+    def run(batch: list[Tensor]) -> list[Tensor]:
+        flat = torch.cat([x.reshape(-1) for x in batch])
+        flat = _scaled(_run(kind, flat, flat.shape, groups, batch, (option,)), scale)
+        return [part.view(x.shape) for x, part in zip(batch, flat.split([x.numel() for x in batch]))]
+
+    exact = list(map(_exact, tensors))
+    return in_batches(exact, [x.dtype for x in exact], run)
 
 
 def _check_reduction(kind: str, tensors: Sequence[Tensor]) -> None:
@@ -71,13 +88,6 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else (x * scale).to(x.dtype)
 
 
-def _reduced(tensors: Sequence[Tensor], kind: str, scale: float, members: Groups) -> list[Tensor]:
-    _check_reduction(kind, tensors)
-    return _together(
-        tensors, lambda row, about: _scaled(_run("all_reduce", row, row.shape, members, about, (kind,)), scale)
-    )
-
-
 def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for tensor, value in zip(tensors, values):
         tensor.detach().copy_(value)
@@ -85,24 +95,22 @@ def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 def all_reduce(x: Tensor, kind: str = "sum", scale: float = 1.0, groups: Groups = None) -> Tensor:
     """The reduction of `x` over the ranks, times `scale`. `kind` is sum, mul, min, max, and, or, or xor."""
-    return _reduced([x], kind, scale, groups)[0].clone()
+    _check_reduction(kind, [x])
+    return _end_to_end("all_reduce", [x], kind, groups, scale)[0].clone()
 
 
 def all_reduce_(tensors: Sequence[Tensor], kind: str = "sum", scale: float = 1.0, groups: Groups = None) -> None:
     """`all_reduce` in place, with one collective for each dtype."""
-    _assign(tensors, _reduced(tensors, kind, scale, groups))
+    _check_reduction(kind, tensors)
+    _assign(tensors, _end_to_end("all_reduce", tensors, kind, groups, scale))
 
 
 def broadcast_(tensors: Sequence[Tensor], root: int = 0, groups: Groups = None) -> None:
     """Gives the tensors the values that they have on one rank. `root` is its position in each group."""
-    size = _group(groups).size
+    size = resolve(groups).size
     if not 0 <= root < size:
         raise ValueError(f"The root must be one of the group's {size} ranks, but got {root}")
-    _assign(tensors, _together(tensors, lambda row, about: _run("broadcast", row, row.shape, groups, about, (root,))))
-
-
-def _group(members: Groups) -> Group:
-    return groups.resolve(members)
+    _assign(tensors, _end_to_end("broadcast", tensors, root, groups))
 
 
 def _axis(x: Tensor, dim: int) -> int:
@@ -128,7 +136,7 @@ def _as_rows(x: Tensor, dim: int, count: int) -> tuple[Tensor, list[int]]:
 def all_gather(x: Tensor, dim: int = 0, groups: Groups = None, *, after: Sequence[Tensor] = ()) -> Tensor:
     """The ranks' tensors joined along `dim`. It does not start before the tensors in `after` are computed."""
     x = torch.atleast_1d(_exact(x))
-    dim, shape = _axis(x, dim), (_group(groups).size, x.numel())
+    dim, shape = _axis(x, dim), (resolve(groups).size, x.numel())
     return _joined(_run("all_gather", x.reshape(-1), shape, groups, [x], note=f"dim={dim}", after=after), x.shape, dim)
 
 
@@ -137,7 +145,7 @@ def reduce_scatter(x: Tensor, kind: str = "sum", scale: float = 1.0, dim: int = 
     _check_reduction(kind, [x])
     x = _exact(x)
     dim = _axis(x, dim)
-    rows, shape = _as_rows(x, dim, _group(groups).size)
+    rows, shape = _as_rows(x, dim, resolve(groups).size)
     return _scaled(_run("reduce_scatter", rows, rows.shape[1:], groups, [x], (kind,), f"dim={dim}"), scale).view(shape)
 
 
@@ -145,14 +153,14 @@ def all_to_all(x: Tensor, split_dim: int = 0, concat_dim: int = 0, groups: Group
     """Sends each rank its part of `x` along `split_dim`, and joins the parts received along `concat_dim`."""
     x = _exact(x)
     split_dim, concat_dim = _axis(x, split_dim), _axis(x, concat_dim)
-    rows, shape = _as_rows(x, split_dim, _group(groups).size)
+    rows, shape = _as_rows(x, split_dim, resolve(groups).size)
     received = _run("all_to_all", rows, rows.shape, groups, [x], note=f"dims={split_dim},{concat_dim}")
     return _joined(received, shape, concat_dim)
 
 
 def permute(x: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
     """Sends `x` along each `(source, target)` pair. A rank that is no target gets zeros."""
-    x, group = _exact(x), _group(None)
+    x, group = _exact(x), resolve(None)
     moves = tuple((int(source), int(target)) for source, target in pairs)
     is_one_to_one = all(len(set(side)) == len(moves) for side in zip(*moves))
     if not is_one_to_one or not set(itertools.chain(*moves)) <= set(group.members):

@@ -26,11 +26,8 @@ def resolve(groups: Groups) -> Group:
 def among(members: Sequence[int]) -> Group:
     """This rank's group, in a call that only its members make."""
     place = topology.current()
-    if (
-        len(set(members)) < len(members)
-        or not set(members) <= set(range(place.world_size))
-        or place.rank not in members
-    ):
+    distinct_ranks = set(members) & set(range(place.world_size))
+    if len(distinct_ranks) < len(members) or place.rank not in members:
         raise ValueError(
             f"{list(members)} must be distinct ranks below {place.world_size}, with this one, {place.rank}"
         )
@@ -38,4 +35,5 @@ def among(members: Sequence[int]) -> Group:
 
 
 def describe(groups: Groups) -> str:
+    """The end of a collective's description, which the ranks compare."""
     return "" if not groups or isinstance(groups, Group) else f" in groups {[list(group) for group in groups]}"

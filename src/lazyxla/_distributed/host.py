@@ -1,11 +1,11 @@
-"""Collectives on Python values, which wait for the other ranks."""
+"""Collectives on Python values, which wait for the other ranks. The last of them is the end of the program."""
 
 import io
 import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,10 +13,13 @@ import torch
 
 from lazyxla._backend import peers, platform, topology
 from lazyxla._backend.devices import HostArray
-from lazyxla._distributed import chain, groups
+from lazyxla._distributed import groups
+from lazyxla._distributed.chain import chain
 from lazyxla._distributed.groups import Group
 from lazyxla._engine.engine import engine
 from lazyxla._lowering import handshake
+
+Value = TypeVar("Value")
 
 _SMALLEST_MESSAGE = 256
 
@@ -26,7 +29,7 @@ def _gather(words: HostArray, group: Group) -> HostArray:
 
 
 def _agree(description: str, group: Group) -> None:
-    """The same handshake as before a collective in the graph, so that a rank that is at one of those is noticed."""
+    """The handshake of a collective in the graph, so that it also notices a rank that is at such a collective."""
     connect(group)
     count = chain.flush()
     engine.runs.wait()
@@ -56,18 +59,19 @@ def rendezvous(tag: str, payload: bytes = b"", ranks: Sequence[int] = ()) -> tup
     return tuple(received[rank] for rank in group.members)
 
 
-def all_gather_object(value: Any, tag: str = "all_gather_object", ranks: Sequence[int] = ()) -> list[Any]:
+def all_gather_object(value: Value, tag: str = "all_gather_object", ranks: Sequence[int] = ()) -> list[Value]:
     """Each rank's `value`. It travels pickled, so ranks trust one another."""
     stream = io.BytesIO()
     torch.save(value, stream)
     return [torch.load(io.BytesIO(data), weights_only=False) for data in rendezvous(tag, stream.getvalue(), ranks)]
 
 
+#: Whether `leave` has begun. A rank that `spawn` started reaches it twice, the second time at its exit.
 _has_left = False
 
 
 def leave() -> None:
-    """Runs what is left of this rank's collectives and waits for the others to end. One that goes on is an error."""
+    """Runs what is left of this rank's collectives and waits for the others to end. Raises if another goes on."""
     global _has_left
     if platform.is_started() and not platform.is_forked() and not _has_left and groups.resolve(None).size > 1:
         _has_left = True
@@ -83,7 +87,7 @@ def end_now(code: int) -> None:
 
 
 def leave_at_exit() -> None:
-    """For a rank that `torchrun` started."""
+    """Calls `leave` for a rank that `torchrun` started. After an uncaught error, ends at once instead."""
     if not platform.is_started() or topology.current().world_size == 1:
         return
     if hasattr(sys, "last_value") and not _has_left and not platform.is_forked():

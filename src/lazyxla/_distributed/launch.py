@@ -26,6 +26,7 @@ from lazyxla._distributed import host
 from lazyxla._engine import interrupts
 from lazyxla._frontend import steps
 
+#: What a rank sends when its function has returned. A rank that fails sends the time and its traceback.
 _DONE = "done"
 #: How long a rank that handles SIGTERM has to end, as under `torch.multiprocessing`. It may be saving a checkpoint.
 _SECONDS_OF_GRACE = 30
@@ -34,7 +35,7 @@ _TPU_GRIDS = {1: "1,1,1", 4: "2,2,1", 8: "4,2,1"}
 
 
 def local_device_count() -> int:
-    """How many processes `spawn` starts. Starts no runtime in this one."""
+    """How many processes `spawn` starts. Starts no runtime in this process."""
     place = topology.current()
     if place.world_size > 1 or place.folder:
         return place.local_world_size
@@ -53,8 +54,8 @@ def local_device_count() -> int:
 
 
 def spawn(
-    function: Callable[..., Any],
-    args: Sequence[Any] = (),
+    function: Callable[..., object],
+    args: Sequence[object] = (),
     processes: int | None = None,
     join: bool = True,
     daemon: bool = False,
@@ -79,16 +80,17 @@ def spawn(
     if start_method == "fork" and platform.is_started():
         raise RuntimeError("start_method='fork' cannot follow a use of the xla device in this process. Use 'spawn'.")
     job = Job(function, args, count, daemon, start_method)
-    if join:
-        job.join()
-    return None if join else job
+    if not join:
+        return job
+    job.join()
+    return None
 
 
 class Job:
-    """The processes that `spawn` started."""
+    """The processes that `spawn` started. A thread watches them, and ends them all once any has failed."""
 
     def __init__(
-        self, function: Callable[..., Any], args: Sequence[Any], count: int, daemon: bool, method: str
+        self, function: Callable[..., object], args: Sequence[object], count: int, daemon: bool, method: str
     ) -> None:
         context: Any = multiprocessing.get_context(method)
         self.processes: list[Any] = []
@@ -117,6 +119,7 @@ class Job:
         threading.Thread(target=self._supervise, name="lazyxla-supervisor", daemon=True).start()
 
     def pids(self) -> list[int]:
+        """The processes' ids, by rank."""
         return [process.pid for process in self.processes]
 
     def join(self, timeout: float | None = None) -> bool:
@@ -145,6 +148,7 @@ class Job:
             self._ended.set()
 
     def _watch(self) -> None:
+        """Returns when every rank has ended well, and raises for the first that has not."""
         running = set(range(len(self.processes)))
         done: set[int] = set()
         while running and not self._is_interrupted:
@@ -199,9 +203,8 @@ def _tpu_environments(count: int) -> list[dict[str, str]]:
     if count not in _TPU_GRIDS:
         raise ValueError(f"A TPU host can be divided among 1, 4 or 8 processes, not {count}")
     with contextlib.ExitStack() as stack:
-        ports = [
-            stack.enter_context(socket.create_server((topology.LOOPBACK, 0))).getsockname()[1] for _ in range(count)
-        ]
+        listeners = [stack.enter_context(socket.create_server((topology.LOOPBACK, 0))) for _ in range(count)]
+        ports = [listener.getsockname()[1] for listener in listeners]
     shared = {
         "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
         "TPU_PROCESS_BOUNDS": _TPU_GRIDS[count],
@@ -212,7 +215,7 @@ def _tpu_environments(count: int) -> list[dict[str, str]]:
     return [shared | dict(zip(own, map(str, (rank, rank, port)))) for rank, port in enumerate(ports)]
 
 
-def _receive(report: Connection) -> Any:
+def _receive(report: Connection) -> str | tuple[float, str] | None:
     try:
         return report.recv() if report.poll() else None
     except (EOFError, ConnectionError):
@@ -220,8 +223,13 @@ def _receive(report: Connection) -> Any:
 
 
 def _run_rank(
-    place: Topology, environment: dict[str, str], report: Connection, function: Callable[..., Any], args: Sequence[Any]
+    place: Topology,
+    environment: dict[str, str],
+    report: Connection,
+    function: Callable[..., object],
+    args: Sequence[object],
 ) -> None:
+    """The whole life of a process that `spawn` started."""
     topology.assume(place)
     os.environ.update(environment)
     has_failed = threading.Event()
@@ -254,7 +262,7 @@ def _end_with_the_job(place: Topology, report: Connection, has_failed: threading
     multiprocessing.connection.wait([report, parent.sentinel])
     if not parent.is_alive():
         shutil.rmtree(place.folder, ignore_errors=True)
-    # A signal to the whole group may have reached the parent first. A second one would interrupt the rank's save.
+    # A signal to the whole group may have reached the parent first. A second signal would interrupt the rank's save.
     time.sleep(_SECONDS_FOR_A_SIGNAL_TO_ARRIVE)
     if not has_failed.is_set() and interrupts.received.isdisjoint((signal.SIGINT, signal.SIGTERM)):
         os.kill(os.getpid(), signal.SIGTERM)

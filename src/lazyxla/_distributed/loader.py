@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
 
@@ -15,72 +15,68 @@ from lazyxla._frontend import steps
 from lazyxla._frontend.sizes.uploads import bounded
 from lazyxla._spmd.inputs import Sharding, upload
 
-_END, _PAUSED = object(), object()
+Batch = TypeVar("Batch")
+
 _SECONDS_TO_FINISH_A_BATCH = 10
 
 
-class _Pass(Iterator[Any]):
-    """One pass over a loader. Like a `DataLoader`'s, it can go on after an error, which would end a generator."""
+class Pass(Iterator[Batch]):
+    """One pass over a loader, in steps. It is no generator, because like a `DataLoader`'s it goes on after an error."""
 
-    def __init__(self, outcomes: Generator[Future[Any]], finish: Callable[[Any], Any]) -> None:
-        self._outcomes, self._finish = outcomes, finish
+    def __init__(self, batches: Iterator[Batch], batches_per_step: int, stop: Callable[[], None] | None = None) -> None:
+        self._batches, self._batches_per_step, self._stop = batches, batches_per_step, stop
+        #: How many batches the current step has taken. What is pending before the pass counts as a whole step.
+        self._taken = batches_per_step
 
-    def __next__(self) -> Any:
-        return self._finish(next(self._outcomes).result())
+    def __next__(self) -> Batch:
+        # The step is launched first, so that the device works while the next batch is read.
+        if self._taken == self._batches_per_step:
+            self._taken = 0
+            steps.sync()
+        has_open_step = self._taken > 0
+        self._taken += 1
+        with contextlib.suppress(StopIteration):
+            return next(self._batches)
+        self.close()
+        if has_open_step:
+            steps.sync()
+        raise StopIteration
 
     def close(self) -> None:
-        self._outcomes.close()
+        """Ends the pass, and the thread that reads ahead."""
+        self._batches, self._taken = iter(()), 0
+        if self._stop:
+            self._stop()
 
 
-def _failed(error: BaseException) -> Future[Any]:
-    outcome: Future[Any] = Future()
-    outcome.set_exception(error)
-    return outcome
-
-
-def _when_asked(source: Iterator[Any]) -> Generator[Future[Any]]:
-    while True:
-        outcome: Future[Any] = Future()
-        try:
-            outcome.set_result(next(source))
-        except StopIteration:
-            return
-        except Exception as error:
-            outcome.set_exception(error)
-        yield outcome
-
-
-def _end_step() -> Iterator[Future[Any]]:
-    """Gives the step's error, if it has one."""
-    try:
-        steps.sync()
-    except Exception as error:
-        yield _failed(error)
-
-
-class _Feeder(threading.Thread):
+class _Feeder(threading.Thread, Generic[Batch]):
     """Reads one pass over a loader ahead of the loop, and has its batches uploaded."""
 
     def __init__(
-        self, loader: Iterable[Any], source: Iterator[Any], send: Callable[[Any], Any], prefetch: int, threads: int
+        self, loader: object, source: Iterator[Batch], send: Callable[[Batch], Batch], prefetch: int, threads: int
     ) -> None:
         super().__init__(name="lazyxla-feeder", daemon=True)
         self.loader, self._source, self._send, self._threads = loader, source, send, threads
-        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        #: The uploads in order, an error in the place of each batch that could not be read, and None at the end.
+        self._ready: queue.SimpleQueue[Future[Batch] | BaseException | None] = queue.SimpleQueue()
         self._room, self._is_cancelled = threading.Semaphore(prefetch), False
         self._has_gradients = torch.is_grad_enabled()
         #: After an error nothing is read until the loop asks for more. The loader may have timed out, or be dead.
         self._may_go_on = threading.Semaphore(0)
 
-    def batches(self) -> Generator[Future[Any]]:
+    def uploads(self) -> Generator[Future[Batch]]:
+        """Starts the thread, and cancels it when the generator is closed or dropped."""
         self.start()
         try:
-            while (coming := self._ready.get()) is not _END:
-                if coming is _PAUSED:
-                    self._may_go_on.release()
-                else:
-                    self._room.release()
+            while (coming := self._ready.get()) is not None:
+                self._room.release()
+                if isinstance(coming, Future):
                     yield coming
+                else:
+                    failed: Future[Batch] = Future()
+                    failed.set_exception(coming)
+                    yield failed
+                    self._may_go_on.release()
         finally:
             self.cancel()
 
@@ -98,23 +94,22 @@ class _Feeder(threading.Thread):
         with ThreadPoolExecutor(self._threads, thread_name_prefix="lazyxla-upload") as pool:
             while self._wait_for_room():
                 try:
-                    if (batch := next(self._source, _END)) is _END:
-                        break
-                    self._ready.put(sent := pool.submit(self._send, batch))
+                    self._ready.put(sent := pool.submit(self._send, next(self._source)))
                     if self._threads == 1:
                         wait([sent])  # The loader may write its next batch into the same tensors.
+                except StopIteration:
+                    break
                 except BaseException as error:
-                    self._ready.put(_failed(error))
-                    self._ready.put(_PAUSED)
+                    self._ready.put(error)
                     self._may_go_on.acquire()
-        self._ready.put(_END)
+        self._ready.put(None)
 
     def _wait_for_room(self) -> bool:
         self._room.acquire()
         return not self._is_cancelled
 
 
-def _feeders() -> list[_Feeder]:
+def _feeders() -> list[_Feeder[object]]:
     return [thread for thread in threading.enumerate() if isinstance(thread, _Feeder) and thread.is_alive()]
 
 
@@ -123,7 +118,7 @@ def cancel_feeders() -> None:
         feeder.cancel()
 
 
-def _shows_its_position(loader: Iterable[Any]) -> bool:
+def _shows_its_position(loader: object) -> bool:
     """Whether the loop can ask the loader how far it has come, and would be misled if a thread had read further.
 
     Accelerate's loaders say whether a batch is the last, and torchdata's save their position in a checkpoint.
@@ -131,7 +126,7 @@ def _shows_its_position(loader: Iterable[Any]) -> bool:
     return hasattr(loader, "end_of_dataloader") or hasattr(loader, "state_dict")
 
 
-class DeviceLoader:
+class DeviceLoader(Generic[Batch]):
     """Gives the batches of `loader` on the device, and calls `sync()` between them.
 
     Args:
@@ -140,12 +135,12 @@ class DeviceLoader:
         batches_per_step: how many batches pass between two calls of `sync()`.
         threads: how many threads upload the batches that are read ahead. Several need new tensors for each batch.
         bounds: for each dimension whose size changes, its bound. Batches then go through `lazyxla.bounded`.
-        sharding: under SPMD, a `ShardingSpec` for the batch's tensors, or a dict of them for a batch that is one.
+        sharding: under SPMD, a `ShardingSpec` for the batch's tensors, or a dict of them for a batch that is a dict.
     """
 
     def __init__(
         self,
-        loader: Iterable[Any],
+        loader: Iterable[Batch],
         prefetch: int = 8,
         batches_per_step: int = 1,
         threads: int = 1,
@@ -162,7 +157,7 @@ class DeviceLoader:
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Pass[Batch]:
         if getattr(self.loader, "persistent_workers", False):
             # All passes share one iterator, from which the thread of an unfinished pass would take batches.
             for feeder in _feeders():
@@ -172,29 +167,16 @@ class DeviceLoader:
         source = iter(self.loader)
         platform.current()
         if self._prefetch == 0 or _shows_its_position(self.loader):
-            batches = _when_asked(map(self._upload, source))
-        else:
-            batches = _Feeder(self.loader, source, self._upload, self._prefetch, self._threads).batches()
-        return _Pass(self._in_steps(batches), self._finish)
+            return Pass(map(self._finish, map(self._upload, source)), self._batches_per_step)
+        uploads = _Feeder(self.loader, source, self._upload, self._prefetch, self._threads).uploads()
+        return Pass(map(self._finish, map(Future.result, uploads)), self._batches_per_step, uploads.close)
 
-    def _in_steps(self, batches: Generator[Future[Any]]) -> Generator[Future[Any]]:
-        """A step is launched before the next batch is asked for, so that the device works while that is read."""
-        with contextlib.closing(batches):
-            yield from _end_step()
-            count = 0
-            for count, batch in enumerate(batches, 1):
-                yield batch
-                if count % self._batches_per_step == 0:
-                    yield from _end_step()
-            if count % self._batches_per_step:
-                yield from _end_step()
-
-    def _upload(self, batch: Any) -> Any:
+    def _upload(self, batch: Batch) -> Batch:
         if self._bounds:  # `_finish` uploads it, and by then the loader may have reused its tensors.
             return map_tensors(batch, lambda tensor: tensor.clone() if tensor.is_cpu else tensor)
         return upload(batch, self._sharding)
 
-    def _finish(self, batch: Any) -> Any:
+    def _finish(self, batch: Batch) -> Batch:
         # `bounded` records ops, whose place in the graph must not depend on another thread's timing.
         if not self._bounds:
             return batch

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._backend import topology
-from lazyxla._containers import map_tensors
+from lazyxla._containers import map_tensors, tensors_in
 from lazyxla._distributed import collectives, groups, host
 from lazyxla._frontend import storage
 
+#: Our reduction for each `ReduceOp`. An average is a scaled sum.
 _KINDS = {
     "SUM": "sum",
     "AVG": "sum",
@@ -27,55 +28,57 @@ _KINDS = {
 }
 
 
-def _collective(method: Callable[..., Any]) -> Callable[..., dist.Work]:
+def _collective(method: Callable[..., None]) -> Callable[..., dist.Work]:
     """A collective is recorded in order with everything else, so its work is complete at once.
 
     The method writes its first argument. CPU tensors, which the object collectives use, go by way of the device.
     """
 
     @functools.wraps(method)
-    def run(self: "ProcessGroupXla", outputs: Any, *args: Any, **kwargs: Any) -> dist.Work:
-        staged: list[tuple[Tensor, Tensor]] = []
-
-        def stage(x: Tensor) -> Tensor:
-            staged.append((x, x.detach().to("xla")))
-            return staged[-1][1]
-
+    def run(self: "ProcessGroupXla", outputs: object, *args: Any, **kwargs: Any) -> dist.Work:
+        originals, staged = tensors_in(outputs), map_tensors(outputs, lambda x: x.detach().to("xla"))
         with torch.no_grad():
-            method(self, map_tensors(outputs, stage), *map_tensors(args, lambda x: x.to("xla")), **kwargs)
-            for original, moved in staged:
+            method(self, staged, *map_tensors(args, lambda x: x.to("xla")), **kwargs)
+            for original, written in zip(originals, tensors_in(staged)):
                 if not storage.is_xla(original):
-                    original.copy_(moved)
-        return _torch_private.finished_work([original for original, _ in staged])
+                    original.copy_(written)
+        return _torch_private.finished_work(originals)
 
     return run
 
 
 class ProcessGroupXla(dist.ProcessGroup):
+    """What `init_process_group("xla")` and `new_group` make. Use it through the functions of `torch.distributed`."""
+
     def __init__(self, ranks: Sequence[int]) -> None:
         self._group = groups.among(ranks)
-        super().__init__(self._group.position, self._group.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(self._group.position, self._group.size)  # type: ignore[call-arg]
         self._name = self._description = ""
 
     # PyTorch keeps these in a C++ backend, which a group written in Python does not have.
 
     def getBackendName(self) -> str:
+        """The backend's name, `xla`."""
         return "xla"
 
     def getGroupName(self) -> str:
+        """The name by which functional collectives find the group."""
         return self._name
 
     def setGroupName(self, name: str) -> None:
+        """PyTorch calls this when it makes the group."""
         self._name = name
 
     def getGroupDesc(self) -> str:
+        """The `group_desc` that `new_group` was given."""
         return self._description
 
     def setGroupDesc(self, description: str) -> None:
+        """PyTorch calls this when it makes the group."""
         self._description = description
 
-    def _reduction(self, options: Any) -> tuple[str, float]:
-        op = getattr(options, "reduceOp", options) or dist.ReduceOp.SUM
+    def _reduction(self, options: object) -> tuple[str, float]:
+        op: Any = getattr(options, "reduceOp", options) or dist.ReduceOp.SUM
         name = getattr(op, "op", op).name
         if name not in _KINDS:
             raise ValueError(f"The xla backend has no reduction {name}. The choices are {', '.join(_KINDS)}.")
@@ -85,70 +88,86 @@ class ProcessGroupXla(dist.ProcessGroup):
         return collectives.all_gather(x.unsqueeze(0), 0, self._group)
 
     @_collective
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> None:
+    def allreduce(self, tensors: list[Tensor], opts: object = None) -> None:
+        """For `all_reduce`, with one collective for each dtype."""
         collectives.all_reduce_(tensors, *self._reduction(opts), self._group)
 
     @_collective
-    def reduce(self, tensors: list[Tensor], opts: Any) -> None:
+    def reduce(self, tensors: list[Tensor], opts: dist.ReduceOptions) -> None:
+        """For `reduce`. Every rank computes the result, and only the root keeps it."""
         copies = tensors if opts.rootRank == self._group.position else [x.clone() for x in tensors]
         collectives.all_reduce_(copies, *self._reduction(opts), self._group)
 
     @_collective
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> None:
+    def broadcast(self, tensors: list[Tensor], opts: dist.BroadcastOptions | None = None) -> None:
+        """For `broadcast`, with one collective for each dtype."""
         collectives.broadcast_(tensors, opts.rootRank if opts else 0, self._group)
 
     @_collective
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> None:
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: object = None) -> None:
+        """For `all_gather`. `outputs[i][rank]` gets that rank's `inputs[i]`."""
         for parts, x in zip(outputs, inputs, strict=True):
             _fill(parts, self._gathered(x))
 
     @_collective
-    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> None:
+    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: object = None) -> None:
+        """For `all_gather_coalesced`. `outputs[rank][i]` gets that rank's `inputs[i]`."""
         for parts, x in zip(zip(*outputs), inputs, strict=True):
             _fill(parts, self._gathered(x))
 
     @_collective
-    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> None:
+    def all_gather_single(self, output: Tensor, x: Tensor, opts: object = None) -> None:
+        """For `all_gather_into_tensor`. `output` gets the ranks' tensors end to end."""
         _fill([output], [self._gathered(x)])
 
     @_collective
-    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> None:
+    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: object = None) -> None:
+        """`all_gather_single` for each output and its input."""
         _fill(outputs, list(map(self._gathered, inputs)))
 
     @_collective
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> None:
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: dist.GatherOptions) -> None:
+        """For `gather`. Every rank receives the tensors, and only the root keeps them."""
         gathered = self._gathered(inputs[0])
         if opts.rootRank == self._group.position:
             _fill(outputs[0], gathered)
 
     @_collective
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> None:
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: dist.ScatterOptions) -> None:
+        """For `scatter`. The root sends every part to every rank."""
         is_root = opts.rootRank == self._group.position
         parts = torch.stack(inputs[0] if is_root else [outputs[0]] * self._group.size)
         collectives.broadcast_([parts], opts.rootRank, self._group)
         _fill(outputs, [parts[self._group.position]])
 
-    def _scattered(self, x: Tensor, options: Any) -> Tensor:
+    def _scattered(self, x: Tensor, options: object) -> Tensor:
         return collectives.reduce_scatter(x.reshape(-1), *self._reduction(options), 0, self._group)
 
     @_collective
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> None:
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: object = None) -> None:
+        """For `reduce_scatter`. Each output gets the reduction of the ranks' parts for this rank."""
         _fill(outputs, [self._scattered(torch.stack(parts), opts) for parts in inputs])
 
     @_collective
-    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> None:
+    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: object = None) -> None:
+        """For `reduce_scatter_tensor`. `x` holds the parts end to end."""
         _fill([output], [self._scattered(x, opts)])
 
     @_collective
-    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> None:
+    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: object = None) -> None:
+        """`reduce_scatter_single` for each output and its input."""
         _fill(outputs, [self._scattered(x, opts) for x in inputs])
 
     @_collective
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> None:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: object = None) -> None:
+        """For `all_to_all`. The parts may differ in size, so this waits for the other ranks."""
         self._exchange(outputs, inputs)
 
     @_collective
-    def all_to_all_single(self, output: Tensor, x: Tensor, received: Any, sent: Any, opts: Any = None) -> None:
+    def all_to_all_single(
+        self, output: Tensor, x: Tensor, received: list[int], sent: list[int], opts: object = None
+    ) -> None:
+        """For `all_to_all_single`. `received` and `sent` are the parts' lengths, or empty for equal parts."""
         if not received and not sent:
             _fill([output], [collectives.all_to_all(x, 0, 0, self._group)])
             return
@@ -173,17 +192,21 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     @_collective
     def send(self, tensors: list[Tensor], target: int, tag: int = 0) -> None:
+        """For `send`. The target must call `recv` at the same place among the collectives that the two share."""
         copies = [x.clone() for x in tensors]
         self._pass(copies, self._group.position, target, tag)
 
     @_collective
     def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> None:
+        """For `recv`, from a rank that calls `send`."""
         self._pass(tensors, source, self._group.position, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
+        """Always raises. Give `recv` a source."""
         raise ValueError("The xla backend needs the source of a receive, because it is part of the program")
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: object = None) -> dist.Work:
+        """Runs the pending collectives, and waits for the group's other ranks."""
         host.rendezvous("barrier", ranks=self._group.members)
         return _torch_private.finished_work([])
 
@@ -194,7 +217,7 @@ class ProcessGroupXla(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
 
-def _fill(outputs: Sequence[Tensor], values: Any) -> None:
+def _fill(outputs: Sequence[Tensor], values: Tensor | Sequence[Tensor]) -> None:
     if len(outputs) != len(values):
         raise ValueError(f"The collective gives {len(values)} tensors, but {len(outputs)} were passed to hold them")
     for output, value in zip(outputs, values):
@@ -206,7 +229,7 @@ def _fill(outputs: Sequence[Tensor], values: Any) -> None:
         output.copy_(value.reshape(output.shape))
 
 
-def _create(options: Any, backend_options: Any) -> ProcessGroupXla:
+def _create(options: Any, backend_options: object) -> ProcessGroupXla:
     place = topology.current()
     ranks = options.global_ranks_in_group or range(options.group_size)
     if not options.global_ranks_in_group and (options.group_rank, options.group_size) != (place.rank, place.world_size):
@@ -217,10 +240,11 @@ def _create(options: Any, backend_options: Any) -> ProcessGroupXla:
     return ProcessGroupXla(list(ranks))
 
 
+#: A process may make its default group several times, and each group needs keys of its own in the store.
 _generations = itertools.count()
 
 
-def _rendezvous(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
+def _rendezvous(url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
     place = topology.current()
     yield dist.PrefixStore(f"c10d/{next(_generations)}", place.store), place.rank, place.world_size
 

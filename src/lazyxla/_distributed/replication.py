@@ -1,6 +1,5 @@
 """Keeps the replicas of a model alike."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from lazyxla._frontend import steps
 
 
 def gradients_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """The gradients of those of the optimizer's parameters that have one."""
     return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
 
@@ -30,15 +30,16 @@ def optimizer_step(optimizer: torch.optim.Optimizer, groups: Groups = None, **op
         reduce_gradients(optimizer, groups)
         return optimizer.step(**options)
 
-    def reducing_closure() -> Any:
+    def reducing_closure() -> object:
         loss = closure()
         reduce_gradients(optimizer, groups)
         return loss
 
-    return optimizer.step(**options | {"closure": reducing_closure})
+    options["closure"] = reducing_closure
+    return optimizer.step(**options)
 
 
 def broadcast_parameters(model: torch.nn.Module) -> None:
     """Gives the model rank 0's parameters and buffers."""
-    collectives.broadcast_(list(itertools.chain(model.parameters(), model.buffers())))
+    collectives.broadcast_([*model.parameters(), *model.buffers()])
     steps.sync()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,11 @@ from lazyxla._distributed.groups import Group, Groups
 _LARGE_ROW = 1 << 20
 
 
+def header(version: int, group: Group) -> dict[str, int]:
+    """What a rank stores with its part of a state, so that a reader can refuse a wrong part."""
+    return {"format_version": version, "rank": group.position, "world_size": group.size}
+
+
 def as_rows(tensors: Sequence[Tensor], count: int, length: int) -> Tensor:
     """The tensors end to end, padded with zeros, in `count` rows of `length`."""
     flat = torch.cat([x.reshape(-1) for x in tensors])
@@ -21,10 +25,12 @@ def as_rows(tensors: Sequence[Tensor], count: int, length: int) -> Tensor:
 
 
 def share_of(numel: int, count: int) -> int:
+    """The length of each of `count` equal parts, rounded up: 3 for 10 elements among 4 ranks."""
     return -(-numel // count)
 
 
 def own_row(tensors: Sequence[Tensor], group: Group, length: int) -> Tensor:
+    """This rank's row of `as_rows`, on a storage of its own."""
     return as_rows([x.detach() for x in tensors], group.size, length)[group.position].clone()
 
 
@@ -34,27 +40,23 @@ def from_rows(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [part.view(shape) for part, shape in zip(rows.reshape(-1)[: sum(counts)].split(counts), shapes)]
 
 
-def _in_batches(tensors: Sequence[Tensor], run: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """Applies a collective to tensors of rows: to the small ones side by side, and to each large one alone."""
-    batches: dict[Any, list[int]] = {}
-    for index, x in enumerate(tensors):
-        batches.setdefault(index if x.shape[1] * x.element_size() >= _LARGE_ROW else x.dtype, []).append(index)
-    results: dict[int, Tensor] = {}
-    for batch in batches.values():
-        parts = [tensors[index] for index in batch]
-        results |= zip(batch, run(torch.cat(parts, 1)).split([x.shape[1] for x in parts], 1))
-    return [results[index] for index in range(len(tensors))]
+def _side_by_side(tensors: Sequence[Tensor], collective: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Applies a collective to tensors of rows: to the small ones together, and to each large one alone."""
+    keys = [index if x.shape[1] * x.element_size() >= _LARGE_ROW else x.dtype for index, x in enumerate(tensors)]
+    return collectives.in_batches(
+        tensors, keys, lambda batch: torch.split(collective(torch.cat(batch, 1)), [x.shape[1] for x in batch], 1)
+    )
 
 
 def gather_rows(shards: Sequence[Tensor], group: Group, after: Sequence[Tensor] = ()) -> list[Tensor]:
-    """For each shard, every rank's as rows."""
+    """For each shard, a tensor with a row for each rank's shard."""
     rows = [shard.reshape(1, shard.numel()) for shard in shards]
-    return _in_batches(rows, lambda row: collectives.all_gather(row, 0, group, after=after))
+    return _side_by_side(rows, lambda row: collectives.all_gather(row, 0, group, after=after))
 
 
 def average_rows(rows: Sequence[Tensor], group: Group) -> list[Tensor]:
     """For each tensor of rows, the ranks' mean of this rank's row."""
-    means = _in_batches(rows, lambda x: collectives.reduce_scatter(x, "sum", 1 / group.size, 0, group))
+    means = _side_by_side(rows, lambda x: collectives.reduce_scatter(x, "sum", 1 / group.size, 0, group))
     return [mean[0] for mean in means]
 
 
@@ -65,6 +67,6 @@ def clip_shards_(shards: Iterable[Tensor], max_norm: float, norm_type: float, gr
         raise ValueError(f"norm_type must be positive, since shards are padded with zeros, but got {norm_type}")
     shards = list(shards)
     own = torch.nn.utils.get_total_norm([shard.grad for shard in shards if shard.grad is not None], norm_type)
-    total = torch.linalg.vector_norm(collectives.all_gather(own.to("xla"), 0, groups), norm_type)
+    total: Tensor = torch.linalg.vector_norm(collectives.all_gather(own.to("xla"), 0, groups), norm_type)
     torch.nn.utils.clip_grads_with_norm_(shards, max_norm, total)
     return total

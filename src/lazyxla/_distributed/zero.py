@@ -1,10 +1,12 @@
 """An optimizer whose state is split among the ranks."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from lazyxla._distributed import groups, sharding
 from lazyxla._distributed.groups import Groups
@@ -26,11 +28,12 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         grad_norm_groups: the groups over which the norm is taken, if not those.
     """
 
+    #: The `optimizer_class` that updates the parts. The first group of parameters makes it.
     base_optimizer: Any = None
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         optimizer_class: type[torch.optim.Optimizer],
         optimizer_dtype: torch.dtype | None = None,
         grad_clipping: bool = True,
@@ -46,11 +49,12 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         self._max_norm = (1.0 if max_norm is None else max_norm) if grad_clipping else None
         self._norm_groups = grad_norm_groups or self._group
         self._shards: dict[Tensor, Tensor] = {}
-        self._make_base = lambda first: optimizer_class([first], **defaults)
+        self._make_base: Callable[..., torch.optim.Optimizer] = functools.partial(optimizer_class, **defaults)
         super().__init__(params, defaults)
         self.defaults = self.base_optimizer.defaults
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds parameters, which must be on the xla device, and keeps this rank's part of each."""
         super().add_param_group(param_group)
         added = self.param_groups[-1]
         for parameter in added["params"]:
@@ -60,7 +64,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
             self._shards[parameter] = self._own_part(parameter).to(dtype)
         sharded = _options(added) | {"params": [self._shards[parameter] for parameter in added["params"]]}
         if self.base_optimizer is None:
-            self.base_optimizer = self._make_base(sharded)
+            self.base_optimizer = self._make_base([sharded])
         else:
             self.base_optimizer.add_param_group(sharded)
         added.update(_options(self.base_optimizer.param_groups[-1]))
@@ -68,17 +72,18 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
     def _own_part(self, x: Tensor) -> Tensor:
         return sharding.own_row([x], self._group, sharding.share_of(x.numel(), self._group.size))
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Averages the gradients, and updates the parameters. Every rank must call it."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        active = {parameter: shard for parameter, shard in self._shards.items() if parameter.grad is not None}
-        if active:
-            with torch.no_grad():
-                self._update(active)
+        if grads := {parameter: parameter.grad for parameter in self._shards if parameter.grad is not None}:
+            self._update(grads)
         return loss
 
-    def _update(self, active: dict[Any, Tensor]) -> None:
-        rows = [sharding.as_rows([p.grad.to(shard.dtype)], self._group.size, len(shard)) for p, shard in active.items()]
+    @torch.no_grad()
+    def _update(self, grads: dict[Tensor, Tensor]) -> None:
+        active = {parameter: self._shards[parameter] for parameter in grads}
+        rows = [sharding.as_rows([grads[p].to(x.dtype)], self._group.size, len(x)) for p, x in active.items()]
         for (parameter, shard), grad in zip(active.items(), sharding.average_rows(rows, self._group)):
             # A part keeps its extra precision unless something else has changed the parameter.
             current = self._own_part(parameter)
@@ -86,25 +91,22 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
             shard.grad = grad.to(shard.dtype)
         if self._max_norm is not None:
             sharding.clip_shards_(active.values(), self._max_norm, 2.0, self._norm_groups)
-        self._share_options()
+        _copy_options(self, self.base_optimizer)
         self.base_optimizer.step()
         self.base_optimizer.zero_grad()
         parts = [shard.to(parameter.dtype) for parameter, shard in active.items()]
         for parameter, gathered in zip(active, sharding.gather_rows(parts, self._group)):
             parameter.copy_(sharding.from_rows(gathered, [parameter.shape])[0])
 
-    def _share_options(self) -> None:
-        """Schedulers change this optimizer's groups."""
-        for ours, theirs in zip(self.param_groups, self.base_optimizer.param_groups):
-            theirs.update(_options(ours))
-
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state."""
-        self._share_options()
-        shard = {"format_version": FORMAT_VERSION, "rank": self._group.position, "world_size": self._group.size}
-        return self.base_optimizer.state_dict() | {"shard": shard, "shard_values": list(self._shards.values())}
+        _copy_options(self, self.base_optimizer)
+        shard = sharding.header(FORMAT_VERSION, self._group)
+        state: dict[str, Any] = self.base_optimizer.state_dict()
+        return state | {"shard": shard, "shard_values": list(self._shards.values())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads what `state_dict` gave on the same rank, among as many ranks."""
         shard = state_dict.get("shard", {})
         if shard.get("format_version") != FORMAT_VERSION:
             raise ValueError(f"Expected a ZeRO state of format {FORMAT_VERSION}, but got {shard.get('format_version')}")
@@ -116,8 +118,13 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         self.base_optimizer.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         for part, saved in zip(self._shards.values(), state_dict["shard_values"], strict=True):
             part.copy_(saved)
-        for ours, theirs in zip(self.param_groups, self.base_optimizer.param_groups):
-            ours.update(_options(theirs))
+        _copy_options(self.base_optimizer, self)
+
+
+def _copy_options(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
+    """Schedulers change the groups of the outer optimizer, and the step uses those of the base optimizer."""
+    for source_group, target_group in zip(source.param_groups, target.param_groups):
+        target_group.update(_options(source_group))
 
 
 def _options(param_group: dict[str, Any]) -> dict[str, Any]:

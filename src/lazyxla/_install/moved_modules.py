@@ -20,6 +20,7 @@ _MOVED = {
     "_device.generator": ("_frontend.generator",),
     "_device.module": ("_frontend.device_module",),
     "_device.steps": ("_frontend.steps", "_frontend.region"),
+    "_distributed.fsdp.policies": ("_wrapping", "_distributed.recompute"),
     "_dynamic": (),
     "_dynamic.barrier": ("_frontend.sizes.barrier",),
     "_dynamic.sources": ("_frontend.sizes.selections", "_frontend.sizes.uploads"),

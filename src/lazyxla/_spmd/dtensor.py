@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from lazyxla._spmd.mesh import Mesh
 from lazyxla._spmd.tensors import mark_sharding
 
 
-def distribute_tensor(tensor: Tensor, device_mesh: Any, placements: Sequence[Any] | None = None) -> Tensor:
+def distribute_tensor(tensor: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any] | None = None) -> Tensor:
+    """Moves the tensor to the device, and marks it with a `Shard` or a `Replicate` for each axis of the mesh."""
     mesh = Mesh(device_mesh.mesh.tolist(), device_mesh.mesh.shape, device_mesh.mesh_dim_names)
     if placements is not None and len(placements) != len(mesh.mesh_shape):
         raise ValueError(f"A mesh of shape {mesh.mesh_shape} needs a placement for each axis, but got {placements}")
@@ -30,7 +32,7 @@ def distribute_module(
     input_fn: Callable[[nn.Module, Any, Any], Any] | None = None,
     output_fn: Callable[[nn.Module, Any, Any], Any] | None = None,
 ) -> nn.Module:
-    """Parameters that `partition_fn` leaves alone are replicated."""
+    """Moves the module to the device. Parameters that `partition_fn` leaves alone are replicated."""
     module.to("xla")
     if partition_fn is not None:
         for name, part in list(module.named_modules()):

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from lazyxla._backend import platform, sharded
-from lazyxla._containers import map_tensors
+from lazyxla._containers import Data, map_tensors
 from lazyxla._engine import transfer
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import layout_of, like
 from lazyxla._spmd import marks, mesh
 from lazyxla._spmd.mesh import Mesh, PartitionSpec, placement_on
-from lazyxla._spmd.tensors import load_local_shards, mark_sharding, parts
+from lazyxla._spmd.shards import load_local_shards, local_parts
+from lazyxla._spmd.tensors import mark_sharding
 
 
 @dataclass
@@ -33,13 +34,15 @@ class ShardingSpec:
         self._placement = placement_on(self.mesh, self.partition_spec, len(self.partition_spec))
 
     def can_apply(self, t: Tensor) -> bool:
+        """Whether the tensor has as many dimensions as the spec has entries."""
         return t.dim() == len(self.partition_spec)
 
     def apply(self, t: Tensor) -> None:
+        """Marks a device tensor with this mesh and spec."""
         mark_sharding(t, self.mesh, self.partition_spec)
 
     def upload(self, source: Tensor) -> Tensor:
-        """Sends each device only its part."""
+        """Moves a tensor to the device, and sends each device only its part."""
         if not self.can_apply(source):
             return source.to("xla")
         processes = len(mesh.devices()) // len(platform.current().devices)
@@ -52,15 +55,15 @@ class ShardingSpec:
 
     def _upload_own_rows(self, source: Tensor, processes: int) -> Tensor:
         result = torch.empty(len(source) * processes, *source.shape[1:], dtype=source.dtype, device="xla")
-        wanted = [bounds for _, bounds, _ in parts(self._placement, result.shape)]
-        starts, rows = sorted({bounds[0].start for bounds in wanted}), len(result) // self._placement.tiles[0]
+        parts = local_parts(self._placement, result.shape)
+        starts, rows = sorted({part.offsets[0] for part in parts}), len(result) // self._placement.tiles[0]
         if len(result) % self._placement.tiles[0] or len(starts) * rows != len(source):
             raise ValueError(
                 f"With minibatch=True each process's devices must hold exactly its {len(source)} rows, but the spec "
                 f"{self.partition_spec} divides the {len(result)} rows of the batch {self._placement.tiles[0]} ways"
             )
         marks.remember(result, self._placement)
-        pieces = [source.narrow(0, starts.index(own.start) * rows, rows)[:, *rest] for own, *rest in wanted]
+        pieces = [source.narrow(0, starts.index(part.offsets[0]) * rows, rows)[:, *part.indices[1:]] for part in parts]
         load_local_shards(result, pieces)
         return result
 
@@ -68,7 +71,8 @@ class ShardingSpec:
 Sharding = ShardingSpec | Mapping[Any, ShardingSpec] | None
 
 
-def upload(batch: Any, sharding: Sharding) -> Any:
+def upload(batch: Data, sharding: Sharding) -> Data:
+    """The batch with its tensors on the device, divided as `sharding` says."""
     if sharding is None:
         return map_tensors(batch, lambda tensor: tensor.to("xla"))
     if isinstance(sharding, ShardingSpec):

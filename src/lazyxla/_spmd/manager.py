@@ -8,8 +8,6 @@ import copy
 import json
 import os
 import shutil
-import signal
-import threading
 import time
 import warnings
 from collections import deque
@@ -24,16 +22,18 @@ import torch.distributed.checkpoint as dcp
 from lazyxla._backend import topology
 from lazyxla._containers import map_instances
 from lazyxla._engine.engine import engine
+from lazyxla._frontend import files
 from lazyxla._spmd import planners
+from lazyxla._spmd.preemption import preemption
 
 FORMAT = 1
 _MARKER = "lazyxla.json"
-#: After SIGTERM, how long the program has to reach a save.
-_SECONDS_OF_GRACE = 30
 
 
 class CheckpointManager:
-    """With several processes, all must make the same calls, and see `path` as the same folder.
+    """Saves state dicts under `path` by step, and restores them.
+
+    With several processes, all must make the same calls, and see `path` as the same folder.
 
     Args:
         save_interval: `save` acts at the steps that this divides.
@@ -50,7 +50,7 @@ class CheckpointManager:
         max_to_keep: int = 0,
         max_pending_async: int = 1,
         num_of_threads: int = 1,
-        process_group: Any = None,
+        process_group: dist.ProcessGroup | None = None,
         chkpt_on_preemption: bool = True,
     ) -> None:
         if min(save_interval, max_pending_async, num_of_threads) < 1 or max_to_keep < 0:
@@ -76,16 +76,17 @@ class CheckpointManager:
         self._pending: deque[Future[None]] = deque()
         self._watches = chkpt_on_preemption
         if chkpt_on_preemption:
-            _preemption.watch()
+            preemption.watch()
 
     def reached_preemption(self, step: int) -> bool:
         """Whether any process has had SIGTERM. All learn it in the same call, so `step` cannot matter."""
-        flag = torch.tensor(int(self._watches and _preemption.has_come), device="cpu")
+        flag = torch.tensor(int(self._watches and preemption.has_come), device="cpu")
         if self._watches and self._signals is not None:
             dist.all_reduce(flag, group=self._signals)
         return bool(flag)
 
     def should_save(self, step: int) -> bool:
+        """Whether `save` would act at this step."""
         return self.reached_preemption(step) or step % self._interval == 0
 
     def save(self, step: int, state_dict: dict[str, Any], force: bool = False) -> bool:
@@ -109,7 +110,7 @@ class CheckpointManager:
         self._pending.append(self._worker.submit(self._write, step, frozen))
         if is_preempted:
             self.join()
-            _preemption.deliver()
+            preemption.deliver()
         return True
 
     def join(self) -> None:
@@ -128,6 +129,7 @@ class CheckpointManager:
         dcp.load(state_dict, storage_reader=reader, planner=planners.LoadPlanner(), **self._peers)
 
     def all_steps(self) -> list[int]:
+        """The steps that `restore` can load, in ascending order."""
         return sorted(self._saved())
 
     @property
@@ -139,7 +141,7 @@ class CheckpointManager:
             self._pending.popleft().result()
 
     def _saved(self) -> dict[int, Path]:
-        """A save that is killed while it replaces a step leaves the earlier one as "<step>.old"."""
+        """A save that is killed while it replaces a step leaves the earlier save as "<step>.old"."""
         folders = sorted((marker.parent for marker in self._folder.glob(f"*/{_MARKER}")), reverse=True)
         return {int(name): folder for folder in folders if (name := folder.name.removesuffix(".old")).isdecimal()}
 
@@ -160,10 +162,8 @@ class CheckpointManager:
             dist.barrier(self._group)
 
     def _commit(self, step: int, draft: Path) -> None:
-        with open(draft / _MARKER, "w", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, "saved_at_ns": time.time_ns()}, file)
-            file.flush()
-            os.fsync(file.fileno())
+        with files.replacing(draft / _MARKER) as file:
+            file.write(json.dumps({"format": FORMAT, "saved_at_ns": time.time_ns()}).encode())
         final, old = self._folder / str(step), self._folder / f"{step}.old"
         if final.exists():
             self._remove(old)
@@ -179,41 +179,13 @@ class CheckpointManager:
             shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.removed.partial")))
 
 
-def _freeze(item: Any) -> Any:
+def _freeze(item: object) -> object:
     return planners.snapshot(item) if isinstance(item, torch.Tensor) else copy.deepcopy(item)
 
 
 def _marker(folder: Path) -> dict[str, int]:
     try:
-        return json.loads((folder / _MARKER).read_bytes())
+        marker: dict[str, int] = json.loads((folder / _MARKER).read_bytes())
     except ValueError as error:
         raise ValueError(f"{folder / _MARKER} is damaged: {error}") from None
-
-
-class _Preemption:
-    """Holds SIGTERM back until a save has been made, or the time for one has passed."""
-
-    def __init__(self) -> None:
-        self.has_come = False
-        self._before: Any = None
-
-    def watch(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            raise RuntimeError("Only the main thread can watch for SIGTERM. Pass chkpt_on_preemption=False.")
-        if signal.getsignal(signal.SIGTERM) != self._hold:
-            self._before = signal.signal(signal.SIGTERM, self._hold)
-
-    def _hold(self, *_: Any) -> None:
-        signal.signal(signal.SIGTERM, self._before or signal.SIG_DFL)
-        self.has_come, self._timer = True, threading.Timer(_SECONDS_OF_GRACE, self.deliver)
-        self._timer.daemon = True
-        self._timer.start()
-
-    def deliver(self) -> None:
-        if self.has_come:
-            self.has_come = False
-            self._timer.cancel()
-            os.kill(os.getpid(), signal.SIGTERM)
-
-
-_preemption = _Preemption()
+    return marker

@@ -13,11 +13,11 @@ from lazyxla._frontend.sizes import padded
 from lazyxla._frontend.slot import slot_of
 from lazyxla._lowering.placement import Placement
 
-#: For each optimizer, the ids of the state that has been made whole, as its parameter is.
-_started: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
+#: For each optimizer, the ids of the tensors of its state that have been made whole, as their parameters are.
+_made_whole: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
 
 
-def _is_whole(tensor: Tensor) -> bool:
+def _spans_its_storage(tensor: Tensor) -> bool:
     base = slot_of(tensor).layout
     if padded.is_dynamic(tensor) or not isinstance(base, Layout):
         return padded.place(tensor) == (base, 0)
@@ -26,6 +26,7 @@ def _is_whole(tensor: Tensor) -> bool:
 
 
 def hint(tensor: Tensor, placement: Placement) -> None:
+    """Places the tensor's present value, and no later one."""
     with engine.lock:
         value = padded.read(tensor)
         if value.layout.numel and (node := engine.marks.placed(value.node, placement)) is not value.node:
@@ -33,13 +34,14 @@ def hint(tensor: Tensor, placement: Placement) -> None:
 
 
 def mark(tensor: Tensor, placement: Placement) -> None:
-    """On a view of a part of a storage, or another view of a marked one, this is only a hint."""
+    """Places the tensor for good. On a part of a storage, or another view of a marked storage, this is only a hint."""
     hint(tensor, placement)
     remember(tensor, placement)
 
 
 def remember(tensor: Tensor, placement: Placement) -> None:
-    if _is_whole(tensor) and (slot_of(tensor).mark is None or placement_of(tensor)):
+    """Places the tensor's later values, and leaves its present value as it is."""
+    if _spans_its_storage(tensor) and (slot_of(tensor).mark is None or placement_of(tensor)):
         engine.marks.add(slot_of(tensor), placement)
 
 
@@ -50,7 +52,7 @@ def clear(tensor: Tensor) -> None:
 
 def placement_of(tensor: Tensor) -> Placement | None:
     """The tensor's mark, or else how the partitioner left its value."""
-    if not storage.is_xla(tensor) or not _is_whole(tensor):
+    if not storage.is_xla(tensor) or not _spans_its_storage(tensor):
         return None
     slot = slot_of(tensor)
     placement, layout = slot.mark or (sharded.declared(slot.node.op) if slot.node else None, slot.layout)
@@ -62,16 +64,18 @@ def placement_of(tensor: Tensor) -> Placement | None:
 
 def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Gives gradients and the optimizer's state their parameter's placement."""
-    for group in optimizer.param_groups if platform.is_spmd() else ():
-        for parameter in group["params"]:
-            placement = placement_of(parameter)
-            for other in *optimizer.state.get(parameter, {}).values(), placement and parameter.grad:
-                if not (isinstance(other, Tensor) and storage.is_xla(other) and other.shape == parameter.shape):
-                    continue
-                own = slot_of(other).mark
-                if placement and (own is None or own.placement != placement):
-                    mark(other, placement)
-                elif not placement and id(other) not in _started.setdefault(optimizer, set()):
-                    # Once is enough, as a value keeps the placement of the one that it overwrites.
-                    _started[optimizer].add(id(other))
-                    clear(other)
+    if not platform.is_spmd():
+        return
+    made_whole = _made_whole.setdefault(optimizer, set())
+    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        placement = placement_of(parameter)
+        for follower in *optimizer.state.get(parameter, {}).values(), parameter.grad if placement else None:
+            if not (isinstance(follower, Tensor) and storage.is_xla(follower) and follower.shape == parameter.shape):
+                continue
+            own = slot_of(follower).mark
+            if placement and (own is None or own.placement != placement):
+                mark(follower, placement)
+            elif not placement and id(follower) not in made_whole:
+                # Once is enough, as a value keeps the placement of the value that it overwrites.
+                made_whole.add(id(follower))
+                clear(follower)

@@ -4,33 +4,39 @@ import math
 import operator
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from jax.experimental import mesh_utils
 
 from lazyxla._backend import platform
+from lazyxla._jax_private import Device
 from lazyxla._lowering.placement import Placement, prime_factors
 
-#: For each dimension of a tensor: None, an axis of the mesh by name or number, or a tuple of axes.
-PartitionSpec = Sequence[Any]
+#: An axis of a mesh, by name or number.
+Axis = str | int
+#: For each dimension of a tensor, the axes that divide it.
+PartitionSpec = Sequence[Axis | tuple[Axis, ...] | list[Axis] | None]
 
 
-def devices() -> tuple[Any, ...]:
+def devices() -> tuple[Device, ...]:
+    """The devices of all processes, by id. Raises unless SPMD is on."""
     if not platform.is_spmd():
         raise RuntimeError("SPMD is off. Call torch_xla.runtime.use_spmd() or lazyxla.spmd.enable() first.")
     return platform.current().mesh_devices
 
 
 def device_count() -> int:
-    """The devices of all processes."""
+    """How many devices all the processes have together."""
     return len(devices())
 
 
 class Mesh:
-    """All devices, by id, in a grid whose axes may have names."""
+    """All devices, by id, in a grid whose axes may have names: `Mesh(range(8), (4, 2), ("data", "model"))`."""
 
-    def __init__(self, device_ids: Any, mesh_shape: Sequence[int], axis_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, device_ids: npt.ArrayLike, mesh_shape: Sequence[int], axis_names: Sequence[str] | None = None
+    ) -> None:
         self.device_ids = np.asarray(device_ids).reshape(-1)
         self.mesh_shape = tuple(map(operator.index, mesh_shape))
         self.axis_names = None if axis_names is None else tuple(axis_names)
@@ -45,23 +51,26 @@ class Mesh:
             )
 
     def size(self) -> int:
+        """How many devices the mesh has."""
         return len(self.device_ids)
 
-    def shape(self) -> OrderedDict[Any, int]:
+    def shape(self) -> OrderedDict[Axis, int]:
+        """The size of each axis, by name, or by number if the axes have no names."""
         return OrderedDict(zip(self.axis_names or range(len(self.mesh_shape)), self.mesh_shape))
 
-    def get_logical_mesh(self) -> np.ndarray[Any, Any]:
+    def get_logical_mesh(self) -> npt.NDArray[np.int64]:
+        """The devices' ids, as an array of the mesh's shape."""
         return self.device_ids.reshape(self.mesh_shape)
 
     def get_axis_name_idx(self, name: str) -> int | None:
+        """The number of the axis with this name, or None if there is no such axis."""
         return self.axis_names.index(name) if self.axis_names and name in self.axis_names else None
 
     def __repr__(self) -> str:
-        return str(
-            {"device_ids": self.device_ids.tolist(), "mesh_shape": self.mesh_shape, "axis_names": self.axis_names}
-        )
+        fields = {"device_ids": self.device_ids.tolist(), "mesh_shape": self.mesh_shape, "axis_names": self.axis_names}
+        return str(fields)
 
-    def _axis(self, axis: Any) -> int:
+    def _axis(self, axis: Axis) -> int:
         found = self.get_axis_name_idx(axis) if isinstance(axis, str) else axis
         if not isinstance(found, int | np.integer) or not 0 <= found < len(self.mesh_shape):
             raise ValueError(f"The partition spec names the axis {axis!r}, but the mesh has {dict(self.shape())}")
@@ -69,6 +78,7 @@ class Mesh:
 
 
 def placement_on(mesh: Mesh, spec: PartitionSpec, rank: int) -> Placement:
+    """Checks a user's spec for a tensor of `rank` dimensions, and gives it in the engine's form."""
     if not isinstance(mesh, Mesh) or not isinstance(spec, tuple | list):
         raise TypeError(f"Expected a Mesh and a tuple with an entry for each dimension, but got {mesh!r} and {spec!r}")
     if len(spec) != rank:
@@ -86,9 +96,9 @@ def placement_on(mesh: Mesh, spec: PartitionSpec, rank: int) -> Placement:
 
 
 class HybridMesh(Mesh):
-    """Each axis is the product of one within a slice, whose devices are close, and one across slices.
+    """A mesh in which each axis is the product of an axis within a slice and an axis across slices.
 
-    A slice is a TPU slice, or on other platforms a process.
+    A slice's devices are close to one another. It is a TPU slice, or on other platforms a process.
     """
 
     def __init__(
@@ -101,7 +111,6 @@ class HybridMesh(Mesh):
         inner, outer, found = tuple(ici_mesh_shape), tuple(dcn_mesh_shape or [1] * len(ici_mesh_shape)), devices()
         if len(inner) != len(outer) or math.prod(inner + outer) != len(found):
             raise ValueError(f"The shapes {inner} and {outer} must be equally long and cover {len(found)} devices")
-        grid: Any
         if platform.name() != "tpu":
             # Devices come process by process, so the outer axes vary slowest.
             order = [axis for dim in range(len(inner)) for axis in (dim, len(inner) + dim)]
@@ -114,6 +123,7 @@ class HybridMesh(Mesh):
 
 
 def get_1d_mesh(axis_name: str | None = None) -> Mesh:
+    """A mesh with all devices along one axis."""
     return Mesh(range(device_count()), (device_count(),), None if axis_name is None else (axis_name,))
 
 
@@ -121,9 +131,11 @@ _global_mesh: Mesh | None = None
 
 
 def set_global_mesh(mesh: Mesh | None) -> None:
+    """Sets the mesh that `FullyShardedDataParallel` uses when it is given none."""
     global _global_mesh
     _global_mesh = mesh
 
 
 def get_global_mesh() -> Mesh | None:
+    """What `set_global_mesh` has set."""
     return _global_mesh

@@ -1,7 +1,8 @@
 """Planners for `torch.distributed.checkpoint`, with which each process moves only its own shards."""
 
+import io
 from collections import Counter
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from lazyxla._backend import platform
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import storage
 from lazyxla._frontend.region import Region
-from lazyxla._spmd import tensors
+from lazyxla._spmd import shards
 
 Offsets = tuple[int, ...]
 
@@ -22,14 +23,14 @@ Offsets = tuple[int, ...]
 class _Chunks(Tensor):
     """Stands in a state dict for a device tensor: its shape, and CPU tensors for this process's distinct parts."""
 
-    __torch_function__ = _torch_private.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = _torch_private.no_torch_function
 
     chunks: dict[Offsets, Tensor]
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
         return [ChunkStorageMetadata(torch.Size(at), data.shape) for at, data in self.chunks.items() if data.numel()]
 
-    def __create_write_items__(self, fqn: str, _: Any) -> list[WriteItem]:
+    def __create_write_items__(self, fqn: str, _: object) -> list[WriteItem]:
         properties = TensorProperties(self.dtype)
         return [
             WriteItem(
@@ -50,53 +51,65 @@ def _stand_in(tensor: Tensor, chunks: dict[Offsets, Tensor]) -> _Chunks:
     return result
 
 
-def _offsets(bounds: list[slice]) -> Offsets:
-    return tuple(part.start for part in bounds)
+def _parts_of(tensor: Tensor) -> list[shards.Part]:
+    return shards.local_parts(shards.placement_or_whole(tensor), tensor.shape)
 
 
-def is_sharded(value: Any) -> bool:
+def _is_sharded(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and storage.is_xla(value) and platform.is_spmd() and value.numel() > 0
 
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy on the CPU of what this process has to save."""
-    if not is_sharded(tensor):
+    if not _is_sharded(tensor):
         return tensor if isinstance(tensor, _Chunks) else tensor.detach().to("cpu", copy=True)
-    shards = tensors.local_shards(tensor)
-    return _stand_in(tensor, {_offsets(shard.indices): shard.unpadded_data.contiguous() for shard in shards})
+    chunks = {tuple(at.start for at in x.indices): x.unpadded_data.contiguous() for x in shards.local_shards(tensor)}
+    return _stand_in(tensor, chunks)
 
 
 class SavePlanner(DefaultSavePlanner):
-    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
+    """Pass it as `planner` to `torch.distributed.checkpoint.save`, and each process writes only its own shards."""
+
+    def set_up_planner(
+        self, state_dict: dict[str, Any], storage_meta: Any = None, is_coordinator: bool = False
+    ) -> None:
+        """Runs what is pending, and copies this process's shards to the CPU."""
         super().set_up_planner(state_dict, storage_meta, is_coordinator)
-        if any(map(is_sharded, self.state_dict.values())):
+        if any(map(_is_sharded, self.state_dict.values())):
             engine.launch_all()
-        self.state_dict = {key: snapshot(x) if is_sharded(x) else x for key, x in self.state_dict.items()}
+        self.state_dict = {key: snapshot(x) if _is_sharded(x) else x for key, x in self.state_dict.items()}
 
 
 class LoadPlanner(DefaultLoadPlanner):
-    """Each tensor keeps its own sharding, whatever mesh the checkpoint was saved on."""
+    """Pass it as `planner` to `torch.distributed.checkpoint.load`, and each process reads only its own shards.
 
-    def set_up_planner(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+    Each tensor keeps its own sharding, whatever mesh the checkpoint was saved on.
+    """
+
+    def set_up_planner(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Makes a CPU tensor to read each of this process's shards into."""
         super().set_up_planner(state_dict, *args, **kwargs)
-        self._targets = {key: x for key, x in self.state_dict.items() if is_sharded(x)}
+        self._targets = {key: x for key, x in self.state_dict.items() if _is_sharded(x)}
         self.state_dict = self.state_dict | {key: _to_fill(x) for key, x in self._targets.items()}
 
     def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
+        """Counts the reads that each tensor waits for."""
         plan = super().finish_plan(new_plan)
         self._unread = Counter(item.dest_index.fqn for item in plan.items)
         for key in self._targets.keys() - self._unread.keys():
-            # This process may hold only padding of it, and must still take part in the write.
+            # This process may hold only padding of the tensor, and must still take part in the write.
             if self.metadata and key in self.metadata.state_dict_metadata:
                 self._send(key)
         return plan
 
-    def load_bytes(self, read_item: ReadItem, value: Any) -> None:
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        """Loads a value that is no tensor into the caller's state dict."""
         super().load_bytes(read_item, value)
         if not self.flatten_state_dict:
             self.original_state_dict[read_item.dest_index.fqn] = self.state_dict[read_item.dest_index.fqn]
 
     def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
+        """Sends a tensor's shards to the devices once the last has been read."""
         key = read_item.dest_index.fqn
         self._unread[key] -= 1
         if key in self._targets and not self._unread[key]:
@@ -104,14 +117,12 @@ class LoadPlanner(DefaultLoadPlanner):
 
     def _send(self, key: str) -> None:
         target, chunks = self._targets[key], self.state_dict.pop(key).chunks
-        own = tensors.parts(tensors.placement_or_whole(target), target.shape)
-        tensors.load_local_shards(target, [chunks[_offsets(bounds)] for _, bounds, _ in own])
+        shards.load_local_shards(target, [chunks[part.offsets] for part in _parts_of(target)])
 
 
 def _to_fill(tensor: Tensor) -> _Chunks:
-    own = [bounds for _, bounds, _ in tensors.parts(tensors.placement_or_whole(tensor), tensor.shape)]
-    shapes = {_offsets(bounds): [part.stop - part.start for part in bounds] for bounds in own}
-    return _stand_in(tensor, {at: torch.empty(shape, dtype=tensor.dtype, device="cpu") for at, shape in shapes.items()})
+    chunks = {part.offsets: torch.empty(part.shape, dtype=tensor.dtype, device="cpu") for part in _parts_of(tensor)}
+    return _stand_in(tensor, chunks)
 
 
 def prime_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -6,7 +6,7 @@ one order, and ranks are global.
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import torch
 
@@ -14,13 +14,19 @@ import lazyxla
 import torch_xla
 from lazyxla import distributed
 from lazyxla._backend import dumps
+from lazyxla._containers import Data
 from lazyxla._diagnostics.rate import RateTracker as RateTracker
-from lazyxla._distributed import chain, replication
+from lazyxla._distributed import replication
+from lazyxla._distributed.chain import chain
 from lazyxla._distributed.groups import Groups, resolve
 from lazyxla._frontend import device_index, host, inspection
+from lazyxla._frontend.device_index import DeviceLike
 from lazyxla._frontend.files import File
 from lazyxla._spmd import inputs as batches
 from torch_xla import _left_out, runtime
+
+_Tensors = TypeVar("_Tensors", torch.Tensor, list[torch.Tensor])
+_Reduced = TypeVar("_Reduced")
 
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "sum", "mul", "and", "or", "min", "max"
 
@@ -29,36 +35,43 @@ add_step_closure = lazyxla.after_step
 get_local_ordinal = distributed.local_rank
 broadcast_master_param = distributed.broadcast_parameters
 optimization_barrier_ = lazyxla.optimization_barrier_
+unlazy = host.compute
 __getattr__ = _left_out.attributes_of(__name__)
 _fetch_gradients = replication.gradients_of
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
+    """This process's device. `devkind`, if given, must be the platform's name."""
     if devkind is not None and devkind.upper() != runtime.device_type():
         raise RuntimeError(f"There is no {devkind} device: PJRT_DEVICE is {runtime.device_type()}")
     return lazyxla.device(n)
 
 
 def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
+    """The names of this process's devices: `["xla:0"]`."""
     return [str(device) for device in torch_xla.devices()][:max_devices]
 
 
-def xla_device_hw(device: Any) -> str:
+def xla_device_hw(device: DeviceLike) -> str:
+    """The device's platform, such as "CPU" or "TPU", as `PJRT_DEVICE` spells it."""
     device_index.check(device)
     return runtime.device_type()
 
 
-def xla_real_devices(devices: Sequence[Any] | None = None) -> list[str]:
+def xla_real_devices(devices: Sequence[DeviceLike] | None = None) -> list[str]:
+    """Each device by its platform and rank, such as `["CPU:1"]`."""
     for device in devices or ():
         device_index.check(device)
     return torch_xla.real_devices() * (1 if devices is None else len(devices))
 
 
 def is_xla_tensor(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is on the xla device."""
     return tensor.device.type == "xla"
 
 
-def wait_device_ops(devices: Sequence[Any] = ()) -> None:
+def wait_device_ops(devices: Sequence[DeviceLike] = ()) -> None:
+    """Waits for the programs that have been launched. Launches nothing, so call `torch_xla.sync` first."""
     for device in devices:
         device_index.check(device)
     lazyxla.wait()
@@ -71,6 +84,7 @@ def optimizer_step(
     groups: Groups = None,
     pin_layout: bool = True,
 ) -> Any:
+    """Averages the gradients over the ranks, and steps the optimizer. With `barrier`, also ends the step."""
     loss = distributed.optimizer_step(optimizer, groups, **(optimizer_args or {}))
     if barrier:
         lazyxla.sync()
@@ -78,10 +92,12 @@ def optimizer_step(
 
 
 def reduce_gradients(optimizer: torch.optim.Optimizer, groups: Groups = None, pin_layout: bool = True) -> None:
+    """Averages the optimizer's gradients over the ranks."""
     distributed.reduce_gradients(optimizer, groups)
 
 
-def save(data: Any, file_or_path: File, master_only: bool = True, global_master: bool = False) -> None:
+def save(data: object, file_or_path: File, master_only: bool = True, global_master: bool = False) -> None:
+    """`lazyxla.save`, by default only on each host's first rank. Call it on every rank."""
     if not master_only or is_master_ordinal(local=not global_master):
         lazyxla.save(data, file_or_path)
     else:
@@ -89,15 +105,17 @@ def save(data: Any, file_or_path: File, master_only: bool = True, global_master:
 
 
 def is_master_ordinal(local: bool = True) -> bool:
+    """Whether this is the first rank of its host, or with `local=False` of the whole job."""
     return (distributed.local_rank() if local else distributed.rank()) == 0
 
 
-def master_print(*args: Any, fd: TextIO | None = None, local: bool = False, flush: bool = False) -> None:
+def master_print(*args: object, fd: TextIO | None = None, local: bool = False, flush: bool = False) -> None:
+    """Prints only on rank 0, or with `local` on each host's first rank."""
     if is_master_ordinal(local):
         print(*args, file=fd, flush=flush)
 
 
-def set_replication(device: Any, devices: Sequence[Any]) -> None:
+def set_replication(device: DeviceLike, devices: Sequence[DeviceLike]) -> None:
     """The replicas are always the ranks, so this only checks that `devices` are as many."""
     device_index.check(device)
     if len(devices) > 1 and len(devices) != distributed.world_size():
@@ -105,27 +123,30 @@ def set_replication(device: Any, devices: Sequence[Any]) -> None:
 
 
 def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = ()) -> list[bytes]:
+    """Waits until all ranks, or all of `replicas`, reach the same tag, and returns the payload of each."""
     return list(distributed.rendezvous(tag, payload.encode() if isinstance(payload, str) else payload, replicas))
 
 
-def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
+def mesh_reduce(tag: str, data: Data, reduce_fn: Callable[[list[Data]], _Reduced]) -> _Reduced:
+    """`reduce_fn` of the list of every rank's `data`, with its tensors on the CPU. Waits for the other ranks."""
     return reduce_fn(distributed.all_gather_object(lazyxla.to_cpu(data), tag))
 
 
 def all_reduce(
-    reduce_type: str, inputs: Any, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
-) -> Any:
-    """A new tensor for a tensor, and in place for a list."""
+    reduce_type: str, inputs: _Tensors, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
+) -> _Tensors:
+    """The reduction over the ranks, times `scale`: a new tensor for a tensor, and in place for a list."""
     if isinstance(inputs, torch.Tensor):
         return distributed.all_reduce(inputs, reduce_type, scale, groups)
     distributed.all_reduce_(inputs, reduce_type, scale, groups)
     return inputs
 
 
-def _each(run: Callable[[torch.Tensor], torch.Tensor], value: Any, output: Any) -> Any:
+def _each(run: Callable[[torch.Tensor], torch.Tensor], value: _Tensors, output: _Tensors | None) -> _Tensors:
     """Applies a collective to a tensor or to each of a list, and copies the results to `output` if there is one."""
     if not isinstance(value, torch.Tensor):
-        return [_each(run, x, out) for x, out in zip(value, output or [None] * len(value), strict=True)]
+        outputs: Sequence[torch.Tensor | None] = output or [None] * len(value)
+        return [_each(run, x, out) for x, out in zip(value, outputs, strict=True)]
     result = run(value)
     if output is not None and output.shape != result.shape:
         raise ValueError(f"The output has shape {list(output.shape)}, but the result has {list(result.shape)}")
@@ -138,29 +159,31 @@ def _check_count(name: str, count: int, groups: Groups) -> None:
 
 
 def all_gather(
-    value: Any,
+    value: _Tensors,
     dim: int = 0,
     groups: Groups = None,
-    output: Any = None,
+    output: _Tensors | None = None,
     pin_layout: bool = True,
     channel_id: int | None = None,
     use_global_device_ids: bool | None = None,
-) -> Any:
+) -> _Tensors:
+    """The ranks' tensors joined along `dim`, for a tensor or for each of a list. `output` gets a copy."""
     return _each(lambda x: distributed.all_gather(x, dim, groups), value, output)
 
 
 def reduce_scatter(
     reduce_type: str,
-    input: Any,
+    input: _Tensors,
     scale: float,
     scatter_dim: int,
     shard_count: int,
     groups: Groups = None,
-    output: Any = None,
+    output: _Tensors | None = None,
     pin_layout: bool = True,
     channel_id: int | None = None,
     use_global_device_ids: bool | None = None,
-) -> Any:
+) -> _Tensors:
+    """This rank's part, along `scatter_dim`, of the reduction over the ranks, times `scale`. Takes a list too."""
     _check_count("shard_count", shard_count, groups)
     return _each(lambda x: distributed.reduce_scatter(x, reduce_type, scale, scatter_dim, groups), input, output)
 
@@ -173,42 +196,49 @@ def all_to_all(
     groups: Groups = None,
     pin_layout: bool = True,
 ) -> torch.Tensor:
+    """Sends each rank its part along `split_dimension`, and joins the parts received along `concat_dimension`."""
     _check_count("split_count", split_count, groups)
     return distributed.all_to_all(value, split_dimension, concat_dimension, groups)
 
 
 def collective_permute(value: torch.Tensor, pairs: Sequence[Sequence[int]]) -> torch.Tensor:
+    """Sends `value` along each `(source, target)` pair. A rank that is no target gets zeros."""
     return distributed.permute(value, pairs)
 
 
 def collective_broadcast(
     tensors: Sequence[torch.Tensor], root_ordinal: int = 0, groups: Groups = None, pin_layout: bool = True
 ) -> None:
-    """In place. With `groups`, `root_ordinal` is the root's position in each group."""
+    """Gives the tensors the root's values. With `groups`, `root_ordinal` is the root's position in each group."""
     distributed.broadcast_(tensors, root_ordinal, groups)
 
 
-def get_memory_info(device: Any = None) -> dict[str, int]:
+def get_memory_info(device: DeviceLike = None) -> dict[str, int]:
+    """The device's `bytes_used`, `bytes_limit` and `peak_bytes_used`. See `lazyxla.memory_info`."""
     device_index.check(device)
     return lazyxla.memory_info()
 
 
-def get_rng_state(device: Any = None) -> int:
+def get_rng_state(device: DeviceLike = None) -> int:
+    """The device's whole random state."""
     device_index.check(device)
     return lazyxla.get_rng_state()
 
 
-def set_rng_state(seed: int, device: Any = None) -> None:
+def set_rng_state(seed: int, device: DeviceLike = None) -> None:
+    """Resumes the random stream from a state that `get_rng_state` gave, or starts it from a seed."""
     device_index.check(device)
     lazyxla.set_rng_state(seed)
 
 
-def fork_rng(device: Any = None, enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+def fork_rng(device: DeviceLike = None, enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """A context manager that puts the device's random state back when its block ends."""
     device_index.check(device)
     return lazyxla.fork_rng() if enabled else contextlib.nullcontext()
 
 
-def send_cpu_data_to_device(datas: Any, device: Any, input_sharding: batches.Sharding = None) -> Any:
+def send_cpu_data_to_device(datas: object, device: DeviceLike, input_sharding: batches.Sharding = None) -> Any:
+    """Moves the tensors in `datas` to the device. A lone tensor comes back in a list."""
     device_index.check(device)
     return batches.upload([datas] if isinstance(datas, torch.Tensor) else datas, input_sharding)
 
@@ -219,12 +249,9 @@ def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
 
 
 def get_stablehlo_bytecode(tensors: Sequence[torch.Tensor] | None = None) -> bytes:
+    """The program of `get_stablehlo`, as MLIR bytecode."""
     return dumps.bytecode(inspection.program_of(tensors))
 
 
-def unlazy(tensors: Sequence[torch.Tensor]) -> None:
-    host.compute(tensors)
-
-
-def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
+def _maybe_convert_to_cpu(data: Data, convert: bool = True) -> Data:
     return lazyxla.to_cpu(data) if convert else data

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
+from os import PathLike
 from typing import Any
 
 import lazyxla
@@ -11,20 +12,23 @@ from lazyxla import profiler
 from lazyxla.profiler import stop_trace as stop_trace
 
 
-def start_trace(log_dir: Any) -> None:
+def start_trace(log_dir: str | PathLike[str]) -> None:
+    """Records a trace from now on, which `stop_trace` writes to `log_dir`."""
     profiler.start_trace(log_dir)
 
 
-def Trace(name: str, **kwargs: Any) -> Any:
+def Trace(name: str, **kwargs: object) -> profiler.annotate:
+    """A context manager that names a span of the host's time in the trace."""
     return profiler.annotate(name, **kwargs)
 
 
-def trace_me(scope: str) -> Any:
+def trace_me(scope: str) -> profiler.annotate:
+    """A decorator that names each call of a function in the trace."""
     return profiler.annotate(scope)
 
 
 @contextlib.contextmanager
-def StepTrace(name: str, **kwargs: Any) -> Iterator[None]:
+def StepTrace(name: str, **kwargs: object) -> Iterator[None]:
     """Marks a step in the trace, and ends it with `sync()`."""
     with profiler.annotate(name, **{"step_num": 0} | kwargs):
         yield
@@ -47,14 +51,14 @@ def trace(
     timeout_s: float = 120,
     interval_s: float = 5,
 ) -> None:
+    """Writes to `logdir` a trace of the process whose `start_server` listens at `service_addr`."""
     time.sleep(delay_ms / 1000)
+    request = service_addr, logdir, duration_ms, host_tracer_level, device_tracer_level, timeout_s
     for _ in range(num_tracing_attempts - 1):
         with contextlib.suppress(ConnectionError):
-            return profiler.capture(
-                service_addr, logdir, duration_ms, host_tracer_level, device_tracer_level, timeout_s
-            )
+            return profiler.capture(*request)
         time.sleep(interval_s)
-    return profiler.capture(service_addr, logdir, duration_ms, host_tracer_level, device_tracer_level, timeout_s)
+    return profiler.capture(*request)
 
 
 def trace_detached(*args: Any, **kwargs: Any) -> threading.Thread:

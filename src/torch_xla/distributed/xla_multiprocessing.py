@@ -1,21 +1,22 @@
 """Starts one process for each device."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from lazyxla import distributed
+from lazyxla._distributed.launch import Job
 
 
 def spawn(
-    fn: Callable[..., Any],
-    args: tuple[Any, ...] = (),
+    fn: Callable[..., object],
+    args: tuple[object, ...] = (),
     nprocs: int | None = None,
     join: bool = True,
     daemon: bool = False,
     start_method: str = "spawn",
-) -> Any:
+) -> Job | None:
+    """Calls `fn(rank, *args)` in one process for each device, or in `nprocs`. See `lazyxla.distributed.spawn`."""
     return distributed.spawn(fn, args, nprocs, join, daemon, start_method)
 
 
@@ -25,5 +26,6 @@ class MpModelWrapper:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
 
-    def to(self, device: Any) -> torch.nn.Module:
+    def to(self, device: torch.device | str) -> torch.nn.Module:
+        """Moves the model to the device, and returns the model."""
         return self._model.to(device)

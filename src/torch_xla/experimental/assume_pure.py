@@ -7,7 +7,10 @@ import lazyxla
 
 
 def assume_pure(fn: Callable[..., Any], *, add_rng_seed_argument: bool = False) -> Callable[..., Any]:
-    """Random ops take new seeds at each call. With `add_rng_seed_argument`, calls give theirs as `rng_seed`."""
+    """Runs the function's Python once for each signature. See `lazyxla.assume_pure`.
+
+    Random ops take new seeds at each call. With `add_rng_seed_argument`, calls give theirs as `rng_seed`.
+    """
     pure = lazyxla.assume_pure(fn)
 
     def seeded(*args: Any, rng_seed: int = 0, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ import lazyxla
 
 
 def scan(
-    fn: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, partition_fn: Any = None, is_fn_pure: bool = False
+    fn: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, partition_fn: object = None, is_fn_pure: bool = False
 ) -> tuple[Any, Any]:
-    """`partition_fn` chooses what to keep for the gradient, and cannot matter: each pass is always computed again."""
+    """`lazyxla.scan`. `partition_fn` cannot matter, because the gradient always computes each pass again."""
     return lazyxla.scan(fn, init, xs, pure=is_fn_pure)

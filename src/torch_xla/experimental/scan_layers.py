@@ -9,7 +9,7 @@ import lazyxla
 
 
 def scan_layers(
-    layers: Iterable[torch.nn.Module], input_data: Any, partition_fn: Any = None, is_layer_pure: bool = False
+    layers: Iterable[torch.nn.Module], input_data: Any, partition_fn: object = None, is_layer_pure: bool = False
 ) -> Any:
-    """`partition_fn` cannot matter, as for `scan`."""
+    """`lazyxla.scan_layers`. `partition_fn` cannot matter, because the gradient always computes each layer again."""
     return lazyxla.scan_layers(layers, input_data, pure=is_layer_pure)

@@ -9,6 +9,7 @@ import lazyxla
 
 
 def to_dlpack(xla_tensor: torch.Tensor) -> Any:
+    """A capsule with the tensor's value. Runs what the tensor needs."""
     return lazyxla.to_jax(xla_tensor).__dlpack__()
 
 

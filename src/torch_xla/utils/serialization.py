@@ -8,7 +8,8 @@ import torch
 from torch_xla.core import xla_model
 
 
-def save(data: Any, path: str | os.PathLike[str], master_only: bool = True, global_master: bool = False) -> None:
+def save(data: object, path: str | os.PathLike[str], master_only: bool = True, global_master: bool = False) -> None:
+    """`lazyxla.save`, by default only on each host's first rank. Call it on every rank."""
     xla_model.save(data, path, master_only, global_master)
 
 

@@ -5,21 +5,27 @@ A rank's file holds `{"model": model.state_dict(), "shard_metadata": model.get_s
 
 import glob
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lazyxla._distributed import sharding
+from lazyxla._distributed.groups import Group
 from lazyxla._frontend import files
 
 FORMAT_VERSION = 1
 
 
-def metadata(rank: int, world_size: int, shards: list[dict[str, Any]], infix: str) -> dict[str, Any]:
-    """Each of `shards` has its `keys` in the state dict, and the `names` and `shape` of the `parameters` in it."""
-    return {"format_version": FORMAT_VERSION, "rank": rank, "world_size": world_size, "shards": shards, "infix": infix}
+def metadata(group: Group, shards: Sequence[Mapping[str, object]], infix: str) -> dict[str, Any]:
+    """A rank's "shard_metadata".
+
+    Args:
+        shards: each has its `keys` in the state dict, and the `names` and `shape` of the `parameters` in it.
+        infix: what the wrappers add to the keys.
+    """
+    return sharding.header(FORMAT_VERSION, group) | {"shards": shards, "infix": infix}
 
 
 def consolidate_checkpoints(
@@ -52,6 +58,7 @@ def _load(path: str) -> dict[str, Any]:
 
 
 def _in_rank_order(loaded: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """The files' contents, by rank. Raises unless the files are exactly the shards of one save."""
     paths: dict[int, str] = {}
     first = next(iter(loaded))
     for path, content in loaded.items():

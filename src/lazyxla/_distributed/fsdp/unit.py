@@ -18,7 +18,7 @@ class Original:
     """A parameter as the model had it."""
 
     shape: tuple[int, ...]
-    #: The modules and attributes that hold it, more than one if it is tied.
+    #: The modules and attributes that hold the parameter, more than one if it is tied.
     places: list[tuple[nn.Module, str]]
 
 
@@ -32,6 +32,7 @@ class Shard:
 
 
 def make_shard(found: dict[nn.Parameter, Original], group: Group, is_flat: bool, on_dim_0: bool) -> Shard:
+    """Keeps this rank's part of these parameters, and lets go of their whole values."""
     first = next(iter(found))
     shape = [sharding.share_of(sum(parameter.numel() for parameter in found), group.size)]
     if on_dim_0 and not is_flat and first.dim():
@@ -46,9 +47,14 @@ def make_shard(found: dict[nn.Parameter, Original], group: Group, is_flat: bool,
 
 
 class Unit:
-    def __init__(self, shards: list[Shard], group: Group, compute_dtype: Any, reduce_dtype: Any) -> None:
+    """The shards of one wrapper. Turns them into whole parameters, and whole gradients into theirs."""
+
+    def __init__(
+        self, shards: list[Shard], group: Group, compute_dtype: torch.dtype | None, reduce_dtype: torch.dtype | None
+    ) -> None:
         self.shards, self.group = shards, group
         self.compute_dtype, self.reduce_dtype = compute_dtype, reduce_dtype
+        #: False under `no_sync`.
         self.reduces = True
         #: Whole gradients, as rows, that `no_sync` has held back, by shard.
         self._held_back: dict[int, Tensor] = {}
@@ -67,11 +73,10 @@ class Unit:
         """The whole parameters, each on a storage of its own. Waiting for `after` keeps XLA from gathering early."""
         parts = [shard.parameter.detach() for shard in self.shards]
         parts = [x.to(self.compute_dtype or x.dtype) if x.is_floating_point() else x for x in parts]
-        rows = sharding.gather_rows(parts, self.group, after)
         return [
             x.clone()
-            for index, shard in enumerate(self.shards)
-            for x in sharding.from_rows(rows[index], [original.shape for original in shard.originals])
+            for shard, rows in zip(self.shards, sharding.gather_rows(parts, self.group, after))
+            for x in sharding.from_rows(rows, [original.shape for original in shard.originals])
         ]
 
     def reduce(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -83,13 +88,12 @@ class Unit:
             given = next((grad for grad, _ in own if grad is not None), None)
             if given is not None and shard.parameter.requires_grad:
                 whole = [given.new_zeros(shape) if grad is None else grad for grad, shape in own]
-                new = sharding.as_rows(whole, self.group.size, shard.parameter.numel()).to(
-                    self.reduce_dtype or given.dtype
-                )
+                dtype = self.reduce_dtype or given.dtype
+                new = sharding.as_rows(whole, self.group.size, shard.parameter.numel()).to(dtype)
                 rows[index] = rows[index] + new if index in rows else new
         if not self.reduces:
             rows, self._held_back = {}, rows
-        means = dict(zip(rows, sharding.average_rows(list(rows.values()), self.group))) if rows else {}
+        means = dict(zip(rows, sharding.average_rows(list(rows.values()), self.group)))
         return [
             means[index].to(shard.parameter.dtype, copy=True).view(shard.parameter.shape) if index in means else None
             for index, shard in enumerate(self.shards)
@@ -101,7 +105,8 @@ class Gathered:
 
     def __init__(self, unit: Unit, after: Sequence[Tensor]) -> None:
         self._unit, self._is_freed = unit, False
-        self.full: Sequence[Tensor] = _Gather.apply(unit, after, *(shard.parameter for shard in unit.shards))
+        parts = [shard.parameter for shard in unit.shards]
+        self.full: Sequence[Tensor] = _Gather.apply(unit, after, *parts)  # type: ignore[no-untyped-call]
 
     def free(self) -> None:
         """Empties the storages, because `.data =` would leave autograd's views of the parameters on the old ones."""
@@ -110,6 +115,7 @@ class Gathered:
             x.untyped_storage().resize_(0)
 
     def before_backward(self, grad: Tensor) -> None:
+        """A hook on the module's outputs. Brings the whole parameters back until the backward pass ends."""
         if self._is_freed:
             self._is_freed = False
             for x, value in zip(self.full, self._unit.gather([grad])):
@@ -125,6 +131,8 @@ class Gathered:
 
 
 class _Gather(torch.autograd.Function):
+    """Joins the shards to the whole parameters in autograd's graph, so that the backward pass calls `reduce`."""
+
     @staticmethod
     def forward(ctx: Any, unit: Unit, after: Sequence[Tensor], *shards: Tensor) -> tuple[Tensor, ...]:
         ctx.unit = unit
@@ -136,5 +144,5 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.unit.reduce(grads)

@@ -1,6 +1,7 @@
 """The module that wraps a model, or a part of one, for fully sharded training."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,18 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from lazyxla import _torch_private
-from lazyxla._containers import map_tensors
+from lazyxla._containers import map_tensors, tensors_in
 from lazyxla._distributed import groups, sharding
 from lazyxla._distributed.fsdp import checkpoints
 from lazyxla._distributed.fsdp.unit import Gathered, Original, Unit, make_shard
 from lazyxla._distributed.groups import Groups
-from lazyxla._frontend import steps
-from lazyxla._wrapping import unwrapped, wrap_children
-
-_INNER = "_fsdp_wrapped_module"
+from lazyxla._frontend import steps, storage
+from lazyxla._wrapping import Wrapper, WrapPolicy, unwrapped, wrap_children
 
 
-class FullyShardedDataParallel(nn.Module):
+class FullyShardedDataParallel(Wrapper):
     """Keeps one part of each parameter on each rank, and the whole only while the module computes.
 
     Every rank must build the same model. Make the optimizer after wrapping, and call its `step` directly: the
@@ -39,6 +38,8 @@ class FullyShardedDataParallel(nn.Module):
         param_init_fn: gives values to a module that has parameters on the meta device, just before it is sharded.
     """
 
+    _inner_name = "_fsdp_wrapped_module"
+
     def __init__(
         self,
         module: nn.Module,
@@ -51,19 +52,29 @@ class FullyShardedDataParallel(nn.Module):
         fp32_reduce_scatter: bool = False,
         sharding_groups: Groups = None,
         shard_param_on_dim_0: bool = False,
-        auto_wrap_policy: Callable[..., bool] | None = None,
+        auto_wrap_policy: WrapPolicy | None = None,
         auto_wrapper_callable: Callable[..., nn.Module] | None = None,
         param_init_fn: Callable[[nn.Module], None] | None = None,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name in _SHARED_OPTIONS}
         super().__init__()
         if isinstance(module, FullyShardedDataParallel):
             raise ValueError("This module is already wrapped in FSDP")
         if compute_dtype is not None and not compute_dtype.is_floating_point:
             raise ValueError(f"compute_dtype must be a floating-point dtype, but got {compute_dtype}")
         if auto_wrap_policy is not None:
-            wrap = auto_wrapper_callable or type(self)
-            wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **options), FullyShardedDataParallel)
+            wrap = functools.partial(
+                auto_wrapper_callable or type(self),
+                reshard_after_forward=reshard_after_forward,
+                flatten_parameters=flatten_parameters,
+                disable_reshard_on_root=disable_reshard_on_root,
+                compute_dtype=compute_dtype,
+                buffer_dtype=buffer_dtype,
+                fp32_reduce_scatter=fp32_reduce_scatter,
+                sharding_groups=sharding_groups,
+                shard_param_on_dim_0=shard_param_on_dim_0,
+                param_init_fn=param_init_fn,
+            )
+            wrap_children(module, auto_wrap_policy, wrap, FullyShardedDataParallel)
         if param_init_fn is not None and any(parameter.is_meta for parameter in module.parameters()):
             param_init_fn(module)
         self._fsdp_wrapped_module = module
@@ -73,7 +84,7 @@ class FullyShardedDataParallel(nn.Module):
             inner._is_root = False
 
         group = groups.resolve(sharding_groups)
-        buckets: dict[Any, dict[nn.Parameter, Original]] = {}
+        buckets: dict[object, dict[nn.Parameter, Original]] = {}
         for parameter, original in _originals(module).items():
             key = (parameter.dtype, parameter.requires_grad) if flatten_parameters else id(parameter)
             buckets.setdefault(key, {})[parameter] = original
@@ -85,20 +96,8 @@ class FullyShardedDataParallel(nn.Module):
         # Until the parts are computed, they keep the whole parameters alive.
         steps.sync()
 
-    @property
-    def module(self) -> nn.Module:
-        return self._fsdp_wrapped_module
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            return getattr(super().__getattr__(_INNER), name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.module[key]  # type: ignore[index]
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Gathers the whole parameters, and calls the inner module."""
         unit, dtype = self._unit, self._unit.compute_dtype
         if dtype is not None:
             args, kwargs = map_tensors((args, kwargs), lambda x: x.to(dtype) if x.is_floating_point() else x)
@@ -146,49 +145,32 @@ class FullyShardedDataParallel(nn.Module):
         keys: dict[Tensor, list[str]] = {}
         for key, parameter in self.named_parameters(remove_duplicate=False):
             keys.setdefault(parameter, []).append(key)
+        infix = f"{self._inner_name}."
 
-        def describe(original: Original) -> dict[str, Any]:
+        def describe(original: Original) -> dict[str, object]:
             names = [path + name for module, name in original.places for path in paths[module]]
-            return {"names": [name.replace(f"{_INNER}.", "") for name in names], "shape": list(original.shape)}
+            return {"names": [name.replace(infix, "") for name in names], "shape": list(original.shape)}
 
         shards = [
             {"keys": keys[shard.parameter], "parameters": list(map(describe, shard.originals))}
             for wrapper in _wrappers(self)
             for shard in wrapper._unit.shards
         ]
-        return checkpoints.metadata(self._unit.group.position, self._unit.group.size, shards, f"{_INNER}.")
-
-
-_SHARED_OPTIONS = (
-    "reshard_after_forward",
-    "flatten_parameters",
-    "disable_reshard_on_root",
-    "compute_dtype",
-    "buffer_dtype",
-    "fp32_reduce_scatter",
-    "sharding_groups",
-    "shard_param_on_dim_0",
-    "param_init_fn",
-)
+        return checkpoints.metadata(self._unit.group, shards, infix)
 
 
 def _wrappers(module: nn.Module) -> list[FullyShardedDataParallel]:
     return [inner for inner in module.modules() if isinstance(inner, FullyShardedDataParallel)]
 
 
-def _device_tensors(data: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(data, lambda x: (found.append(x), x)[1])  # type: ignore[func-returns-value]
-    return [x for x in found if x.device.type == "xla"]
-
-
-def _unwrapped(module: nn.Module) -> Iterator[nn.Module]:
-    return unwrapped(module, FullyShardedDataParallel)
+def _device_tensors(data: object) -> list[Tensor]:
+    return list(filter(storage.is_xla, tensors_in(data)))
 
 
 def _originals(module: nn.Module) -> dict[nn.Parameter, Original]:
+    """The parameters that no inner wrapper has taken. Marks them as taken."""
     found: dict[nn.Parameter, Original] = {}
-    for owner in dict.fromkeys(_unwrapped(module)):
+    for owner in dict.fromkeys(unwrapped(module, FullyShardedDataParallel)):
         for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
             if getattr(parameter, "_is_sharded", False):
                 raise ValueError(
@@ -204,6 +186,6 @@ def _originals(module: nn.Module) -> dict[nn.Parameter, Original]:
 
 
 def _move_buffers(module: nn.Module, dtype: torch.dtype | None) -> None:
-    for owner in _unwrapped(module):
+    for owner in unwrapped(module, FullyShardedDataParallel):
         for name, buffer in owner.named_buffers(recurse=False):
             setattr(owner, name, buffer.to("xla", dtype if buffer.is_floating_point() else None))

@@ -3,19 +3,18 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from lazyxla._containers import map_tensors
+from lazyxla._containers import Data, map_tensors, tensors_in
 from lazyxla._frontend import scalars
 from lazyxla._frontend.sizes.expr import Dim, Symbol
 from lazyxla._frontend.sizes.interception import interception
 from lazyxla._frontend.sizes.sym_node import dims, to_torch
 
 
-def bounded(tensors: Any, dim: int | Sequence[int], bound: int | Sequence[int]) -> Any:
+def bounded(tensors: Data, dim: int | Sequence[int], bound: int | Sequence[int]) -> Data:
     """Uploads tensors whose size along `dim` changes from call to call, so that one program serves every size.
 
     Args:
@@ -28,8 +27,7 @@ def bounded(tensors: Any, dim: int | Sequence[int], bound: int | Sequence[int]) 
         raise ValueError(f"bounded needs one bound for each dimension, but got dim={dim} and bound={bound}")
     if min(bounds, default=0) < 1:
         raise ValueError(f"A bound must be at least 1, but got {bound}")
-    found: list[Tensor] = []
-    map_tensors(tensors, found.append)
+    found = tensors_in(tensors)
     if not found:
         raise TypeError(f"bounded needs a tensor or a container of tensors, but got {type(tensors).__name__}")
     interception.start()

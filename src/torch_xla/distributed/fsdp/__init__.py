@@ -12,7 +12,7 @@ __all__ = ["XlaFullyShardedDataParallel", "checkpoint_module", "consolidate_shar
 
 
 class XlaFullyShardedDataParallel(FullyShardedDataParallel):
-    """Also takes those options of PyTorch/XLA's that cannot matter here.
+    """`lazyxla.distributed.FullyShardedDataParallel`, plus those options of PyTorch/XLA's that cannot matter here.
 
     Sharding always runs at once, a gather always waits for the module's input, and each wrapper's collectives
     are always combined by size and work on flat rows. `sharding_rank` and `sharding_world_size` follow from the groups,
