@@ -338,7 +338,7 @@ def main(rank, names):
 
 
 if os.environ.get("OWN_TRANSPORT"):
-    cpu_transport.is_needed = lambda: True
+    cpu_transport.is_needed = lambda platform: True
 
 if __name__ == "__main__":
     torch_xla.launch(main, (sys.argv[1:],), start_method=os.environ.get("START", "spawn"))
