@@ -8,17 +8,37 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.15
 BIN := $(VENV)/bin
 
-.PHONY: demo test slow lint models versions bench sweep setup
+# The tests of `make quick`: some of every package, in under 2 minutes on 2 cores.
+QUICK := \
+	spmd/test_spmd.py::test_program[1x4-specs] \
+	distributed/test_processes.py::test_program[2-fork-zero] distributed/test_loader.py \
+	ir \
+	lowering/test_matmul.py lowering/test_norms.py lowering/test_pointwise.py lowering/test_reductions.py \
+	backend/test_disk_cache.py \
+	engine/test_cuts.py engine/test_execution.py \
+	engine/test_recovery.py::test_a_failed_write_raises_once_and_leaves_the_earlier_value \
+	frontend/test_aliasing.py frontend/test_fallback.py frontend/test_lists.py frontend/test_tensors.py \
+	frontend/sizes/test_bounded.py frontend/sizes/test_rules.py::test_rules_read_nothing \
+	staging/test_control_flow.py staging/test_jax.py \
+	staging/test_regions.py::test_a_training_step_is_one_program_with_one_node_each_way \
+	export/test_export.py::test_dynamic_dimensions_stay_dynamic \
+	diagnostics/test_explain.py \
+	install/test_saving.py install/test_storages.py \
+	cli/test_command.py::test_run_keeps_the_scripts_output_and_status_and_adds_the_summary \
+	released test_facade.py test_settings.py
+
+.PHONY: demo quick test slow lint models versions bench sweep bytecode setup
 
 demo: setup
 	$(BIN)/python examples/digits.py
 
-# The tests start many processes, which would each compile the source where Python is told to cache nothing.
-test: setup
-	$(BIN)/python -m compileall -q src
+quick: bytecode
+	$(BIN)/pytest -n 2 $(foreach path,$(QUICK),'tests/$(path)')
+
+test: bytecode
 	$(BIN)/pytest -n 2
 
-slow: setup
+slow: bytecode
 	$(BIN)/pytest -n 2 -m slow
 
 lint: setup
@@ -33,13 +53,19 @@ models: setup
 bench: setup
 	$(BIN)/python -m benchmarks
 
-# The tests on the oldest and the newest releases that the package is declared for.
+# The tests on the oldest and the newest releases that the package is declared for. Another XLA may have other
+# faults, so every test compiles with the options that users get.
+versions: export PYTEST_ADDOPTS += --optimized
 versions:
 	$(MAKE) test slow VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.11.0 JAX=jax==0.10.2
 	$(MAKE) test slow VENV=.venv-newest PYTHON=$(NEWEST_PYTHON) TORCH=torch==2.16.0 JAX=jax==0.12.2
 
 sweep: setup
 	$(BIN)/python -m sweep --table docs/ops.md
+
+# The tests start many processes, which would each compile the source where Python is told to cache nothing.
+bytecode: setup
+	$(BIN)/python -m compileall -q src
 
 setup: $(VENV)/.installed
 
