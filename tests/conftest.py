@@ -9,7 +9,7 @@ import lazyxla
 from lazyxla._engine.engine import engine
 from lazyxla._frontend.sizes.interception import interception
 
-pytest_plugins = ["plugins.compiling", "plugins.leaks", "plugins.scheduling"]
+pytest_plugins = ["plugins.compiling", "plugins.leaks", "plugins.overhead", "plugins.scheduling"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

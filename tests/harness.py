@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
+import fork_server
 import pytest
 import torch
 from launches import Case
@@ -113,5 +114,13 @@ def run_python(*arguments, timeout=900, **variables):
 
 
 def run_program(body, timeout=180, imports="torch, lazyxla", **variables):
-    """Runs Python source, after an import of `imports`, in a process of its own."""
-    return run_python("-c", f"import {imports}\n" + textwrap.dedent(body), timeout=timeout, **variables)
+    """Runs Python source, after an import of `imports`, in a process of its own.
+
+    The process is forked with torch and JAX loaded, unless the program could tell: if it imports lazyxla before torch,
+    or sets a variable that is read before its first line or by those imports.
+    """
+    source, names = f"import {imports}\n" + textwrap.dedent(body), imports.split(", ")
+    begins_with_torch = "torch" in names and {"lazyxla", "torch_xla"}.isdisjoint(names[: names.index("torch")])
+    if begins_with_torch and not any(name.startswith(("PYTHON", "JAX_", "TORCH_", "OMP_")) for name in variables):
+        return fork_server.run(source, environment_with(**variables), timeout)
+    return run_python("-c", source, timeout=timeout, **variables)

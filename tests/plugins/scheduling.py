@@ -7,8 +7,6 @@ from launches import Case, Verdicts
 
 #: The longest tests are here. They start first, so that the short ones even out the workers at the end.
 LONGEST = ("tests/distributed", "tests/spmd", "tests/libraries", "tests/test_package.py", "tests/frontend/sizes")
-#: These fixtures are made once for their file, and are too slow for each worker to make again.
-SHARED_FIXTURES = {"encoder", "ran", "recorded"}
 
 
 def pytest_addoption(parser):
@@ -25,13 +23,18 @@ def case_of(item):
     return case if isinstance(case, Case) else None
 
 
+def shares_a_fixture_with_its_file(item):
+    """Such a fixture is slow to make, and each worker would make its own."""
+    return any(definitions[-1].scope == "module" for definitions in item._fixtureinfo.name2fixturedefs.values())
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if case := case_of(item):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{case.launch.label}"))
-        elif SHARED_FIXTURES.intersection(item.fixturenames):
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+        elif shares_a_fixture_with_its_file(item):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
     # In between, pytest-xdist reads the groups, and pytest sorts the tests by their fixtures.
     yield
     if (seed := config.getoption("shuffle")) is None:
