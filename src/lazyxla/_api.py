@@ -8,7 +8,6 @@ import torch
 
 from lazyxla._backend import platform, xla_flags
 from lazyxla._containers import Data, map_tensors, tensors_in
-from lazyxla._distributed.chain import chain
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import device_index, files, host, steps, storage
 from lazyxla._frontend.region import Region
@@ -118,7 +117,7 @@ def memory_info() -> dict[str, int]:
     The CPU platform keeps no peak, so there it is the process's, which includes the host's own memory.
     """
     names = {"bytes_in_use": "bytes_used", "bytes_limit": "bytes_limit", "peak_bytes_in_use": "peak_bytes_used"}
-    return {names[name]: value for name, value in platform.current().memory_usage().items() if name in names}
+    return {names[name]: value for name, value in engine.start().memory_usage().items() if name in names}
 
 
 def to_cpu(data: Data) -> Data:
@@ -144,5 +143,5 @@ def save(data: object, file: files.File) -> None:
     A regular file is replaced in one move and keeps its mode, so it is never left half written. Links are followed,
     and a pipe or a device is written directly.
     """
-    chain.flush()
+    engine.ranks.flush()
     files.save(data, file)

@@ -410,9 +410,7 @@ def finished_work(result: list[torch.Tensor]) -> torch.distributed.Work:
 
 def hide_from_dynamo(function: _Function) -> _Function:
     """Has Dynamo break its graph at this function, and leave alone all that the function calls."""
-    if isinstance(function, functools.partial):
-        hide_from_dynamo(function.func)
-    elif code := getattr(function, "__code__", None):
+    if code := getattr(function, "__code__", None):
         frames = _C._dynamo.eval_frame
         frames.set_code_exec_strategy(
             code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)

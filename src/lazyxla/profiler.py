@@ -14,7 +14,7 @@ from os import PathLike
 
 import jax
 
-from lazyxla._backend import platform, topology
+from lazyxla._backend import topology
 from lazyxla._engine.engine import engine
 
 __all__ = ["Server", "annotate", "capture", "start_trace", "stop_trace"]
@@ -24,7 +24,7 @@ _LONGEST_CAPTURE_MS = 600_000
 
 def start_trace(folder: str | PathLike[str], host_level: int = 2, device_level: int = 1) -> None:
     """Records the programs and annotations from now on. The levels are those of JAX's tracers."""
-    platform.current()
+    engine.start()
     options = jax.profiler.ProfileOptions()
     options.host_tracer_level, options.python_tracer_level = host_level, 0
     if device_level != 1:

@@ -51,7 +51,7 @@ def addressable_device_count() -> int:
 
 def addressable_runtime_device_count() -> int:
     """How many of the platform's devices this process drives: 1, except under SPMD."""
-    return len(platform.current().devices) if is_spmd() else 1
+    return len(engine.start().devices) if is_spmd() else 1
 
 
 def global_runtime_device_count() -> int:

@@ -1,5 +1,6 @@
 """Jobs that go wrong: `python faults.py NAME`. Each rank first prints its process id."""
 
+import atexit
 import os
 import signal
 import sys
@@ -78,4 +79,6 @@ def main(rank, name):
 
 
 if __name__ == "__main__":
+    if "--exit-handler" in sys.argv:
+        atexit.register(os.write, 2, b"the exit handler ran\n")
     torch_xla.launch(main, (sys.argv[1],), start_method="fork")

@@ -74,9 +74,10 @@ def test_two_torchrun_nodes():
 
 
 def test_a_rank_that_raises_under_torchrun_ends_both_nodes():
-    nodes = torchrun_nodes(HERE / "faults.py", "raises")
+    nodes = torchrun_nodes(HERE / "faults.py", "raises", "--exit-handler")
     _, (_, errors) = (finish(node, 120) for node in nodes)
     assert all(node.returncode for node in nodes) and "rank one gave up" in errors
+    assert "the exit handler ran" not in errors  # It could have met the other rank's barrier.
 
 
 def started(name):

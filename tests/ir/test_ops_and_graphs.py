@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lazyxla._ir import difference, text
-from lazyxla._ir.fallout import Cause, Fallout
-from lazyxla._ir.graph import Graph, Step, Writes
+from lazyxla._ir.fallout import Fallout, Fault
+from lazyxla._ir.graph import Graph, Instruction, Writes
 from lazyxla._ir.nested import flatten, map_to_lists, map_to_tuples
 from lazyxla._ir.numbers import NumberRole, number_op, starts_as_constant
 from lazyxla._ir.op import Constant, Like, Spec, engine_op, fill_template, intern, leaf_op_of
@@ -59,7 +59,7 @@ def test_a_template_is_filled_in_order():
 
 
 def test_only_plain_sequences_are_walked():
-    step = Step(NEG, (0,))
+    step = Instruction(NEG, (0,))
     assert flatten([1, (2, [None, step])]) == [1, 2, step]
     assert map_to_lists(str, (1, (2, None))) == ["1", ["2", None]]
     assert map_to_tuples(str, [1, [2, None]]) == ("1", ("2", None))
@@ -91,10 +91,15 @@ def test_graphs_are_equal_by_structure():
 
 def test_steps_come_from_the_flat_form():
     graph = Graph((DATA, FLOAT, POW, NEG), (0, 1, 2), (3,), Writes((3,), (0,), (True,)))
-    assert graph.steps == (Step(DATA, ()), Step(FLOAT, ()), Step(POW, (0, 1)), Step(NEG, (2,), 0, True))
+    assert graph.instructions == (
+        Instruction(DATA, ()),
+        Instruction(FLOAT, ()),
+        Instruction(POW, (0, 1)),
+        Instruction(NEG, (2,), 0, True),
+    )
     assert (graph.arrays, graph.calls, graph.results) == ([0], [2, 3], (ROW,))
     with pytest.raises(ValueError, match="another number of inputs"):
-        _ = Graph((DATA, POW), (0,), (1,)).steps
+        _ = Graph((DATA, POW), (0,), (1,)).instructions
 
 
 def test_text_shows_what_the_outputs_need():
@@ -135,9 +140,9 @@ def test_only_a_similar_graph_is_a_version_of_another():
 
 
 def test_a_failure_spoils_what_depends_on_it_and_later_writes_of_state():
-    # 2 may fail, and 3 writes its result to weight 0. Step 4 only decays weight 1, and step 5 is a plain result.
+    # 2 may fail, and 3 writes its result to weight 0. Instruction 4 only decays weight 1, and step 5 is a plain result.
     graph = Graph((DATA, DATA, NEG, SIN, NEG, SIN), (0, 2, 1, 1), (3, 4, 5), Writes((3, 4), (0, 1), (True, True)))
-    fallout = Fallout(graph, [Cause(2, [2])])
+    fallout = Fallout(graph, [Fault(2, [2])])
     assert fallout.spoilers == [0, 0, 1, 1, 1, 0]
     assert [fallout.version_left(position, 1) for position in (3, 4, 5)] == [0, 1, 5]
     assert [fallout.can_lose(position) for position in (2, 3)] == [True, False]

@@ -23,7 +23,7 @@ def choose_donors(graph: Graph, held: Sequence[bool], options: CompileOptions) -
     donors, free = {}, dict.fromkeys(graph.arrays)
     for output in graph.outputs:
         first = output
-        while (earlier := graph.steps[first].replaces) is not None:
+        while (earlier := graph.instructions[first].replaces) is not None:
             first = earlier
         if first in free and _can_take_over(graph.ops[output], graph.ops[first]):
             donors[output] = first

@@ -55,11 +55,11 @@ class Program:
         self._parts = Partitioning(graph, self.arrays, self.outputs, self.donated) if options.is_partitioned else None
 
         # The rest is known once the program has been lowered and compiled.
-        #: Which results depend on which checks, and the checks of each of its causes.
+        #: Which results depend on which checks, and the checks of each of its faults.
         self.fallout = Fallout(graph, ())
         self.checks: list[list[Check]] = []
-        #: Where each check's verdict is among the findings.
-        self.verdicts: list[int] = []
+        #: Where each check's report begins among the findings.
+        self.check_offsets: list[int] = []
         #: The indices of the outputs that a failed check could leave with no value.
         self.fallible: frozenset[int] = frozenset()
         #: The indices of those that it could leave with no value or with an earlier one.
@@ -146,7 +146,7 @@ class Program:
 
         reports = [report for found in evaluation.findings for _, report in found]
         self.fallout, self.checks = evaluation.fallout, [[check for check, _ in found] for found in evaluation.findings]
-        self.verdicts = list(itertools.accumulate(map(len, reports), initial=0))[:-1]
+        self.check_offsets = list(itertools.accumulate(map(len, reports), initial=0))[:-1]
         self.spoilable = frozenset(index for index, output in enumerate(self.outputs) if self._is_spoilable(output))
         self.fallible = frozenset(index for index in self.spoilable if self.fallout.can_lose(self.outputs[index]))
         if self._parts:

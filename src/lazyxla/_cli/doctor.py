@@ -10,6 +10,7 @@ import torch
 import lazyxla
 from lazyxla import _requirements, _settings
 from lazyxla._backend import platform
+from lazyxla._engine.engine import engine
 
 _OPTIONAL = ("jax-cuda13-pjrt", "jax-cuda12-pjrt", "libtpu", "transformers", "accelerate")
 
@@ -64,7 +65,7 @@ def _foreign_package() -> list[str]:
 
 def _try_device() -> list[str]:
     try:
-        target = platform.current()
+        target = engine.start()
         print(f"\nPlatform {platform.name().upper()}")
         for device in target.mesh_devices or target.device.client.local_devices():
             print(f"  {device}: {device.device_kind}")

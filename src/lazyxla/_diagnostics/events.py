@@ -53,6 +53,15 @@ def span(kind: str, reason: str = "", remedy: str = "") -> contextlib.AbstractCo
     return _timed(Event(kind, reason, remedy, places.current()))
 
 
+def host_read(runs_ops: bool) -> contextlib.AbstractContextManager[Event | None]:
+    """The span of a read, which either makes pending ops run or only waits."""
+    if runs_ops:
+        remedy = "Read after the step, for instance in lazyxla.after_step, or keep the decision on the device."
+        return span(HOST_READ, "reading a tensor ran the ops that it needed, apart from the rest", remedy)
+    remedy = "Read less often, such as every hundredth step, so that Python can run ahead of the device."
+    return span(HOST_READ, "reading a tensor waited for the device", remedy)
+
+
 def note(kind: str, reason: str = "", remedy: str = "") -> None:
     """Tells the listeners of an event that takes no time."""
     with span(kind, reason, remedy):

@@ -7,8 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from lazyxla._distributed import host
-from lazyxla._distributed.chain import chain
+from lazyxla._distributed import chain, host
 from lazyxla._distributed.groups import Groups, describe, resolve
 from lazyxla._frontend import storage
 from lazyxla._frontend.sizes import padded

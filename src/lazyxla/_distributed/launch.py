@@ -22,8 +22,9 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from lazyxla import _requirements, _settings
 from lazyxla._backend import platform, topology
 from lazyxla._backend.topology import Topology
-from lazyxla._distributed import host
 from lazyxla._engine import interrupts
+from lazyxla._engine.engine import engine
+from lazyxla._engine.ranks import end_now
 from lazyxla._frontend import steps
 
 #: What a rank sends when its function has returned. A rank that fails sends the time and its traceback.
@@ -236,14 +237,14 @@ def _run_rank(
     watch = (place, report, has_failed)
     threading.Thread(target=_end_with_the_job, args=watch, name="lazyxla-job-watch", daemon=True).start()
     try:
-        platform.current()
+        engine.start()
         try:
             function(place.rank, *args)
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise
         steps.finish()
-        host.leave()
+        engine.ranks.leave()
     except BaseException:
         sys.stdout.flush()
         has_failed.set()
@@ -251,7 +252,7 @@ def _run_rank(
             report.send((time.monotonic(), traceback.format_exc()))
         # Staying until the job is ended keeps peers from losing their connection, which aborts them.
         time.sleep(_SECONDS_OF_GRACE)
-        host.end_now(1)
+        end_now(1)
     report.send(_DONE)
 
 

@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 
 import torch
 
-from lazyxla._backend import platform
 from lazyxla._containers import map_tensors
+from lazyxla._engine.engine import engine
 from lazyxla._frontend import steps
 from lazyxla._frontend.sizes.uploads import bounded
 from lazyxla._spmd.inputs import Sharding, upload
@@ -165,7 +165,7 @@ class DeviceLoader(Generic[Batch]):
                     feeder.cancel()
         # Here rather than on the thread: it may fork workers, and draws from the global random state.
         source = iter(self.loader)
-        platform.current()
+        engine.start()
         if self._prefetch == 0 or _shows_its_position(self.loader):
             return Pass(map(self._finish, map(self._upload, source)), self._batches_per_step)
         uploads = _Feeder(self.loader, source, self._upload, self._prefetch, self._threads).uploads()

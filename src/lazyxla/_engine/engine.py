@@ -1,5 +1,6 @@
 """The engine: records nodes, launches them as programs, and raises what goes wrong in those."""
 
+import atexit
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -9,7 +10,7 @@ import jax
 import torch
 
 from lazyxla import _settings
-from lazyxla._backend import allocator, capacity, dumps, platform
+from lazyxla._backend import allocator, capacity, dumps, platform, topology
 from lazyxla._backend.devices import Platform
 from lazyxla._backend.program import Program
 from lazyxla._backend.program_cache import ProgramCache
@@ -26,6 +27,7 @@ from lazyxla._engine.modes import OpModes
 from lazyxla._engine.node import Buffer, Node
 from lazyxla._engine.placing import Marks
 from lazyxla._engine.random_stream import RandomStream
+from lazyxla._engine.ranks import Ranks
 from lazyxla._engine.run import Launch, Run
 from lazyxla._engine.run_queue import RunQueue
 from lazyxla._engine.scope import scope
@@ -61,6 +63,7 @@ class Engine:
         self.programs = ProgramCache()
         self.failures = FailureLog()
         self.runs = RunQueue(self.failures)
+        self.ranks = Ranks(self.compute, self.runs)
         self.random = RandomStream(torch.initial_seed())
         self.modes = OpModes()
         #: The parts of `options` that the user sets through calls.
@@ -81,11 +84,14 @@ class Engine:
         return CompileOptions(platform.name(), self.matmul_precision, platform.is_spmd(), checks_values, self.xla_flags)
 
     def start(self) -> Platform:
-        """The platform. The first call reads the debugging settings, which a script may set after its imports."""
+        """The platform, which the first call starts. Code above the engine gets it from here."""
         target = platform.current()
         if not self._has_started:
             self._has_started = True
-            self.follow_debug_settings()
+            self.follow_debug_settings()  # Again, since a script may set them after its imports.
+            if topology.current().world_size > 1:
+                # Now, to come before the program's earlier handlers. One of those might meet a peer's barrier.
+                atexit.register(self.ranks.leave_at_exit)
         return target
 
     def follow_debug_settings(self) -> None:
@@ -270,7 +276,7 @@ class Engine:
     def _launch_record(self, cut: Cut, program: Program, findings: jax.Array, started: int) -> Launch:
         origins = [(buffer.run, buffer.output) for buffer in map(cut.buffers.__getitem__, program.arrays)]
         verdicts = {at: x.verdict for at, x in enumerate(cut.nodes) if x.verdict} if self.failures.alive else {}
-        checked = [cut.nodes[cause.time].serial for cause in program.fallout.causes]
+        checked = [cut.nodes[fault.time].serial for fault in program.fallout.faults]
         return Launch(program, findings, origins, verdicts, checked, cut.serials, started)
 
     def _drop_the_rest(self, cut: Cut, program: Program) -> None:

@@ -71,7 +71,7 @@ class FailureLog:
         #: The failures that have not been raised yet, oldest first.
         self.unreported: list[Failure] = []
         self._skipped: deque[range] = deque(maxlen=64)
-        self._host_states: weakref.WeakSet[HostState] = weakref.WeakSet()
+        self._host_states: weakref.WeakKeyDictionary[HostState, None] = weakref.WeakKeyDictionary()
 
     def add(self, failure: Failure, *, must_be_raised: bool = True) -> Failure:
         """Unless it `must_be_raised`, at the latest when the process ends, only a use of its results raises it."""
@@ -97,7 +97,7 @@ class FailureLog:
 
     def track(self, state: HostState) -> None:
         """Has `state` undone, for as long as it lives, before the user's program can see what a failure has left."""
-        self._host_states.add(state)
+        self._host_states[state] = None  # Not a set, whose order would differ between ranks.
 
     def undo_host_states(self) -> None:
         for state in list(self._host_states):

@@ -1,13 +1,14 @@
 """Under SPMD, keeps each marked storage divided as its mark says, whatever has been written to it since."""
 
 import weakref
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from lazyxla._backend import sharded
 from lazyxla._engine.node import Buffer, Node
 from lazyxla._engine.scope import scope
 from lazyxla._engine.tape import Tape
-from lazyxla._ir.op import SHARD, engine_op
+from lazyxla._ir.op import SHARD, Op, engine_op
 from lazyxla._lowering.placement import Placement
 
 
@@ -51,22 +52,24 @@ class Marks:
             if slot.node is None or slot.mark is None:
                 continue
             if slot.layout is slot.mark.layout:
-                slot.node = self.placed(slot.node, slot.mark.placement)
+                # Not `Engine.record`, which might launch in the middle of this cut.
+                slot.node = placed(slot.node, slot.mark.placement, self._tape.add)
             else:
                 self.remove(slot)
 
-    def placed(self, node: Node, placement: Placement) -> Node:
-        """The node's value with this placement. A computed array moves at once."""
-        if isinstance(node.result, Buffer) and node.result.array is None:
-            return node  # It failed, and must stay an error of whoever uses it.
-        if node.result is not None and not scope.is_tracing:
-            return moved(node, placement)
-        if sharded.declared(node.op) == placement:
-            return node
-        placed = self._tape.add(engine_op(SHARD, (node.op.leaf_op, placement), node.op.leaf_op), (node,))
-        if node.replaces is not None:
-            placed.replaces = node
-        return placed
+
+def placed(node: Node, placement: Placement, record: Callable[[Op, Sequence[Node]], Node]) -> Node:
+    """The node's value with this placement. A computed array moves at once."""
+    if isinstance(node.result, Buffer) and node.result.array is None:
+        return node  # It failed, and must stay an error of whoever uses it.
+    if node.result is not None and not scope.is_tracing:
+        return moved(node, placement)
+    if sharded.declared(node.op) == placement:
+        return node
+    new = record(engine_op(SHARD, (node.op.leaf_op, placement), node.op.leaf_op), (node,))
+    if node.replaces is not None:
+        new.replaces = node
+    return new
 
 
 def moved(node: Node, placement: Placement) -> Node:

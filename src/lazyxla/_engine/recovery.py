@@ -7,7 +7,7 @@ from lazyxla._engine.cut import Cut
 from lazyxla._engine.failures import Failure, FailureLog, Fate
 from lazyxla._engine.node import Buffer, Node
 from lazyxla._engine.tape import Tape
-from lazyxla._ir.fallout import Cause, Fallout
+from lazyxla._ir.fallout import Fallout, Fault
 from lazyxla._ir.nested import flatten, map_to_tuples
 from lazyxla._ir.op import COLLECTIVE, CONVERT, Like, Spec, engine_op, intern
 
@@ -39,21 +39,21 @@ def discard_spoiled(
                 spoiled[renewed.get(failure, failure)].append(position)
 
     ordered = sorted(spoiled, key=lambda failure: failure.serial)
-    causes = [Cause(x.serial, spoiled[x], x.is_assertion and x in raising, ends_step=x in raising) for x in ordered]
-    if skipped := _discard(cut.nodes, Fallout(cut.graph, causes, [node.serial for node in cut.nodes]), ordered):
+    faults = [Fault(x.serial, spoiled[x], x.is_assertion and x in raising, ends_step=x in raising) for x in ordered]
+    if skipped := _discard(cut.nodes, Fallout(cut.graph, faults, [node.serial for node in cut.nodes]), ordered):
         log.note_skipped(range(min(skipped), max(skipped) + 1))
     tape.forget_finished_assertions()
     return list(renewed.values())
 
 
-def _discard(nodes: list[Node], fallout: Fallout, causes: list[Failure]) -> list[int]:
+def _discard(nodes: list[Node], fallout: Fallout, faults: list[Failure]) -> list[int]:
     """Returns the serial numbers of the skipped writes of modules and optimizers."""
     skipped = []
     for position, node in enumerate(nodes):
         if node.result is not None:
             continue
         if spoilers := fallout.spoilers[position]:
-            behind = tuple(failure for index, failure in enumerate(causes) if spoilers >> index & 1)
+            behind = tuple(failure for index, failure in enumerate(faults) if spoilers >> index & 1)
             if node.writes_state:
                 skipped.append(node.serial)
             # Inputs come first, so a spoiled earlier version has already given way to its own.

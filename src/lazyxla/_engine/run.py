@@ -75,7 +75,7 @@ class Run:
         else:
             if log.alive:
                 self._inherit(launch)
-            if any(found[start] for start in launch.program.verdicts):
+            if any(found[start] for start in launch.program.check_offsets):
                 self._examine(launch, found, log)
         self._metric.revise(self._sample, time.perf_counter_ns() - launch.started)
         self._launch = None
@@ -83,8 +83,8 @@ class Run:
     def _inherit(self, launch: Launch) -> None:
         """Passes the fates of the inputs on to the outputs that depend on them."""
         fates = _fates_of_inputs(launch)
-        for position, step in enumerate(launch.program.graph.steps if fates else ()):
-            if sources := [fates[source] for source in (position, *step.inputs) if source in fates]:
+        for position, instruction in enumerate(launch.program.graph.instructions if fates else ()):
+            if sources := [fates[source] for source in (position, *instruction.inputs) if source in fates]:
                 fates[position] = _combined(sources)
         self.fates = {index: fates[output] for index, output in enumerate(launch.program.outputs) if output in fates}
 
@@ -95,16 +95,16 @@ class Run:
         # By the bit of each op that failed, the failures behind it. An op that got junk is not at fault itself.
         blame: dict[int, tuple[Failure, ...]] = {}
 
-        def behind(causes: int) -> tuple[Failure, ...]:
-            return tuple(dict.fromkeys(each for bit, blamed in blame.items() if causes & bit for each in blamed))
+        def behind(faults: int) -> tuple[Failure, ...]:
+            return tuple(dict.fromkeys(each for bit, blamed in blame.items() if faults & bit for each in blamed))
 
         # One bad value on another rank is one failure here, however many collectives it came through.
         from_peers: dict[str, tuple[Failure, ...]] = {}
         for index, kind, message in _failed_checks(program.checks, found):
-            cause, serial, bit = fallout.causes[index], launch.checked[index], 1 << index
-            is_received = program.graph.ops[cause.time].name == RECEIVED
-            earlier = behind(fallout.spoilers[cause.time]) or from_peers.get(message)
-            blame[bit] = earlier or (log.add(Failure(kind, message, serial, cause.is_assertion)),)
+            fault, serial, bit = fallout.faults[index], launch.checked[index], 1 << index
+            is_received = program.graph.ops[fault.time].name == RECEIVED
+            earlier = behind(fallout.spoilers[fault.time]) or from_peers.get(message)
+            blame[bit] = earlier or (log.add(Failure(kind, message, serial, fault.is_assertion)),)
             if is_received:
                 from_peers[message] = blame[bit]
             if fallout.step_enders & bit:
@@ -120,7 +120,7 @@ class Run:
 
 
 def _failed_checks(checks: Sequence[Sequence[Check]], found: list[float]) -> Iterator[tuple[int, type[Exception], str]]:
-    """The first failed check of each op that has one. `found` has, for each check, its verdict and then its values."""
+    """The first failed check of each op that has one. `found` has each check's flag and then its values."""
     start = 0
     for index, own in enumerate(checks):
         has_failed = False

@@ -1,8 +1,7 @@
 """Copies between CPU tensors and device arrays. Neither side ever aliases the other's memory."""
 
-import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 from lazyxla._backend import platform, sharded
 from lazyxla._backend.devices import HostArray
 from lazyxla._diagnostics import events
-from lazyxla._diagnostics.events import Event
 from lazyxla._diagnostics.registry import metrics
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Buffer, Node
@@ -48,7 +46,7 @@ def _upload(source: torch.Tensor, op: Op) -> Node:
 
 def download(node: Node, result: torch.Tensor, select: Callable[[HostArray], HostArray] | None = None) -> None:
     """Copies the node's value, or the part that `select` takes, to a CPU tensor. Computes it if it is pending."""
-    with reading([node]):
+    with events.host_read(runs_ops=node.result is None):
         engine.compute([node])
         start = time.perf_counter_ns()
         platform.refuse_if_forked()
@@ -57,15 +55,6 @@ def download(node: Node, result: torch.Tensor, select: Callable[[HostArray], Hos
             np.copyto(as_numpy(result), select(value) if select else value)
     metrics["InboundData"].add(result.nbytes)
     metrics["TransferFromDeviceTime"].add(time.perf_counter_ns() - start)
-
-
-def reading(nodes: Sequence[Node]) -> contextlib.AbstractContextManager[Event | None]:
-    """Reports a read on the host, saying whether it makes the graph run."""
-    if any(node.result is None for node in nodes):
-        remedy = "Read after the step, for instance in lazyxla.after_step, or keep the decision on the device."
-        return events.span(events.HOST_READ, "reading a tensor ran the ops that it needed, apart from the rest", remedy)
-    remedy = "Read less often, such as every hundredth step, so that Python can run ahead of the device."
-    return events.span(events.HOST_READ, "reading a tensor waited for the device", remedy)
 
 
 def to_torch(array: jax.Array | HostArray) -> torch.Tensor:

@@ -137,6 +137,7 @@ class StableHLOModule:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         names = [entry["name"] for entry in self._interface.inputs if "name" in entry]
         named = {names[position]: leaf for position, leaf in _leaves_of((args, kwargs), self._interface.arguments)}
+        engine.start()
         with jax.enable_x64(True), jax.default_device(platform.of_this_rank().device):
             arrays = [array for entry in self._interface.inputs for array in self._input(entry, named)]
             seed = [np.int64(random_stream.seed_of(engine.random.skip(1 << 32)))] if self._interface.is_random else []

@@ -89,7 +89,7 @@ def empty_cache() -> None:
 def memory_stats(device: DeviceLike = None) -> dict[str, int]:
     """What the device's arrays take, under the names of `torch.cuda`. On the CPU platform the peak is the process's."""
     device_index.check(device)
-    usage = platform.current().memory_usage()
+    usage = engine.start().memory_usage()
     names = {"bytes_in_use": "allocated_bytes.all.current", "peak_bytes_in_use": "allocated_bytes.all.peak"}
     return {theirs: usage[ours] for ours, theirs in names.items() if ours in usage}
 

@@ -8,6 +8,7 @@ import torch
 
 from lazyxla._backend import platform
 from lazyxla._backend.devices import HostArray
+from lazyxla._diagnostics import events
 from lazyxla._engine import transfer
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
@@ -33,7 +34,7 @@ def reading(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     if not nodes:
         yield
         return
-    with transfer.reading(nodes):
+    with events.host_read(runs_ops=any(node.result is None for node in nodes)):
         engine.compute(nodes)
         yield
 

@@ -160,7 +160,8 @@ def _written(op: OpOverload, bound: dict[str, object]) -> list[Layout]:
 
 
 def _call(op: OpOverload, bound: dict[str, object], device: str, make: Callable[[Layout], torch.Tensor]) -> object:
-    return schemas.call_on(device, op, tree_map_only(Layout, make, bound))
+    unpinned = {**bound, "pin_memory": None} if "device" in bound else bound
+    return schemas.call_on(device, op, tree_map_only(Layout, make, unpinned))
 
 
 def _filled(layout: Layout, value: int) -> torch.Tensor:

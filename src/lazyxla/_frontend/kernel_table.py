@@ -72,4 +72,9 @@ def register_kernels(names: Iterable[str]) -> None:
     """Hands the kernels of these ops to the dispatcher, but for the ops that this version of PyTorch lacks."""
     for name in filter(_torch_private.is_op, names):
         for key, kernel in rule_of(name).kernels.items():
-            library(name.partition("::")[0]).impl(name, _torch_private.hide_from_dynamo(kernel.function), key)
+            function = _behind_its_guard(kernel) if kernel.needs_fixed_sizes else kernel.function
+            library(name.partition("::")[0]).impl(name, _torch_private.hide_from_dynamo(function), key)
+
+
+def _behind_its_guard(kernel: Kernel) -> Callable[..., Any]:
+    return lambda *args, **kwargs: (kernel.guard or kernel.function)(*args, **kwargs)

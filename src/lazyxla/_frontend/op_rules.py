@@ -10,12 +10,15 @@ from lazyxla._lowering.registry import LOWERINGS, Lowering, qualify
 DEVICE_KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
 
 
-class Kernel(NamedTuple):
+@dataclass(slots=True)
+class Kernel:
     """A function for PyTorch's dispatcher to call."""
 
     function: Callable[..., Any]
     #: The function would not notice a dynamic size, so `sizes.interception` must step in front of it.
     needs_fixed_sizes: bool = False
+    #: What has stepped in front of it. Registering that with the dispatcher would displace a user's own override.
+    guard: Callable[..., Any] | None = None
 
 
 class PaddingRule(NamedTuple):

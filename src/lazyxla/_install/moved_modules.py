@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 #: For each module of an earlier release that a pickle can name, the modules that now have its names.
@@ -35,6 +36,7 @@ class _Forwarder(ModuleType):
     def __init__(self, name: str, homes: tuple[str, ...]) -> None:
         super().__init__(name)
         self.__path__: list[str] = []
+        self.__spec__ = ModuleSpec(name, None)
         self._homes = homes
 
     def __getattr__(self, name: str) -> object:

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lazyxla import _torch_private
 from lazyxla._backend.platform import start_lock
-from lazyxla._distributed import host, loader, process_group
+from lazyxla._distributed import loader, process_group
 from lazyxla._engine import interrupts
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import generator, rebinding, xla_keys
@@ -398,12 +398,6 @@ CHANGES = (
         touches=["threading._threading_atexits"],
     ),
     Change(
-        what="An exit handler lets a rank meet the others, or ends it at once if it has raised.",
-        why="Under `torchrun`, JAX's own ending would wait for ranks that are waiting for this one.",
-        test="test_a_rank_that_raises_under_torchrun_ends_both_nodes",
-        how=[partial(atexit.register, host.leave_at_exit)],
-    ),
-    Change(
         what="A fork waits while the platform starts. The child drops the parent's lock and pending work.",
         why="The child lacks the parent's threads, so it must know to refuse the device, and must not wait for them.",
         test="test_a_fork_while_another_thread_compiles_refuses_the_device_and_trains_on_the_cpu",
@@ -478,6 +472,12 @@ CHANGES = (
         why="XLA's own would wait for ever between ranks whose programs differ.",
         test="uneven_graphs",
         how=MadeBy("lazyxla._backend.cpu_transport.start", when="at a rank's start"),
+    ),
+    Change(
+        what="An exit handler lets a rank meet the others, or ends it at once if it has raised.",
+        why="Under `torchrun`, JAX's own ending would wait for ranks that are waiting for this one.",
+        test="test_a_rank_that_raises_under_torchrun_ends_both_nodes",
+        how=MadeBy("lazyxla._engine.engine.Engine.start", when="at a rank's start"),
     ),
     Change(
         what="Standard output is silenced for the length of one collective.",

@@ -57,20 +57,20 @@ def between(old: Graph, new: Graph, constants: Mapping[int, Number], numbers: Ma
         numbers: the numbers of the new graph, by position.
     """
     for before, position in zip(old.calls, new.calls):
-        was, step = old.steps[before], new.steps[position]
-        if was.op.name != step.op.name:
-            return _branch(f"{_name(step.op)} comes where {_name(was.op)} did", position)
-        if len(was.inputs) == len(step.inputs):
-            for old_input, new_input in zip(was.inputs, step.inputs):
+        was, instruction = old.instructions[before], new.instructions[position]
+        if was.op.name != instruction.op.name:
+            return _branch(f"{_name(instruction.op)} comes where {_name(was.op)} did", position)
+        if len(was.inputs) == len(instruction.inputs):
+            for old_input, new_input in zip(was.inputs, instruction.inputs):
                 ops = old.ops[old_input], new.ops[new_input]
                 if ops[0].name == ops[1].name == NUMBER:
-                    found = _number_difference(*ops, constants.get(old_input), numbers[new_input], step.op)
+                    found = _number_difference(*ops, constants.get(old_input), numbers[new_input], instruction.op)
                 else:
                     found = _array_difference(*ops, new, new_input)
                 if found:
                     return found._replace(position=position)
-        if was.op is not step.op:
-            return _argument_difference(was.op, step.op)._replace(position=position)
+        if was.op is not instruction.op:
+            return _argument_difference(was.op, instruction.op)._replace(position=position)
     return _structure_difference(old, new)
 
 
@@ -82,10 +82,10 @@ def _structure_difference(old: Graph, new: Graph) -> Difference:
     if len(new.calls) < len(old.calls):
         return _branch(f"the graph ends where {_name(old.ops[old.calls[len(new.calls)]])} came before", None)
     for before, position in zip(old.calls, new.calls):
-        if old.steps[before].inputs != new.steps[position].inputs:
+        if old.instructions[before].inputs != new.instructions[position].inputs:
             return _branch(f"{_name(new.ops[position])} takes another tensor than before", position)
-    for position, (was, step) in enumerate(zip(old.steps, new.steps)):
-        if (was.replaces, was.writes_state) != (step.replaces, step.writes_state):
+    for position, (was, instruction) in enumerate(zip(old.instructions, new.instructions)):
+        if (was.replaces, was.writes_state) != (instruction.replaces, instruction.writes_state):
             call = new.call_behind(position)
             reason = f"{_name(new.ops[call])} overwrites another tensor than before, or is called from other code"
             return _branch(reason, call)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from lazyxla._ir.op import DATA, PICK, Op, Spec
 
 
-class Step(NamedTuple):
-    """One value of a graph. The place of a step in `Graph.steps` is its position, by which other steps refer to it."""
+class Instruction(NamedTuple):
+    """One value of a graph. Its place in `Graph.instructions` is its position, by which others refer to it."""
 
     op: Op
     inputs: tuple[int, ...]
@@ -20,7 +20,7 @@ class Step(NamedTuple):
 
 
 class Writes(NamedTuple):
-    """The steps of a graph that overwrite a tensor, as three columns."""
+    """The instructions of a graph that overwrite a tensor, as three columns."""
 
     positions: tuple[int, ...] = ()
     replaces: tuple[int, ...] = ()
@@ -35,7 +35,7 @@ class Graph:
     """Ops in an order that has the leaves first and each input before its users.
 
     A graph is built for every launch, only to be found in the cache. So it is given as flat tuples, which are quick to
-    make and to compare, and `steps` is worked out for the few graphs that are compiled.
+    make and to compare, and `instructions` is worked out for the few graphs that are compiled.
 
     Args:
         edges: the positions of the inputs of each op in turn.
@@ -66,14 +66,14 @@ class Graph:
         return _interned.setdefault(self._key, self)
 
     @functools.cached_property
-    def steps(self) -> tuple[Step, ...]:
+    def instructions(self) -> tuple[Instruction, ...]:
         ends = itertools.accumulate(op.arity for op in self.ops)
-        steps = [Step(op, self.edges[end - op.arity : end]) for op, end in zip(self.ops, ends)]
+        instructions = [Instruction(op, self.edges[end - op.arity : end]) for op, end in zip(self.ops, ends)]
         if sum(op.arity for op in self.ops) != len(self.edges):
             raise ValueError("The ops of a graph take another number of inputs than it has edges")
         for position, replaces, writes_state in zip(*self.writes):
-            steps[position] = steps[position]._replace(replaces=replaces, writes_state=writes_state)
-        return tuple(steps)
+            instructions[position] = instructions[position]._replace(replaces=replaces, writes_state=writes_state)
+        return tuple(instructions)
 
     @functools.cached_property
     def arrays(self) -> list[int]:
@@ -91,8 +91,8 @@ class Graph:
 
     def call_behind(self, position: int) -> int:
         """The position of the op that computes this value, which may be one of several results."""
-        step = self.steps[position]
-        return step.inputs[0] if step.op.name == PICK else position
+        instruction = self.instructions[position]
+        return instruction.inputs[0] if instruction.op.name == PICK else position
 
 
 _interned: weakref.WeakValueDictionary[object, Graph] = weakref.WeakValueDictionary()

@@ -11,7 +11,7 @@ _PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "s", "complex": "
 
 
 def render(graph: Graph, numbers: Mapping[int, Number], shapes: Mapping[int, Sequence[object]]) -> str:
-    """One line for each step that the outputs need, such as `%1 = f32[3] aten::neg(%0), ROOT=0`.
+    """One line for each value that the outputs need, such as `%1 = f32[3] aten::neg(%0), ROOT=0`.
 
     Args:
         numbers: the value of each Python number, by position.
@@ -20,13 +20,13 @@ def render(graph: Graph, numbers: Mapping[int, Number], shapes: Mapping[int, Seq
     names: dict[int, str] = {}
     lines = []
     for position in _depth_first(graph):
-        step = graph.steps[position]
+        instruction = graph.instructions[position]
         names[position] = f"%{len(names)}"
-        inputs = [str(numbers[position])] if position in numbers else [names[source] for source in step.inputs]
-        arguments = inputs if position in numbers else _arguments(step.op, iter(inputs))
+        inputs = [str(numbers[position])] if position in numbers else [names[source] for source in instruction.inputs]
+        arguments = inputs if position in numbers else _arguments(instruction.op, iter(inputs))
         roots = "".join(f", ROOT={index}" for index, output in enumerate(graph.outputs) if output == position)
-        result = _result_type(step.op, shapes.get(position))
-        lines.append(f"  {names[position]} = {result} {step.op.name}({', '.join(arguments)}){roots}\n")
+        result = _result_type(instruction.op, shapes.get(position))
+        lines.append(f"  {names[position]} = {result} {instruction.op.name}({', '.join(arguments)}){roots}\n")
     return f"IR {{\n{''.join(lines)}}}\n"
 
 
@@ -35,7 +35,7 @@ def _depth_first(graph: Graph) -> Iterator[int]:
     done: set[int] = set()
     stack = list(reversed(graph.outputs))
     while stack:
-        if missing := [source for source in graph.steps[stack[-1]].inputs if source not in done]:
+        if missing := [source for source in graph.instructions[stack[-1]].inputs if source not in done]:
             stack += reversed(missing)
         elif (position := stack.pop()) not in done:
             done.add(position)

@@ -1,11 +1,11 @@
-"""Runs the lowerings of a graph's steps on JAX values, skipping the writes that a failed check spoils."""
+"""Runs the lowerings of a graph's ops on JAX values, skipping the writes that a failed check spoils."""
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._ir.fallout import Cause, Fallout
+from lazyxla._ir.fallout import Fallout, Fault
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.numbers import SEED_STEP
 from lazyxla._ir.op import PICK, SEED
@@ -22,14 +22,14 @@ class Evaluation:
 
     def __init__(self, graph: Graph, options: CompileOptions, stop: Array | None = None) -> None:
         """`stop` says, for the body of a loop or a region, whether a check outside it has failed."""
-        self._graph, self._steps, self._stop = graph, graph.steps, stop
+        self._graph, self._instructions, self._stop = graph, graph.instructions, stop
         self._lowered = {position: lowered(graph.ops[position], options) for position in graph.calls}
         checked = [position for position, function in self._lowered.items() if function.checks]
-        #: Has a cause for each op with checks.
+        #: Has a fault for each op with checks.
         self.fallout = Fallout(
-            graph, [Cause(position, (position,), graph.ops[position].is_assertion) for position in checked]
+            graph, [Fault(position, (position,), graph.ops[position].is_assertion) for position in checked]
         )
-        #: For each of those causes, its checks and their reports.
+        #: For each of those faults, its checks and their reports.
         self.findings: list[list[tuple[Check, Array]]] = []
         self._values: dict[int, Array] = {}
         #: The results of the ops that have several, for their picks.
@@ -44,9 +44,9 @@ class Evaluation:
         values = self._values = dict(leaves)
         stand_ins = self._stand_ins(outputs)
         guarded = {self._graph.call_behind(position) for position in stand_ins if self._skips_itself(position)}
-        for position, step in enumerate(self._steps):
-            if step.op.name == PICK:
-                whole, index = step.inputs[0], step.op.index
+        for position, instruction in enumerate(self._instructions):
+            if instruction.op.name == PICK:
+                whole, index = instruction.inputs[0], instruction.op.index
                 self._keep(position, self._tuples[whole][index], self._lowered[whole].is_open[index])
             elif position in self._lowered:
                 self._call(position, is_guarded=position in guarded)
@@ -60,22 +60,26 @@ class Evaluation:
         value = self._values[position]
         # Undoing the earlier writes to parts of a tensor would cost every step a copy of it.
         if not self._skips_itself(position):
-            for causes, version in self.fallout.rollbacks(position).items():
-                is_undone = self._flag(causes) & ~self._flag(self.fallout.spoilers[version])
+            for faults, version in self.fallout.rollbacks(position).items():
+                is_undone = self._flag(faults) & ~self._flag(self.fallout.spoilers[version])
                 value = lax.select(is_undone, self._values[version], value)
         return value
 
     def _call(self, position: int, is_guarded: bool) -> None:
-        step, function, upstream = self._steps[position], self._lowered[position], self.fallout.upstream[position]
+        instruction, function, upstream = (
+            self._instructions[position],
+            self._lowered[position],
+            self.fallout.upstream[position],
+        )
         stop = None
         if is_guarded:
             stop = self._flag(upstream)
-        elif LOWERINGS[step.op.name].stoppable and (upstream or self._stop is not None):
+        elif LOWERINGS[instruction.op.name].stoppable and (upstream or self._stop is not None):
             stop = self._flag(upstream) if self._stop is None else self._flag(upstream) | self._stop
-        results, reports = function.call_unsettled(list(map(self._operand, step.inputs)), stop)
+        results, reports = function.call_unsettled(list(map(self._operand, instruction.inputs)), stop)
         if function.checks:
             self.findings.append(list(zip(function.checks, reports, strict=True)))
-        if step.op.has_one_result:
+        if instruction.op.has_one_result:
             self._keep(position, results[0], function.is_open[0])
         else:
             self._tuples[position] = results
@@ -91,10 +95,10 @@ class Evaluation:
             self._settled[position] = rounding.settle(self._values[position])
         return self._settled.get(position, self._values[position])
 
-    def _flag(self, causes: int) -> Array:
-        """Whether any check of these causes has failed."""
+    def _flag(self, faults: int) -> Array:
+        """Whether any check of these faults has failed."""
         # Each flag extends an earlier one, or a long chain of checked writes would grow with the square of its length.
-        known, missing = causes, []
+        known, missing = faults, []
         while known and known not in self._flags:
             missing.append(known.bit_length() - 1)
             known ^= 1 << missing[-1]
@@ -119,7 +123,7 @@ class Evaluation:
             while (
                 spoilers[position]
                 and position not in stand_ins
-                and (earlier := self._steps[position].replaces) is not None
+                and (earlier := self._instructions[position].replaces) is not None
             ):
                 if falls_with(self.fallout.version_left(position, -1), position):
                     break  # No version would be left.
@@ -127,7 +131,7 @@ class Evaluation:
                 while not (self._skips_itself(position) or self._skips_itself(earlier)) and falls_with(
                     earlier, position
                 ):
-                    if (before := self._steps[earlier].replaces) is None:
+                    if (before := self._instructions[earlier].replaces) is None:
                         break
                     earlier = before
                 stand_ins[position], position = earlier, earlier
@@ -135,10 +139,10 @@ class Evaluation:
 
     def _skips_itself(self, position: int) -> bool:
         """Whether the op that makes this write can be told to give back the earlier value when it is spoiled."""
-        call, earlier = self._graph.call_behind(position), self._steps[position].replaces
-        if call not in self._lowered or not LOWERINGS[self._steps[call].op.name].skips_itself:
+        call, earlier = self._graph.call_behind(position), self._instructions[position].replaces
+        if call not in self._lowered or not LOWERINGS[self._instructions[call].op.name].skips_itself:
             return False
-        inputs = self._steps[call].inputs
+        inputs = self._instructions[call].inputs
         if call == position:
             return inputs[0] == earlier
         return earlier in inputs and self.fallout.spoilers[position] == self.fallout.upstream[call]

@@ -70,7 +70,7 @@ def call(op: OpOverload, bound: Mapping[str, object], instead: Callable[..., Any
 def call_on(device: str, op: OpOverload, bound: Mapping[str, object], instead: Callable[..., Any] | None = None) -> Any:
     """`call`, for tensors that stand in for the xla device's on "cpu" or "meta". A factory makes its result there."""
     if "device" in bound:
-        bound = {**bound, "device": torch.device(device), "pin_memory": None}
+        bound = {**bound, "device": torch.device(device)}
     return call(op, bound, instead)
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._backend import platform, sharded
+from lazyxla._backend import sharded
 from lazyxla._containers import Data, map_tensors
 from lazyxla._engine import transfer
+from lazyxla._engine.engine import engine
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import layout_of, like
 from lazyxla._spmd import marks, mesh
@@ -45,7 +46,7 @@ class ShardingSpec:
         """Moves a tensor to the device, and sends each device only its part."""
         if not self.can_apply(source):
             return source.to("xla")
-        processes = len(mesh.devices()) // len(platform.current().devices)
+        processes = len(mesh.devices()) // len(engine.start().devices)
         if self.minibatch and processes > 1:
             return self._upload_own_rows(source, processes)
         if not source.is_cpu or source.requires_grad or not source.numel():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lazyxla._backend import platform, sharded
+from lazyxla._engine import placing
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import Layout
@@ -29,7 +30,7 @@ def hint(tensor: Tensor, placement: Placement) -> None:
     """Places the tensor's present value, and no later one."""
     with engine.lock:
         value = padded.read(tensor)
-        if value.layout.numel and (node := engine.marks.placed(value.node, placement)) is not value.node:
+        if value.layout.numel and (node := placing.placed(value.node, placement, engine.record)) is not value.node:
             padded.write(tensor, value._replace(node=node), is_new=True)
 
 

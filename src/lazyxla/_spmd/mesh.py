@@ -10,6 +10,7 @@ import numpy.typing as npt
 from jax.experimental import mesh_utils
 
 from lazyxla._backend import platform
+from lazyxla._engine.engine import engine
 from lazyxla._jax_private import Device
 from lazyxla._lowering.placement import Placement, prime_factors
 
@@ -23,7 +24,7 @@ def devices() -> tuple[Device, ...]:
     """The devices of all processes, by id. Raises unless SPMD is on."""
     if not platform.is_spmd():
         raise RuntimeError("SPMD is off. Call torch_xla.runtime.use_spmd() or lazyxla.spmd.enable() first.")
-    return platform.current().mesh_devices
+    return engine.start().mesh_devices
 
 
 def device_count() -> int:

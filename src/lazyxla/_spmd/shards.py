@@ -62,7 +62,7 @@ def _tile_shape(placement: Placement, shape: Sequence[int]) -> tuple[int, ...]:
 def local_parts(placement: Placement, shape: Sequence[int]) -> list[Part]:
     """The part for each of this process's devices."""
     grid, tile_shape, found = placement.grid(), _tile_shape(placement, shape), []
-    for device in map(mesh.devices().index, platform.current().devices):
+    for device in map(mesh.devices().index, engine.start().devices):
         *tile, replica = np.argwhere(grid == device)[0].tolist()
         offsets = tuple(min(at * step, size) for at, step, size in zip(tile, tile_shape, shape))
         sizes = tuple(min(step, size - start) for start, step, size in zip(offsets, tile_shape, shape))

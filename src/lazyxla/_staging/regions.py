@@ -114,7 +114,7 @@ class _Segment(torch.nn.Module):
         results = [_describe(result, values, owners) for result in (returned if is_sequence else [returned])]
         new = [storage.read(tensor) for tensor in values[len(args) :]]
         closure = tracer.extract(parameters, [node for _, node in new], tracer.take_assertions())
-        if not new and len(closure.graph.steps) > len(parameters):
+        if not new and len(closure.graph.instructions) > len(parameters):
             raise Untraceable("it only checks values")
         call_args = closure.as_argument(), parameters, take_random_state(0)
         op, _ = calls.split_call("xla::call", call_args, closure.result_types())

@@ -17,8 +17,8 @@ from lazyxla._backend import dumps
 from lazyxla._containers import Data
 from lazyxla._diagnostics.rate import RateTracker as RateTracker
 from lazyxla._distributed import replication
-from lazyxla._distributed.chain import chain
 from lazyxla._distributed.groups import Groups, resolve
+from lazyxla._engine.engine import engine
 from lazyxla._frontend import device_index, host, inspection
 from lazyxla._frontend.device_index import DeviceLike
 from lazyxla._frontend.files import File
@@ -101,7 +101,7 @@ def save(data: object, file_or_path: File, master_only: bool = True, global_mast
     if not master_only or is_master_ordinal(local=not global_master):
         lazyxla.save(data, file_or_path)
     else:
-        chain.flush()
+        engine.ranks.flush()
 
 
 def is_master_ordinal(local: bool = True) -> bool:

@@ -140,9 +140,11 @@ class Interception:
         with self._lock:
             if self._library is None:
                 library = Library("aten", "IMPL")
-                with _torch_private.overriding_kernels():
-                    for name, key, kernel in _all_kernels():
-                        _torch_private.add_kernel(library, name, key, kernel)
+                for name, key, guard in _all_kernels():
+                    if ours := rule_of(name).kernels.get(key):
+                        ours.guard = guard
+                    else:
+                        _torch_private.add_kernel(library, name, key, guard)
                 xla_keys.forward_aten_again()
                 cpu_operands.start()
                 self._library = library
@@ -155,6 +157,9 @@ class Interception:
             if self._library is not None:
                 _torch_private.remove_kernels(self._library)
                 self._library = None
+                for name, key, _ in _all_kernels():
+                    if ours := rule_of(name).kernels.get(key):
+                        ours.guard = None
                 cpu_operands.stop()
                 _torch_private.replay_views_in_backward(False)
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
-from lazyxla._backend import platform
 from lazyxla._engine import calls
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
@@ -210,7 +209,7 @@ def _dense_geometry(shape: Dims, order: Sequence[int], dtype: torch.dtype) -> Ge
 
 @functools.cache
 def _device_bytes() -> int:
-    return platform.current().memory_usage()["bytes_limit"]
+    return engine.start().memory_usage()["bytes_limit"]
 
 
 def _too_large(base: Geometry, op_name: str) -> torch.OutOfMemoryError:

@@ -1,6 +1,6 @@
 """The engine's ops that call subgraphs: compiled regions, branches and loops.
 
-Each takes a subgraph with the values that it takes from outside, which follow its other inputs, and the random state at its start.
+Each takes a subgraph, the values that it uses from outside, which follow its other inputs, and the random state.
 """
 
 from collections.abc import Callable, Sequence
