@@ -73,12 +73,15 @@ class _Feeder(threading.Thread, Generic[Batch]):
                 if isinstance(coming, Future):
                     yield coming
                 else:
-                    failed: Future[Batch] = Future()
-                    failed.set_exception(coming)
-                    yield failed
+                    yield self._failed(coming)  # With no name for it, which would keep the error's frames alive.
                     self._may_go_on.release()
         finally:
             self.cancel()
+
+    def _failed(self, error: BaseException) -> Future[Batch]:
+        outcome: Future[Batch] = Future()
+        outcome.set_exception(error)
+        return outcome
 
     def cancel(self) -> None:
         """Waits for the batch that is being read, so that whoever uses the loader next has it alone."""

@@ -29,6 +29,7 @@ class Ranks:
         """Runs the pending collectives and waits for them, since a peer may be waiting too. Returns their count."""
         if (token := self.token) is None:
             return 0
+        platform.refuse_if_forked()
         with events.host_read(runs_ops=token.result is None):
             self._compute([token])
             return int(jax.device_get(token.buffer.get()))

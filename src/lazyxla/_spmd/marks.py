@@ -1,9 +1,8 @@
 """Placements that last. A mark is on the storage, and is put back on each new value before the graph runs."""
 
-import weakref
-
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lazyxla._backend import platform, sharded
 from lazyxla._engine import placing
@@ -15,7 +14,8 @@ from lazyxla._frontend.slot import slot_of
 from lazyxla._lowering.placement import Placement
 
 #: For each optimizer, the ids of the tensors of its state that have been made whole, as their parameters are.
-_made_whole: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
+#: It goes by identity, since an optimizer with `__eq__` has no hash.
+_made_whole = WeakIdKeyDictionary()
 
 
 def _spans_its_storage(tensor: Tensor) -> bool:

@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
+from types import FrameType
 
 #: After SIGTERM, how long the program has to reach a save.
 _SECONDS_OF_GRACE = 30
@@ -13,6 +15,7 @@ class Preemption:
 
     def __init__(self) -> None:
         self.has_come = False
+        self._earlier_handler: Callable[[int, FrameType | None], object] | int | None = None
 
     def watch(self) -> None:
         if threading.current_thread() is not threading.main_thread():
