@@ -60,6 +60,7 @@ def _become_the_program(environment, folder, outputs):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    del sys.modules[__name__]
     for descriptor, (path, mode) in enumerate(zip([os.devnull, *outputs], "raa")):
         with open(path, mode) as file:
             os.dup2(file.fileno(), descriptor)

@@ -108,19 +108,30 @@ def environment_with(**variables):
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | {name: str(value) for name, value in variables.items()}
 
 
+def is_read_at_start(variables):
+    """Whether Python, or the import of torch or JAX, reads one of the variables. A forked process would miss it."""
+    return any(name.startswith(("PYTHON", "JAX_", "TORCH_", "OMP_")) for name in variables)
+
+
 def run_python(*arguments, timeout=900, **variables):
+    """Runs a new interpreter with these arguments."""
     command, environment = [sys.executable, *map(str, arguments)], environment_with(**variables)
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment)
+
+
+def run_script(path, *arguments, **variables):
+    """Runs a script that imports torch before lazyxla, in a process of its own."""
+    body = f"sys.argv = {list(map(str, [path, *arguments]))}; runpy.run_path(sys.argv[0], run_name='__main__')"
+    return run_program(body, timeout=900, imports="runpy, sys, torch", **variables)
 
 
 def run_program(body, timeout=180, imports="torch, lazyxla", **variables):
     """Runs Python source, after an import of `imports`, in a process of its own.
 
-    The process is forked with torch and JAX loaded, unless the program could tell: if it imports lazyxla before torch,
-    or sets a variable that is read before its first line or by those imports.
+    The process is forked with torch and JAX already loaded, unless the program could tell the difference.
     """
     source, names = f"import {imports}\n" + textwrap.dedent(body), imports.split(", ")
     begins_with_torch = "torch" in names and {"lazyxla", "torch_xla"}.isdisjoint(names[: names.index("torch")])
-    if begins_with_torch and not any(name.startswith(("PYTHON", "JAX_", "TORCH_", "OMP_")) for name in variables):
+    if begins_with_torch and not is_read_at_start(variables):
         return fork_server.run(source, environment_with(**variables), timeout)
     return run_python("-c", source, timeout=timeout, **variables)

@@ -4,6 +4,7 @@ A launch runs a program that takes the names of its cases, and in which each pro
 of a launch to run starts it with every case that pytest has selected, and the others find their verdicts ready.
 """
 
+import gc
 import os
 import subprocess
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class Case:
 
 def run_cases(names, run):
     """For the launched program. One write for each report keeps the lines of several processes apart."""
+    gc.freeze()  # The imported modules live to the end, and each full collection would walk them.
     for name in names:
         run(name)
         os.write(1, f"\n{name} passed\n".encode())

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import cases, environment_with, run_python, slow
+from harness import cases, environment_with, run_script, slow
 from launches import Launch
 
 from torch_xla.distributed import fsdp
@@ -36,7 +36,7 @@ def launch(ranks, method):
     def run(names, folder):
         # One launch takes the transport for the newest jaxlib, whichever is installed.
         options = {"START": method, "FOLDER": folder, "OWN_TRANSPORT": "1" if method == "spawn" else ""}
-        return run_python(HERE / "programs.py", *names, CPU_NUM_DEVICES=ranks, **options)
+        return run_script(HERE / "programs.py", *names, CPU_NUM_DEVICES=ranks, **options)
 
     return Launch(f"{ranks}-{method}", ranks, run)
 

@@ -119,7 +119,6 @@ def test_the_import_leaves_the_collector_as_it_was():
                     print(gc.isenabled())
         sys.meta_path.insert(0, Spy())
         import lazyxla
-import torch_xla
         print(gc.isenabled())
     """
     assert output_of(program, imports="gc, sys") == ["False", "True"]

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 import pytest
-from harness import run_python, slow
+from harness import run_script, slow
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 
 
 def passes(processes, arguments, folder):
     name, *rest = arguments.split()
-    done = run_python(Path(__file__).with_name("programs.py"), name, folder, *rest, CPU_NUM_DEVICES=processes)
+    done = run_script(Path(__file__).with_name("programs.py"), name, folder, *rest, CPU_NUM_DEVICES=processes)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("passed") == processes
 

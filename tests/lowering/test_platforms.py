@@ -84,7 +84,9 @@ def test_the_lowerings_for_several_devices_lower(recorded, platform):
     for op in recorded[0]:
         if op.name in ON_A_MESH:
             lowered, whole = lowered_for(op, platform), PartitionSpec()
-            function, mesh = lowered.call, AbstractMesh((2,), (ON_A_MESH[op.name],), (AxisType.Auto,))
+            # `call` needs an earlier trace, which these ops cannot have outside their mesh.
+            function = functools.partial(lambda lowered, *inputs: lowered.call_unsettled(list(inputs), None), lowered)
+            mesh = AbstractMesh((2,), (ON_A_MESH[op.name],), (AxisType.Auto,))
             if op.name == "xla::collective":
                 function = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
             export(function, [x.update(sharding=NamedSharding(mesh, whole)) for x in lowered.inputs()], platform)

@@ -3,7 +3,7 @@
 A test of what is recorded, cut, cached or sent does not depend on the machine code. A test of an op's values does,
 since XLA's optimizer and its code generator have had faults of their own. So these compile exactly as for a user:
 
-- every test in `tests/lowering`;
+- the tests in `tests/lowering`, but for the files of `COSTLY_OPS`;
 - a test that is marked `optimized`;
 - every test, under `pytest --optimized`.
 """
@@ -21,6 +21,9 @@ LESS_EFFORT = {
     # The older generator of loops, which does not pass through MLIR.
     "xla_cpu_use_fusion_emitters": False,
 }
+#: These files of `tests/lowering` are mostly about shapes and options, each case of which is a large program.
+#: `make slow` runs them again with the optimizer.
+COSTLY_OPS = {"attention", "convolution", "platforms", "pooling", "recurrent", "resampling"}
 
 
 def pytest_addoption(parser):
@@ -42,8 +45,9 @@ def known_options():
 
 
 def is_optimized(item):
-    is_asked_for = item.config.getoption("optimized") or item.get_closest_marker("optimized")
-    return is_asked_for or item.nodeid.startswith("tests/lowering/")
+    if item.config.getoption("optimized") or item.get_closest_marker("optimized"):
+        return True
+    return item.path.parent.name == "lowering" and item.path.stem.removeprefix("test_") not in COSTLY_OPS
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import cases, run_python
+from harness import cases, run_script
 from launches import Launch
 
 import lazyxla
@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 
 
 def run(devices, processes, names, folder):
-    return run_python(HERE / "programs.py", processes, folder, *names, CPU_NUM_DEVICES=devices)
+    return run_script(HERE / "programs.py", processes, folder, *names, CPU_NUM_DEVICES=devices)
 
 
 def launch(processes, devices):
