@@ -41,7 +41,7 @@ def report():
     listing = run_program("""
         import sys
         specs = {name: getattr(module, "__spec__", None) for name, module in list(sys.modules.items())}
-        print(*(name for name, spec in specs.items() if spec and spec.name == name))
+        print(*(name for name, spec in specs.items() if spec and spec.loader and spec.name == name))
     """)
     command = [sys.executable, HERE / "snapshots.py", *listing.stdout.split()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
