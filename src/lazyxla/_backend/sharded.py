@@ -18,7 +18,7 @@ from lazyxla._lowering.placement import Placement, prime_factors
 def everywhere(rank: int) -> Placement:
     """The placement of a plain leaf op: whole on every device."""
     count = len(platform.current().mesh_devices)
-    return Placement(tuple(range(count)), prime_factors(count), ((),) * rank)
+    return Placement(tuple(range(count)), prime_factors(count) or (1,), ((),) * rank)
 
 
 def declared(op: Op) -> Placement | None:

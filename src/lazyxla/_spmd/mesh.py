@@ -93,7 +93,7 @@ def placement_on(mesh: Mesh, spec: PartitionSpec, rank: int) -> Placement:
     split = tuple(
         tuple(at for axis in axes for at, (owner, _) in enumerate(primes) if owner == axis) for axes in by_dim
     )
-    return Placement(tuple(mesh.device_ids.tolist()), tuple(factor for _, factor in primes), split)
+    return Placement(tuple(mesh.device_ids.tolist()), tuple(factor for _, factor in primes) or (1,), split)
 
 
 class HybridMesh(Mesh):
