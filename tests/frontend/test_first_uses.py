@@ -1,11 +1,7 @@
 """What happens at the first use of the device, or of a dynamic size, respects what the user set up before."""
 
-import pytest
 import torch
-import torch.nn.functional as F
 from harness import run_program
-
-import lazyxla
 
 
 def test_debug_settings_are_read_however_the_runtime_starts():
@@ -18,14 +14,17 @@ def test_debug_settings_are_read_however_the_runtime_starts():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 def test_the_first_dynamic_size_leaves_a_users_kernel_in_front():
-    x = torch.ones(2, 2, device="xla")
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("linear", lambda x, weight, bias=None: x + 40, "AutogradPrivateUse1", allow_override=True)
-        rows = lazyxla.bounded(torch.ones(1, 2), 0, 4)
-        assert F.linear(x, x).tolist() == [[41, 41]] * 2
-    assert F.linear(rows, x).tolist() == [[2, 2]]
+    """In its own process, because fake tensors keep getting the last Python kernel, even once its library has ended."""
+    result = run_program("""
+        x, linear = torch.ones(2, 2, device="xla"), torch.nn.functional.linear
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("linear", lambda x, weight, bias=None: x + 40, "AutogradPrivateUse1", allow_override=True)
+            rows = lazyxla.bounded(torch.ones(1, 2), 0, 4)
+            assert linear(x, x).tolist() == [[41, 41]] * 2
+        assert linear(rows, x).tolist() == [[2, 2]]
+    """)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_fallback_passes_on_an_argument_named_pin_memory():
