@@ -40,7 +40,6 @@ test: bytecode
 
 slow: bytecode
 	$(BIN)/pytest -n 2 -m slow
-	$(BIN)/pytest -n 2 --optimized tests/lowering
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,7 +3,7 @@
 A test of what is recorded, cut, cached or sent does not depend on the machine code. A test of an op's values does,
 since XLA's optimizer and its code generator have had faults of their own. So these compile exactly as for a user:
 
-- the tests in `tests/lowering`, but for the files of `COSTLY_OPS`;
+- the tests in `tests/lowering`;
 - a test that is marked `optimized`;
 - every test, under `pytest --optimized`.
 """
@@ -21,9 +21,6 @@ LESS_EFFORT = {
     # The older generator of loops, which does not pass through MLIR.
     "xla_cpu_use_fusion_emitters": False,
 }
-#: These files of `tests/lowering` are mostly about shapes and options, each case of which is a large program.
-#: `make slow` runs them again with the optimizer.
-COSTLY_OPS = {"attention", "convolution", "platforms", "pooling", "recurrent", "resampling"}
 
 
 def pytest_addoption(parser):
@@ -47,7 +44,7 @@ def known_options():
 def is_optimized(item):
     if item.config.getoption("optimized") or item.get_closest_marker("optimized"):
         return True
-    return item.path.parent.name == "lowering" and item.path.stem.removeprefix("test_") not in COSTLY_OPS
+    return item.path.parent.name == "lowering"
 
 
 @pytest.fixture(autouse=True)
