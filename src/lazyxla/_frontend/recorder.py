@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_default_dtype
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
@@ -30,16 +30,16 @@ Scanner = Callable[[Any, list[object], list[Node]], None]
 
 def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
     def scan(value: Any, key: list[object], inputs: list[Node]) -> None:
-        if type(value) in PLAIN_TYPES or isinstance(value, Tensor):
-            layout, node = read(value)
-            key.append(layout)
-            inputs.append(node)
-        elif type(value) in numbers:
+        if type(value) in numbers:
             node = scalars.number(value, numbers)
             key += node.op, value if by_value else scalars.range_of(value)
             inputs.append(node)
         elif value is None:
             key.append(None)
+        elif isinstance(value, Tensor):
+            layout, node = read(value)
+            key.append(layout)
+            inputs.append(node)
         elif type(value) is list:
             key.append(len(value))
             last = None
@@ -147,9 +147,10 @@ class Recorder:
         """Finds the plan for the call's signature, records its node, and returns the tensors that the op returns."""
         if self.float_defaults:
             args, kwargs = self._with_float_defaults(args, kwargs)
-        key: list[object] = [torch.get_default_dtype()]
+        key: list[object] = [get_default_dtype()]
         inputs: list[Node] = []
-        for scan, value in zip(self.scanners, args):
+        for position, value in enumerate(args):  # Measurably quicker than a `zip` with the scanners.
+            scan = self.scanners[position]
             if scan is _scan_input and type(value) in PLAIN_TYPES:  # The usual case, inlined.
                 layout, node = read(value)
                 key.append(layout)

@@ -31,14 +31,13 @@ class Slot:
     no call in it, which Python does not interrupt.
     """
 
-    # Few storages have a mark or a count, so those live in the `__dict__`, which the others never make.
-    __slots__ = ("__dict__", "__weakref__", "layout", "node")
+    __slots__ = ("__weakref__", "layout", "mark", "node", "nonzero_count")
 
     #: None while the values are unspecified, as those of `torch.empty` are. They read as zeros.
     node: Node | None
     layout: Layout | Geometry
-    mark: Mark | None = None
-    nonzero_count: NonzeroCount | None = None
+    mark: Mark | None
+    nonzero_count: NonzeroCount | None
 
 
 def slot_of(owner: Tensor | UntypedStorage) -> Slot:
@@ -52,4 +51,5 @@ def attach(memory: UntypedStorage, node: Node | None, layout: Layout | Geometry)
     """Gives a new storage its slot. PyTorch keeps a storage's Python object, and so its attributes, while it lives."""
     slot = Slot()  # An `__init__` measurably slows the recording of every op.
     slot.node, slot.layout = node, layout
+    slot.mark = slot.nonzero_count = None
     memory._xla = slot  # type: ignore[attr-defined]

@@ -33,6 +33,7 @@ def new_tensor(layout: Layout, node: Node | None) -> torch.Tensor:
         # `attach`, inlined, because nearly every op comes here.
         slot = memory._xla = Slot()  # type: ignore[attr-defined]
         slot.node, slot.layout = node, layout
+        slot.mark = slot.nonzero_count = None
         return tensor
     _torch_private.set_storage(tensor, memory, 0, layout.shape, layout.stride)
     if layout.is_dense:
