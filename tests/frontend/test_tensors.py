@@ -1,5 +1,7 @@
 """Tensors, autograd, random numbers and host habits, as on any device."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -127,6 +129,13 @@ def test_a_generator_is_a_stream_of_its_own():
     assert isinstance(generator, torch.Generator) and isinstance(torch.default_generator, torch.Generator)
     with pytest.raises(RuntimeError, match="Expected a 'xla' device type for generator"):
         torch.rand(2, device="xla", generator=torch.Generator())
+
+
+def test_a_cpu_generators_pickle_does_not_need_lazyxla():
+    generator = torch.Generator().manual_seed(5)
+    stored = pickle.dumps(generator)
+    assert b"lazyxla" not in stored
+    assert torch.rand(3, generator=pickle.loads(stored)).equal(torch.rand(3, generator=generator))
 
 
 def test_cuda_habits_around_host_memory():

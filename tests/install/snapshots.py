@@ -36,7 +36,8 @@ def snapshot():
             classes = [x for x in vars(module).values() if issubclass(type(x), type)]
             owners = [(name, module), *((f"{x.__module__}.{x.__qualname__}", x) for x in classes)]
             for label, owner in owners:
-                if not label.startswith("lazyxla"):
+                # The class that replaces `torch.Generator` passes for PyTorch's, and only its metaclass tells.
+                if not label.startswith("lazyxla") and not type(owner).__module__.startswith("lazyxla"):
                     found |= {(id(owner), key): (f"{label}.{key}", contents(x)) for key, x in vars(owner).items()}
     return found
 

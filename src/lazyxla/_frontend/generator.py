@@ -33,6 +33,8 @@ class _Meta(type(Builtin)):  # type: ignore[misc]
 
 class Generator(Builtin, metaclass=_Meta):
     __doc__ = Builtin.__doc__
+    # A CPU generator's pickle names whatever class is `torch.Generator`, and must open where lazyxla is not installed.
+    __module__ = "torch"
 
 
 class XlaGenerator(Builtin):
