@@ -1,6 +1,7 @@
 """Bad input gets a Python exception that names its cause, and loses nothing."""
 
 import signal
+import sys
 
 import pytest
 import torch
@@ -130,6 +131,27 @@ def test_ctrl_c_during_a_launch_waits_until_the_results_are_in_place(monkeypatch
         patched.setattr(Program, "__call__", interrupted)
         lazyxla.sync()
     assert x.tolist() == [2] * 4
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="ctypes raises no audit event for a call")
+def test_ctrl_c_inside_an_audit_hook_never_aborts():
+    done = run_program("""
+        import signal, sys
+        def audit(event, _):
+            if event == "ctypes.call_function" and next(countdown, None) == 0:
+                signal.raise_signal(signal.SIGINT)
+        x, countdown, interrupted = torch.ones(3, device="xla", requires_grad=True), iter(()), 0
+        sys.addaudithook(audit)
+        for calls in range(12):
+            loss, countdown = x.sin().sum(), iter(range(calls, -1, -1))
+            try:
+                loss.backward()
+                signal.pthread_sigmask(signal.SIG_BLOCK, [])
+            except KeyboardInterrupt:
+                interrupted += 1
+        print(interrupted)
+    """)
+    assert (done.returncode, done.stdout) == (0, "12\n"), done.stderr
 
 
 def test_errors_in_hooks_and_a_storm_of_ctrl_c_never_abort():

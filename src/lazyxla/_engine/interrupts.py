@@ -9,6 +9,7 @@ import _thread
 import contextlib
 import enum
 import functools
+import itertools
 import operator
 import signal
 import sys
@@ -19,10 +20,12 @@ from typing import Any
 
 from lazyxla._engine.scope import scope
 
-#: For the device guard, which can only use C callables, such as this dict's methods. While the guard runs, the dict
-#: has the key HOLD. A signal then leaves under RESEND a C callable that sends it again.
-state: dict[str, Any] = {}
-HOLD, RESEND = "hold", "resend"
+#: The device guard advances this countdown as it begins. An exception may be pending then, and any call would fail.
+guard_countdown = itertools.repeat(None, sys.maxsize)
+LAST_EXIT, RESEND = "last exit", "resend"
+#: The guard can only use C callables, such as this dict's methods. As it ends, it stores the countdown under LAST_EXIT.
+#: A signal that comes while the two differ leaves under RESEND a C callable that sends it again.
+guard_state: dict[str, Any] = {LAST_EXIT: sys.maxsize}
 
 #: The signals that a handler has been called for.
 received: set[int] = set()
@@ -70,10 +73,10 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         received.add(number)
-        if HOLD in state:
+        if operator.length_hint(guard_countdown) != guard_state[LAST_EXIT]:
             resend = functools.partial(_thread.interrupt_main, signal.Signals(number))
-            calls = [state[RESEND], resend] if RESEND in state else [resend]
-            state[RESEND] = functools.partial(list, map(operator.call, calls))
+            calls = [guard_state[RESEND], resend] if RESEND in guard_state else [resend]
+            guard_state[RESEND] = functools.partial(list, map(operator.call, calls))
         elif self._must_wait():
             _held[number] = self
         else:

@@ -2,8 +2,8 @@
 
 Two exceptions could arise in it. One is the error of a gradient hook, which is still pending when a destructor
 calls the guard. The other is Ctrl-C, which any bytecode may raise, and so may pybind11 between looking `type_` up
-and calling it. So `type_` is put together from C callables and runs no bytecode. Looking it up takes any pending
-error aside and holds Ctrl-C back, and calling it lets Ctrl-C through again.
+and calling it. So `type_` is put together from C callables and runs no bytecode. Looking it up holds Ctrl-C back and
+takes any pending error aside, and calling it lets Ctrl-C through again.
 """
 
 import ctypes
@@ -42,15 +42,15 @@ def _in_turn(*steps: Iterator[object]) -> Iterator[object]:
 
 
 def _type_property() -> property:
-    state, nothing = interrupts.state, int
+    countdown, state, nothing = interrupts.guard_countdown, interrupts.guard_state, int
     call = _in_turn(
-        map(state.pop, repeat(interrupts.HOLD), repeat(None)),
+        map(state.__setitem__, repeat(interrupts.LAST_EXIT), iter(countdown.__length_hint__, None)),
         map(operator.call, map(state.pop, repeat(interrupts.RESEND), repeat(nothing))),
         repeat(PRIVATE_USE),
     )
     look_up = _in_turn(
+        countdown,  # First, because from Python 3.14 a call through ctypes runs the bytecode of any audit hook.
         map(ctypes.pythonapi.PyErr_Fetch, *(repeat(ctypes.byref(part)) for part in _pending)),
-        map(state.__setitem__, repeat(interrupts.HOLD), repeat(True)),
         map(operator.call, map((nothing, _put_aside).__getitem__, map(bool, repeat(_pending[0])))),
         repeat(call.__next__),
     )
