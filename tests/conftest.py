@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import lazyxla
+from lazyxla._distributed.loader import cancel_feeders
 from lazyxla._engine.engine import engine
 from lazyxla._frontend.sizes.interception import interception
 
@@ -28,5 +29,6 @@ def fresh_step():
     interception.stop()
     torch.manual_seed(0)
     yield
+    cancel_feeders()  # An unfinished pass in a reference cycle would keep its thread until some later collection.
     # An error that the test leaves unraised is its own, and not the next test's.
     lazyxla.sync(wait=True)
