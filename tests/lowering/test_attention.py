@@ -42,8 +42,16 @@ def test_takes_the_form_that_the_cpu_takes():
     assert forms("xla") == forms("cpu")
 
 
+@pytest.mark.parametrize("mask_shape", [(5,), (3, 5), (4, 1, 5)])
+def test_operands_without_a_batch(mask_shape):
+    query, key, value = (
+        torch.randn(count, length, 4, requires_grad=True) for count, length in ((4, 3), (2, 5), (2, 5))
+    )
+    matches_cpu(attend_with_gradients, query, key, value, torch.randn(mask_shape))
+
+
 def test_no_enabled_form_raises():
-    x = torch.ones(2, 4, 4, device="xla")
+    x = torch.ones(4, 4, device="xla")
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION), pytest.raises(RuntimeError, match="No available kernel"):
         F.scaled_dot_product_attention(x, x, x)
 

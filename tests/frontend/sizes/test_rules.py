@@ -130,6 +130,7 @@ TWO_DYNAMIC = {
         *[x.unflatten(2, (2, 4)).transpose(1, 2)] * 3, is_causal=True
     ),
     "math attention": lambda x: F.scaled_dot_product_attention(x, x, x, attn_mask=x @ x.mT > -99),
+    "attention with dynamic heads": lambda x: F.scaled_dot_product_attention(*[x[None]] * 3, is_causal=True),
     "encoder": Through(lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)),
 }
 

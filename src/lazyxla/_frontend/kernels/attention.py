@@ -8,7 +8,7 @@ from lazyxla._frontend.kernel_table import composite, decomposition
 aten = torch.ops.aten
 
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_BROADCASTS_HEADS = torch.__version__ >= "2.14"
+_BROADCASTS_HEADS = _ADDS_A_MISSING_BATCH = torch.__version__ >= "2.14"
 
 
 def _same(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
@@ -27,17 +27,22 @@ def _mask_fuses(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     )
 
 
+def _heads_fuse(of_query: int | torch.SymInt, of_key: int | torch.SymInt, grouped: bool) -> bool:
+    if isinstance(of_query, int) and isinstance(of_key, int) and (grouped or (_BROADCASTS_HEADS and of_key == 1)):
+        return of_query % of_key == 0
+    return _same(of_query, of_key)
+
+
 def _fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
     """Whether the CPU's fused kernel takes these operands."""
-    grouped = grouped or (_BROADCASTS_HEADS and key.ndim == 4 and _same(key.shape[1], 1))
     return (
         query.dtype in _FUSED_DTYPES
         and all(x.ndim == 4 and x.dtype == query.dtype and _same(x.stride(3), 1) for x in (query, key, value))
-        and all(type(x.shape[1]) is type(x.shape[3]) is int and not _same(x.numel(), 0) for x in (query, key, value))
+        and all(type(x.shape[3]) is int and not _same(x.numel(), 0) for x in (query, key, value))
         and all(map(_same, key.shape, value.shape))
         and _same(query.shape[0], key.shape[0])
         and query.shape[3] == key.shape[3]
-        and (query.shape[1] % key.shape[1] == 0 if grouped else query.shape[1] == key.shape[1])
+        and _heads_fuse(query.shape[1], key.shape[1], grouped)
         and (mask is None or _mask_fuses(mask, query, key))
     )
 
@@ -60,6 +65,11 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if _ADDS_A_MISSING_BATCH and query.ndim == key.ndim == value.ndim == 3:
+        mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
+        return scaled_dot_product_attention(
+            query[None], key[None], value[None], mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        ).squeeze(0)
     # The switches that `sdpa_kernel` sets live under `cuda`, but the CPU obeys them too.
     if torch.backends.cuda.flash_sdp_enabled() and not dropout_p and _fuses(query, key, value, attn_mask, enable_gqa):
         return aten._scaled_dot_product_flash_attention_for_cpu.default(
