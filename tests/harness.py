@@ -119,10 +119,10 @@ def run_python(*arguments, timeout=900, **variables):
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment)
 
 
-def run_script(path, *arguments, **variables):
+def run_script(path, *arguments, timeout=900, **variables):
     """Runs a script that imports torch before lazyxla, in a process of its own."""
     body = f"sys.argv = {list(map(str, [path, *arguments]))}; runpy.run_path(sys.argv[0], run_name='__main__')"
-    return run_program(body, timeout=900, imports="runpy, sys, torch", **variables)
+    return run_program(body, timeout, imports="runpy, sys, torch", **variables)
 
 
 def run_program(body, timeout=180, imports="torch, lazyxla", **variables):

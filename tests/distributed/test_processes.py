@@ -80,11 +80,6 @@ def test_a_rank_that_raises_under_torchrun_ends_both_nodes():
     assert "the exit handler ran" not in errors  # It could have met the other rank's barrier.
 
 
-def started(name):
-    job = start(HERE / "faults.py", name)
-    return job, [int(job.stdout.readline()) for _ in range(2)]
-
-
 def assert_gone(pids):
     def is_alive(pid):
         try:
@@ -115,15 +110,16 @@ SUM = r"all_reduce\(sum\) of float32\[4\]"
     ],
 )
 def test_a_fault_ends_the_job_and_is_named(name, message):
-    job, pids = started(name)
-    _, errors = finish(job, 30)
-    assert job.returncode == 1 and re.search(message, errors), errors
-    assert_gone(pids)
+    job = run_script(HERE / "faults.py", name, timeout=40, CPU_NUM_DEVICES=2)
+    assert job.returncode == 1 and re.search(message, job.stderr), job.stderr
+    first, second = map(int, job.stdout.splitlines()[:2])
+    assert_gone([first, second])
 
 
 @pytest.mark.parametrize("cause", [signal.SIGINT, signal.SIGKILL])
 def test_ranks_listen_on_loopback_alone_and_end_with_their_parent(cause):
-    job, pids = started("waits")
+    job = start(HERE / "faults.py", "waits")
+    pids = [int(job.stdout.readline()) for _ in range(2)]
     sockets = [found for pid in (job.pid, *pids) for found in psutil.Process(pid).net_connections()]
     job.send_signal(cause)
     finish(job, 30)
