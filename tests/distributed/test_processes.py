@@ -110,7 +110,7 @@ SUM = r"all_reduce\(sum\) of float32\[4\]"
     ],
 )
 def test_a_fault_ends_the_job_and_is_named(name, message):
-    job = run_script(HERE / "faults.py", name, timeout=40, CPU_NUM_DEVICES=2)
+    job = run_script(HERE / "faults.py", name, timeout=30, CPU_NUM_DEVICES=2)
     assert job.returncode == 1 and re.search(message, job.stderr), job.stderr
     first, second = map(int, job.stdout.splitlines()[:2])
     assert_gone([first, second])
