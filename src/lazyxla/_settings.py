@@ -105,6 +105,9 @@ collect_between_steps = Setting(
 value_checks = Setting(
     "LAZYXLA_VALUE_CHECKS", True, _flag, "Whether programs look for bad values, such as an index out of range."
 )
+auto_padding = Setting(
+    "LAZYXLA_AUTO_PADDING", True, _flag, "Whether graphs that keep changing are padded to bounds, or run in pieces."
+)
 spmd = Setting("XLA_USE_SPMD", False, _flag, "Whether one program spans all devices, as after `spmd.enable()`.")
 debug = Setting("PT_XLA_DEBUG", False, _flag, "The same as level 2.")
 debug_level = Setting(

@@ -1,6 +1,7 @@
 """A window must select exactly the elements that `as_strided` does."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,8 +19,13 @@ def selected(window, length, offset):
     return np.arange(length).reshape(window.extents)[tuple(cuts)].reshape(-1).tolist()
 
 
-def window_of(view):
-    return find_window(view.untyped_storage().nbytes() // 8, tuple(view.shape), view.stride(), view.storage_offset())
+def strided(shape, stride):
+    return SimpleNamespace(shape=tuple(shape), stride=tuple(stride))
+
+
+def window_of(view, base=None):
+    base = torch.empty(view.untyped_storage().nbytes() // 8) if base is None else base
+    return find_window(strided(base.shape, base.stride()), strided(view.shape, view.stride()), view.storage_offset())
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 13)), max_size=3), st.integers(0, 9), st.integers(0, 30))
@@ -27,7 +33,7 @@ def window_of(view):
 def test_a_window_takes_the_elements_of_any_strided_view(dims, offset, spare):
     shape, stride = tuple(size for size, _ in dims), tuple(step for _, step in dims)
     length = offset + sum((size - 1) * step for size, step in dims) + 1 + spare
-    window = find_window(length, shape, stride, offset)
+    window = find_window(strided([length], [1]), strided(shape, stride), offset)
     if window.extents is not None:
         view = torch.arange(length).as_strided(window.distinct, stride, offset).permute(window.order)
         assert math.prod(window.extents) == length
@@ -56,3 +62,18 @@ def test_overlapping_windows_are_gathered():
 def test_the_window_does_not_change_with_the_row():
     x = torch.arange(120).view(4, 6, 5)
     assert len({window_of(row) for row in x}) == 1
+
+
+@pytest.mark.parametrize(
+    ("take", "groups"),
+    [
+        (lambda x: x[:, -1], [((0,), (0,)), ((1,), ()), ((2,), (1,))]),
+        (lambda x: x.flatten(0, 1), [((0, 1), (0,)), ((2,), (1,))]),
+        (lambda x: x[..., 4:].unflatten(2, (2, 2)).transpose(1, 2), [((0,), (0,)), ((1,), (2,)), ((2,), (1, 3))]),
+        (lambda x: x[:, ::2], [((0,), (0,)), ((1,), (1,)), ((2,), (2,))]),
+    ],
+)
+def test_the_groups_of_a_view_are_the_same_at_every_length(take, groups):
+    for length in range(3, 18):
+        x = torch.empty(4, length, 8)
+        assert list(window_of(take(x), x).groups) == groups

@@ -47,6 +47,9 @@ class Request(Protocol):
     def place_of(self, position: int) -> Place | None:
         """The line that recorded an op, if that is known."""
 
+    def cause(self) -> Difference | None:
+        """Why the graph has no program yet, if the request knows better than a comparison of graphs would."""
+
 
 class _Entry(NamedTuple):
     program: Program
@@ -76,7 +79,7 @@ class ProgramCache:
         entry = self._entries.get((graph, options))
         if entry is None:
             constants = {at: number for at, number in numbers.items() if starts_as_constant(graph.ops[at], number)}
-            return self._add(request, options, constants, is_replacement=False, is_watched=True)
+            return self._add(request, options, constants, is_replacement=False, is_watched=True, cause=request.cause())
         program, is_replacement, watch = entry
         unchanged = {at: constant for at, constant in program.constants.items() if numbers[at] == constant}
         if len(unchanged) < len(program.constants):

@@ -12,6 +12,7 @@ from lazyxla._backend import platform
 from lazyxla._backend.devices import HostArray
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.op import DATA, SHARD, Op, intern
+from lazyxla._ir.padding import Padding
 from lazyxla._lowering.placement import Placement, prime_factors
 
 
@@ -24,6 +25,8 @@ def everywhere(rank: int) -> Placement:
 def declared(op: Op) -> Placement | None:
     """The placement that a leaf op or a sharding op carries."""
     last = op.args[-1] if op.args and op.name in (DATA, SHARD) else None
+    if isinstance(last, Padding):
+        last = last.args[-1]
     return last if isinstance(last, Placement) else None
 
 

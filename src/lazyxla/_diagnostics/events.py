@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lazyxla._diagnostics import places
 from lazyxla._diagnostics.places import Place
@@ -13,6 +14,16 @@ COMPILE, HOST_READ, SIZE_READ, FALLBACK = "compile", "host read", "size read", "
 EXECUTE, TRANSFER, STEP = "execute", "transfer", "step"
 #: The kinds that a change to the program could avoid.
 CAUSES = (COMPILE, HOST_READ, SIZE_READ, FALLBACK)
+
+
+class PaddingUse(NamedTuple):
+    """What one launch of a padded program spent, in the planner's estimate."""
+
+    #: The dynamic sizes with their bounds, in words.
+    sizes: str
+    work: int
+    #: The part of that which went into padding.
+    wasted: int
 
 
 @dataclass
@@ -29,6 +40,8 @@ class Event:
     own_seconds: float = 0.0
     #: When it ended, by `time.perf_counter`.
     end: float = 0.0
+    #: For the launch of a padded program.
+    padding: PaddingUse | None = None
 
 
 #: Each is called with every event, once that has ended.

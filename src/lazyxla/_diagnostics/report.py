@@ -37,6 +37,25 @@ class Cause:
         return "\n    ".join([*lines, *self.shown_reasons, f"Remedy: {self.remedy}"])
 
 
+@dataclass
+class PaddedProgram:
+    """The launches of programs with the same dynamic sizes and bounds."""
+
+    sizes: str
+    launches: int = 0
+    _work: int = 0
+    _wasted: int = 0
+
+    @property
+    def padding_share(self) -> float:
+        """An estimate of how much of the device's work went into padding."""
+        return self._wasted / max(self._work, 1)
+
+    def __str__(self) -> str:
+        launches = "1 launch" if self.launches == 1 else f"{self.launches} launches"
+        return f"padded, {launches}, about {self.padding_share:.0%} of the work spent on padding\n    {self.sizes}"
+
+
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
 
@@ -50,6 +69,7 @@ class Report:
         #: For each step, the seconds that the host spent in each of `PHASES`. "record" is all its other work.
         self.steps: list[dict[str, float]] = []
         self._causes: dict[tuple[str, Place | None, str], Cause] = {}
+        self._padded: dict[str, PaddedProgram] = {}
         self._spent: dict[str, float] = dict.fromkeys(PHASES, 0.0)
         self._start, self._has_launched, self._has_marks = time.perf_counter(), False, False
 
@@ -58,7 +78,16 @@ class Report:
         """The dearest first."""
         return sorted(self._causes.values(), key=lambda cause: -cause.seconds)
 
+    @property
+    def padded(self) -> list[PaddedProgram]:
+        """The programs whose sizes became dynamic, with their bounds."""
+        return list(self._padded.values())
+
     def _add(self, event: Event) -> None:
+        if (use := event.padding) and (use.sizes in self._padded or len(self._padded) < _REASONS_KEPT):
+            program = self._padded.setdefault(use.sizes, PaddedProgram(use.sizes))
+            program.launches += 1
+            program._work, program._wasted = program._work + use.work, program._wasted + use.wasted
         if event.kind in PHASES:
             self._spent[event.kind] += event.own_seconds
         self._has_launched |= event.kind == events.EXECUTE and bool(event.reason)
@@ -90,4 +119,4 @@ class Report:
         return ", ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in counts.items())
 
     def __str__(self) -> str:
-        return "\n\n".join([f"lazyxla: {self.headline}", *map(str, self.causes)])
+        return "\n\n".join([f"lazyxla: {self.headline}", *map(str, self.causes), *map(str, self.padded)])

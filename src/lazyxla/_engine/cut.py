@@ -54,6 +54,15 @@ class Cut:
             chosen = [at for at in range(len(results), len(ops)) if held[at] and ops[at].has_one_result]
         self.graph = Graph(ops, edges, tuple(chosen), written)
 
+    def padded_shapes(self) -> dict[int, tuple[int, ...]]:
+        """By position, the shapes of the input buffers that have padding."""
+        return {at: buffer.padded_shape for at, buffer in self.buffers.items() if buffer.padded_shape}
+
+    def shapes_of_results(self) -> dict[int, tuple[int, ...]]:
+        """By position, the shapes of the input buffers that have padding, or that a program has computed."""
+        ops = self.graph.ops
+        return {at: ops[at].spec.shape for at, buffer in self.buffers.items() if buffer.run} | self.padded_shapes()
+
     @property
     def pending(self) -> list[Node]:
         return self.nodes[len(self.held_inputs) :]

@@ -17,14 +17,15 @@ from lazyxla._backend.program_cache import ProgramCache
 from lazyxla._diagnostics import debug_log, events
 from lazyxla._diagnostics.events import listeners
 from lazyxla._diagnostics.registry import counters, metrics
-from lazyxla._engine import host_integers, interrupts, recovery
+from lazyxla._engine import interrupts, pieces, recovery
 from lazyxla._engine.collector import Collector
 from lazyxla._engine.cut import Cut
 from lazyxla._engine.cut_policy import CutPolicy
 from lazyxla._engine.failures import Failure, FailureLog
-from lazyxla._engine.host_integers import EndFinder, Ends
 from lazyxla._engine.modes import OpModes
 from lazyxla._engine.node import Buffer, Node
+from lazyxla._engine.order import Order
+from lazyxla._engine.pieces import Piece
 from lazyxla._engine.placing import Marks
 from lazyxla._engine.random_stream import RandomStream
 from lazyxla._engine.ranks import Ranks
@@ -34,9 +35,13 @@ from lazyxla._engine.scope import scope
 from lazyxla._engine.tape import Tape, needed_by
 from lazyxla._ir.op import Op
 from lazyxla._lowering.options import CompileOptions, XlaFlags
+from lazyxla._passes import explaining
+from lazyxla._passes.planner import Padded, Pieces, Planner
 
 #: A program takes its memory when it is launched, not when it starts. One this large waits for those before it.
 _TOO_LARGE_TO_QUEUE = 64 << 20
+#: The pieces of one graph are short, so more of them may be unfinished than steps may.
+_PIECES_IN_FLIGHT = 16
 #: The result of the nodes that nothing held when their graph ran.
 _DROPPED = Buffer(None)
 
@@ -44,11 +49,11 @@ _DROPPED = Buffer(None)
 Selection = Callable[[], list[Node]]
 
 
-class _Refusal(NamedTuple):
+class _Shortage(NamedTuple):
     """A program did not fit in memory. It was not launched, and its inputs are untouched."""
 
-    failure: Failure
-    blamed: Node
+    reason: str
+    needed_bytes: int | None
 
 
 class Engine:
@@ -61,6 +66,7 @@ class Engine:
         self.cut_policy = CutPolicy(self.tape)
         self.marks = Marks(self.tape)
         self.programs = ProgramCache()
+        self.planner = Planner()
         self.failures = FailureLog()
         self.runs = RunQueue(self.failures)
         self.ranks = Ranks(self.compute, self.runs)
@@ -74,7 +80,6 @@ class Engine:
         self.memo: dict[object, Any] = {}
         #: How many times the graph has been cut for a launch.
         self.cuts = 0
-        self._end_finder = EndFinder()
         self._collector = Collector()
         self._has_started = False
 
@@ -100,7 +105,7 @@ class Engine:
 
     def forget_programs(self) -> None:
         """Drops every compiled program, and all that was learnt from compiling, as if no graph had ever been seen."""
-        self.programs, self._end_finder = ProgramCache(), EndFinder()
+        self.programs, self.planner = ProgramCache(), Planner()
 
     def forget_the_parent(self) -> None:
         """For a forked child. It may not use the device, but its CPU optimizers, and its exit, look for work."""
@@ -155,7 +160,10 @@ class Engine:
     def launch_all(self) -> bool:
         """Launches everything that is pending as one program, and says whether there was anything."""
         self.cut_policy.note_step()
-        return bool(self.tape) and self._launch_pending()
+        try:
+            return bool(self.tape) and self._launch_pending()
+        finally:
+            scope.keeps_step_whole = False
 
     def _launch_pending(self) -> bool:
         """Afterwards it raises any failure that was known before, and that the pending nodes depend on."""
@@ -190,7 +198,7 @@ class Engine:
         nodes = select()
         return Cut(nodes, self.tape) if nodes else None
 
-    def _cut_and_launch(self, select: Selection, known: list[Failure], may_split: bool = True) -> bool:
+    def _cut_and_launch(self, select: Selection, known: list[Failure], piece_of: Pieces | None = None) -> bool:
         # The cut is deleted before anything cuts again or raises, since it holds every node.
         if (cut := self._cut(select)) is None:
             return False
@@ -200,67 +208,84 @@ class Engine:
         options = self.options()
         if program := self.programs.find(cut.graph, options):
             cut.graph = program.graph  # Equal, and the next lookups need not compare the two again.
+        plan = self._plan(cut, options, program is not None, may_split=not (piece_of or scope.keeps_step_whole))
+        order = Order(cut, plan.choice if isinstance(plan, Padded) else None, piece_of and piece_of.cause)
+        if order.choice:
+            program = self.programs.find(order.graph, options)
         if self.failures.alive:
             known += _errors_of_used_nodes(cut)
         self.runs.wait_for_fallible_inputs(cut, program)
+        for run in filter(None, [cut.buffers[position].run for position in order.misfits]):
+            self.runs.wait(run)
         if self.failures.alive:
             ending = _failures_earlier_in_the_step(cut, program)
             if ending or any(cut.nodes[position].is_lost for position in cut.buffers):
-                del cut
+                del cut, order
                 known += [*ending, *recovery.discard_spoiled(self.tape, self.failures, ending, {})]
-                return self._cut_and_launch(select, known, may_split)
-        if may_split and not (program or options.is_partitioned) and (ends := self._end_finder.ends_of(cut.pending)):
-            del cut
-            return self._launch_between(ends, select, known)
+                return self._cut_and_launch(select, known, piece_of)
+        if isinstance(plan, Pieces):
+            parts = pieces.divide(cut, plan.alone)
+            del cut, order
+            return self._launch_in_turn(parts, plan, known)
 
-        with events.span(events.EXECUTE, "a program was launched"):
-            trouble, size = self._launch(cut, options), len(cut.nodes)
-        del cut
-        if isinstance(trouble, _Refusal):
-            self._raise([trouble.failure], {trouble.blamed: trouble.failure})
+        with events.span(events.EXECUTE, "a program was launched") as event:
+            trouble, size = self._launch(order, options), len(cut.nodes)
+            if isinstance(plan, Padded) and isinstance(trouble, _Shortage):
+                plan.family.give_up(plan.choice.version)
+                trouble = self._launch(Order(cut, None, None), options)
+            elif isinstance(plan, Padded):
+                counters["PaddedLaunch"] += 1
+                if event:
+                    event.padding = explaining.padding_of_launch(plan.choice)
+        blamed = self._refusal(cut, trouble) if isinstance(trouble, _Shortage) else {}
+        del cut, order
+        if blamed:
+            self._raise(list(blamed.values()), blamed)
         self._collector.after_launch(size)
         if trouble:
             self.raise_unreported()
         return True
 
-    def _launch_between(self, ends: Ends, select: Selection, known: list[Failure]) -> bool:
-        """Runs the middle of a graph as a program, and its ends on the host."""
-        self._work_out_on_host(ends.head)
-        tail = set(ends.tail)
-        has_middle = self._cut_and_launch(lambda: [x for x in select() if x not in tail], known, may_split=False)
-        tail.clear()
-        self._work_out_on_host(ends.tail)
-        return self._cut_and_launch(select, known, may_split=False) or has_middle
+    def _plan(self, cut: Cut, options: CompileOptions, is_compiled: bool, may_split: bool) -> Padded | Pieces | None:
+        if is_compiled and not cut.padded_shapes():
+            self.planner.note_exact(cut.graph)
+        elif _settings.auto_padding.get():
+            return self.planner.plan(cut.graph, cut.numbers, cut.shapes_of_results(), options, is_compiled, may_split)
+        return None
 
-    def _work_out_on_host(self, nodes: list[Node]) -> None:
-        """Empties the list, so that it does not hold the nodes."""
-        for run in {source.run for node in nodes for source in node.inputs} - {None}:
-            self.runs.wait(run)
-        if not self.failures.unreported and not any(source.errors for node in nodes for source in node.inputs):
-            host_integers.work_out(nodes)
-        nodes.clear()
+    def _launch_in_turn(self, parts: Sequence[Piece], plan: Pieces, known: list[Failure]) -> bool:
+        def launch(piece: Piece) -> None:
+            self._cut_and_launch(piece.pending, known, plan)
+            self.runs.shorten_to(_PIECES_IN_FLIGHT)
 
-    def _launch(self, cut: Cut, options: CompileOptions) -> _Refusal | Failure | None:
+        counters["LaunchInPieces"] += 1
+        for piece in parts:
+            pieces.shorten_list(piece, self.tape, launch)
+            launch(piece)
+        return True
+
+    def _launch(self, order: Order, options: CompileOptions) -> _Shortage | Failure | None:
         """Gives the cut's nodes their results, and returns what went wrong, if anything did."""
+        cut = order.cut
         try:
-            program = self.programs.program_for(cut, options)
+            program = self.programs.program_for(order, options)
         except torch.OutOfMemoryError as error:
-            return self._refusal(cut, str(error), None)
-        dumps.append_to_file(program, cut.numbers)
+            return _Shortage(str(error), None)
+        dumps.append_to_file(program, order.numbers)
         if program.new_bytes > _TOO_LARGE_TO_QUEUE:
             self.runs.wait()
             if shortage := capacity.shortage(program.new_bytes):
-                return self._refusal(cut, shortage, program.new_bytes)
+                return _Shortage(shortage, program.new_bytes)
         allocator.release_if_grown()
 
-        arrays = _input_arrays(cut, program)
-        arguments, started = program.arguments(cut.numbers, arrays), time.perf_counter_ns()
+        arrays = order.input_arrays(program)
+        arguments, started = program.arguments(order.numbers, arrays), time.perf_counter_ns()
         # From here on donated inputs are gone, and the nodes must get their results.
         try:
             *results, findings = program(arguments)
         except Exception as error:
             if capacity.is_out_of_memory(error) and not any(array.is_deleted() for array in arrays):
-                return self._refusal(cut, str(error), program.new_bytes)
+                return _Shortage(str(error), program.new_bytes)
             failure = self.failures.add(Failure.of(error))
             for position in program.outputs:
                 cut.nodes[position].lose((failure,))
@@ -268,8 +293,7 @@ class Engine:
             return failure
         run = Run(self._launch_record(cut, program, findings, started))
         self.runs.add(run)
-        for index, (position, op, array) in enumerate(zip(program.outputs, program.result_ops, results)):
-            cut.nodes[position].resolve(op, Buffer(array, run, index))
+        order.hand_out(program, results, run)
         self._drop_the_rest(cut, program)
         return None
 
@@ -290,10 +314,12 @@ class Engine:
 
     # Failures
 
-    def _refusal(self, cut: Cut, reason: str, needed_bytes: int | None) -> _Refusal:
+    def _refusal(self, cut: Cut, shortage: _Shortage) -> dict[Node, Failure]:
+        """The node to blame for a program that does not fit, with its failure."""
+        message = f"The xla device ran out of memory: {shortage.reason}"
         # It counts as a failure at the program's start, so that no optimizer is left with half a step.
-        failure = Failure(torch.OutOfMemoryError, f"The xla device ran out of memory: {reason}", cut.serials.start - 1)
-        return _Refusal(self.failures.add(failure), recovery.largest_node(cut, needed_bytes))
+        failure = Failure(torch.OutOfMemoryError, message, cut.serials.start - 1)
+        return {recovery.largest_node(cut, shortage.needed_bytes): self.failures.add(failure)}
 
     def raise_unreported(self) -> None:
         """Waits for every run, and raises if any failure has not been raised yet."""
@@ -328,15 +354,6 @@ class Engine:
     def _undo_on_the_host(self) -> None:
         self.failures.undo_host_states()
         self.memo.clear()
-
-
-def _input_arrays(cut: Cut, program: Program) -> list[jax.Array]:
-    """The program's arrays. A donor that is still needed is copied, which costs less than another compile."""
-    arrays = [cut.buffers[position].get() for position in program.arrays]
-    for index, position in enumerate(program.arrays[: program.donated]):
-        if cut.held[position] or cut.buffers[position].is_shared:
-            arrays[index] = platform.current().copy(arrays[index])
-    return arrays
 
 
 def _errors_of_used_nodes(cut: Cut) -> list[Failure]:

@@ -8,7 +8,7 @@ import jax
 
 from lazyxla._engine.failures import Failure, Fate
 from lazyxla._engine.run import Run
-from lazyxla._ir.op import Number, Op
+from lazyxla._ir.op import DATA, Number, Op, Spec, intern
 
 #: Counts the nodes that have been made, which orders them in time.
 next_serial = itertools.count(1).__next__
@@ -25,6 +25,13 @@ class Buffer:
     output: int = 0
     #: Another node, or a JAX array of the user's, has the same memory. It must therefore never be donated.
     is_shared: bool = False
+    #: The array's shape, if that is longer than the value's. The real elements come first along each dimension.
+    padded_shape: tuple[int, ...] | None = None
+
+    def leaf_op(self, of_value: Op) -> Op:
+        """The leaf op of the whole array, padding included."""
+        shape = self.padded_shape
+        return intern(DATA, of_value.args, (Spec(shape, of_value.spec.dtype),)) if shape else of_value
 
     def get(self) -> jax.Array:
         """The array, for a caller that has ruled out failures."""

@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from lazyxla._backend import sharded
 from lazyxla._engine.node import Buffer, Node
 from lazyxla._engine.scope import scope
@@ -78,6 +80,11 @@ def moved(node: Node, placement: Placement) -> Node:
     if op is node.op:
         return node
     old = node.buffer
-    new = Node(op, (), Buffer(sharded.moved(old.get(), node.op, placement), old.run, old.output))
+    if old.run or sharded.declared(node.op):
+        array = sharded.moved(old.get(), old.leaf_op(node.op), placement)
+    else:
+        # An upload goes back through the host, or a batch of each new size would compile a program to divide it.
+        array = sharded.put(np.array(old.get()), placement)
+    new = Node(op, (), Buffer(array, old.run, old.output, padded_shape=old.padded_shape))
     new.verdict = node.verdict
     return new

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from lazyxla._engine.cut import Cut
 from lazyxla._engine.failures import Failure, FailureLog, Fate
-from lazyxla._engine.node import Buffer, Node
+from lazyxla._engine.node import Node
 from lazyxla._engine.tape import Tape
 from lazyxla._ir.fallout import Fallout, Fault
 from lazyxla._ir.nested import flatten, map_to_tuples
@@ -77,7 +78,7 @@ def _keep_earlier(write: Node, earlier: Node, fate: Fate) -> None:
     else:
         # No copy, since the failure may be a lack of memory.
         earlier.buffer.is_shared = True
-        write.resolve(earlier.op, Buffer(earlier.buffer.array, is_shared=True), fate)
+        write.resolve(earlier.op, replace(earlier.buffer, run=None, output=0), fate)
 
 
 def _leave_only_the_token(collective: Node) -> None:

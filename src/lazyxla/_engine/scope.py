@@ -13,6 +13,8 @@ class Scope(threading.local):
         self.launch_bans: list[str] = []
         #: How many regions, such as `lazyxla.step`, the thread is in. Only the outermost ends the step.
         self.region_depth = 0
+        #: A region with `full_graph=True` has ended, and its graph must be launched as one program.
+        self.keeps_step_whole = False
         #: A function is being traced, on inputs that have no values.
         self.is_tracing = False
         self._is_in_signal_handler = False

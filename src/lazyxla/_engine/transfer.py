@@ -11,6 +11,7 @@ from lazyxla._backend import platform, sharded
 from lazyxla._backend.devices import HostArray
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import metrics
+from lazyxla._engine import refitting
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Buffer, Node
 from lazyxla._ir.op import Op
@@ -51,7 +52,7 @@ def download(node: Node, result: torch.Tensor, select: Callable[[HostArray], Hos
         start = time.perf_counter_ns()
         platform.refuse_if_forked()
         with events.span(events.TRANSFER):
-            value = sharded.whole(node.buffer.get(), node.op)
+            value = refitting.real_elements(node)
             np.copyto(as_numpy(result), select(value) if select else value)
     metrics["InboundData"].add(result.nbytes)
     metrics["TransferFromDeviceTime"].add(time.perf_counter_ns() - start)

@@ -44,6 +44,7 @@ class Region(contextlib.ContextDecorator):
         scope.region_depth -= 1
         if self._full_graph:
             scope.launch_bans.pop()
+            scope.keeps_step_whole = True
         try:
             if kind is None and self._max_graphs is not None:
                 self._count_graph(self._max_graphs)

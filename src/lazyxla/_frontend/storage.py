@@ -254,14 +254,14 @@ def _view_op(base: Layout, layout: Layout, offset: int) -> tuple[Op | None, bool
     """The op that reads a view, or None if it is the base itself, and whether the op takes the offset."""
     if base.shape == layout.shape and all(a == b or n == 1 for n, a, b in zip(base.shape, base.stride, layout.stride)):
         return None, False
-    window = find_window(base.numel, layout.shape, layout.stride, offset)
+    window = find_window(base, layout, offset)
     start = 0 if window.is_whole else _OFFSET
     return engine_op("xla::view", (base.leaf_op, base.stride, window, start), layout.leaf_op), not window.is_whole
 
 
 @functools.lru_cache(TABLE_LIMIT)
 def _update_op(base: Layout, layout: Layout, offset: int) -> Op:
-    window = find_window(base.numel, layout.shape, layout.stride, offset)
+    window = find_window(base, layout, offset)
     return engine_op("xla::update_view", (base.leaf_op, base.stride, window, _OFFSET, layout.leaf_op), base.leaf_op)
 
 

@@ -2,6 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+class Strided(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def stride(self) -> tuple[int, ...]: ...
+
+
+class Group(NamedTuple):
+    """Neighbouring dimensions of a storage, and those of a view that move within them. The outermost come first."""
+
+    of_base: tuple[int, ...]
+    of_view: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -17,6 +33,8 @@ class Window:
     extents: tuple[int, ...] | None = None
     sizes: tuple[int, ...] = ()
     steps: tuple[int, ...] = ()
+    #: The same view in terms of the storage's own dimensions. Unlike `extents`, it stays the same at other sizes.
+    groups: tuple[Group, ...] = ()
 
     @property
     def order(self) -> list[int]:
@@ -38,21 +56,41 @@ def storage_order(stride: tuple[int, ...]) -> list[int]:
     return sorted(range(len(stride)), key=stride.__getitem__, reverse=True)
 
 
-def find_window(length: int, shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> Window:
-    """The window of a view, which has elements, on a storage of `length` elements."""
+def find_window(base: Strided, view: Strided, offset: int) -> Window:
+    """The window of a view, which has elements, on a storage whose elements lie as those of the dense `base` do."""
+    shape, stride, groups = view.shape, view.stride, _groups(base, view, offset)
     extents, sizes, steps = [], [], []
-    remaining = length
+    remaining = math.prod(base.shape)
     for size, distance in [*_runs(shape, stride), (1, 1)]:
         unit = math.gcd(distance, remaining)
         extent, step = remaining // unit, distance // unit
         if offset // unit + (size - 1) * step >= extent:
-            return Window(shape, stride)
+            return Window(shape, stride, groups=groups)
         if extent > 1:
             extents.append(extent)
             sizes.append(size)
             steps.append(step)
         remaining, offset = unit, offset % unit
-    return Window(shape, stride, tuple(extents), tuple(sizes), tuple(steps))
+    return Window(shape, stride, tuple(extents), tuple(sizes), tuple(steps), groups)
+
+
+def _groups(base: Strided, view: Strided, offset: int) -> tuple[Group, ...]:
+    """Parts the base between two dimensions wherever no index of the view carries from the inner to the outer."""
+    shape, stride = view.shape, view.stride
+    moving = [dim for dim in storage_order(stride) if shape[dim] > 1 and stride[dim]]
+    groups, of_base = [], []
+    for dim in storage_order(base.stride):
+        if base.shape[dim] == 1:
+            continue
+        of_base.append(dim)
+        unit = base.stride[dim]
+        outer = [each for each in moving if stride[each] >= unit]
+        inner = moving[len(outer) :]
+        reach = offset % unit + sum((shape[each] - 1) * stride[each] for each in inner)
+        if reach < unit and not any(stride[each] % unit for each in outer):
+            groups.append(Group(tuple(of_base), tuple(outer)))
+            of_base, moving = [], inner
+    return tuple(groups)
 
 
 def _runs(shape: tuple[int, ...], stride: tuple[int, ...]) -> list[tuple[int, int]]:

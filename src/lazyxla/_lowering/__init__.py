@@ -4,9 +4,11 @@ import importlib
 import pkgutil
 
 from lazyxla._lowering import ops
+from lazyxla._lowering.padding import rules
 
 
 def load() -> None:
-    """Imports every op family, which fills the registry."""
-    for family in pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"{ops.__name__}.{family.name}")
+    """Imports every op family and its padding rules, which fills the registries."""
+    for package in (ops, rules):
+        for family in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{family.name}")

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,36 @@ class Check(NamedTuple):
     width: int
 
 
+class Counted(NamedTuple):
+    """The elements of an array that a sum or a mean takes in: all of them, unless the array is padded."""
+
+    #: How many go into each result.
+    count: int | Array
+    #: In the array's shape.
+    is_real: Array | None = None
+
+    def arranged(self, as_the_array: Callable[[Array], Array]) -> "Counted":
+        """For the array after a reshape or a transpose."""
+        return self if self.is_real is None else Counted(self.count, as_the_array(self.is_real))
+
+    def sum(self, x: Array, axes: int | Sequence[int], keepdims: bool = False) -> Array:
+        return (x if self.is_real is None else jnp.where(self.is_real, x, 0)).sum(axes, keepdims=keepdims)
+
+    def mean(self, x: Array, axes: int | Sequence[int], keepdims: bool = False) -> Array:
+        return self.sum(x, axes, keepdims) / jnp.asarray(self.count, x.real.dtype)
+
+
+class PaddedIndex(NamedTuple):
+    """What `checked_index` must know of a padded tensor of indices, or of indices into a padded dimension."""
+
+    #: The real size of the dimension.
+    size: int | Array
+    #: Which indices are real, in their shape.
+    is_real: Array
+    #: What the others become: 0 for a read, and a place past the end for a write.
+    fill: int
+
+
 @dataclass
 class Context:
     """The first argument of every lowering: the types that it must give, and where it reports bad values."""
@@ -30,13 +60,17 @@ class Context:
     options: CompileOptions
     #: The shape and dtype of each result, laid out as the lowering returns them.
     outs: tuple[Any, ...]
-    #: For a random op, a uint64 scalar that differs with every draw. Nearby seeds must give unrelated numbers.
+    #: For a random op, the `bitstream.Seed` of its draw.
     seed: Any = None
     checks: list[tuple[Check, Array]] = field(default_factory=list)
     #: PyTorch's default dtype when the op was recorded.
     default_float: DTypeLike = jnp.float32
     #: Whether a check that this op depends on has failed, for the lowerings that ask to know. None if none can.
     stop: Array | None = None
+    #: For a padded op that averages its first operand, which of that operand's elements are real.
+    counted: Counted | None = None
+    #: For a padded op that takes indices, an entry for each that it checks, in the order of the checks.
+    padded_indices: Iterator[PaddedIndex] | None = None
 
     @property
     def platform(self) -> str:
@@ -57,22 +91,27 @@ class Context:
         """Whether `stop` holds, or one of this op's checks so far has failed."""
         return any_failed([report for _, report in self.checks], self.stop)
 
-    def check(self, bad: ArrayLike, values: ArrayLike, error: type[Exception], message: str) -> None:
+    def check(
+        self, bad: ArrayLike, values: ArrayLike, error: type[Exception], message: str, size: int | Array = 0
+    ) -> None:
         """Raises `error` at a later host read if `bad` holds anywhere, with one of those `values` as `{value}`.
 
-        The program runs on regardless, so the lowering must stay in bounds by itself.
+        `size`, which a padded op knows only when it runs, takes the place of `{size}`. The program runs on regardless,
+        so the lowering must stay in bounds by itself.
         """
         bad, values = jnp.broadcast_arrays(bad, values)
         if bad.size == 0:
             return
         worst = jnp.max(jnp.where(bad, values.astype(jnp.float64), -jnp.inf))
         integral = not jnp.issubdtype(values.dtype, jnp.floating)
+        reported, known_size = ([worst, size], "") if isinstance(size, Array) else ([worst], str(size))
 
         def describe(found: Sequence[float]) -> str:
-            return message.replace("{value}", str(int(found[0])) if integral else f"{found[0]:g}")
+            text = message.replace("{size}", str(int(found[1])) if found[1:] else known_size)
+            return text.replace("{value}", str(int(found[0])) if integral else f"{found[0]:g}")
 
         if self.options.checks_values:
-            self.fail_if(bad.any(), [worst], error, describe)
+            self.fail_if(bad.any(), reported, error, describe)
 
     def fail_if(
         self, failed: Array, values: Sequence[Array], error: type[Exception], describe: Callable[[Sequence[float]], str]

@@ -14,11 +14,14 @@ from jax.extend.core import Jaxpr
 from lazyxla import _jax_private
 from lazyxla._ir.nested import flatten, map_to_lists, map_to_tuples
 from lazyxla._ir.op import DefaultFloat, Op, Result, Spec, fill_template, input_specs, intern
+from lazyxla._ir.padding import Padding
 from lazyxla._lowering import platforms, rounding
+from lazyxla._lowering.algorithms.bitstream import Seed
 from lazyxla._lowering.axes import assume_shape
 from lazyxla._lowering.context import Check, Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
 from lazyxla._lowering.options import CompileOptions
+from lazyxla._lowering.padding.call import lower_padded
 from lazyxla._lowering.registry import LOWERINGS
 
 
@@ -50,9 +53,10 @@ class LoweredOp:
 
     def __init__(self, name: str, args: tuple[object, ...], outs: tuple[Result, ...], options: CompileOptions) -> None:
         self.name, self.args, self.wanted, self.options = name, args, outs, options
-        self._default_float = torch.float32
-        if args and isinstance(args[-1], DefaultFloat):
-            self.args, self._default_float = args[:-1], args[-1].dtype
+        self._padding = args[-1] if args and isinstance(args[-1], Padding) else None
+        self._template, self._default_float = self._padding.args if self._padding else args, torch.float32
+        if self._template and isinstance(last := self._template[-1], DefaultFloat):
+            self._template, self._default_float = self._template[:-1], last.dtype
         self.checks: list[Check] = []
         #: The results that the lowering gives, laid out as in `Op.outs`.
         self.outs = outs
@@ -90,19 +94,19 @@ class LoweredOp:
     def _apply(self, inputs: Sequence[Array], stop: Array | None) -> tuple[list[Array], list[Array]]:
         lowering = LOWERINGS[self.name]
         platforms.check_types(self.options.platform, [*inputs, *map(abstract, flatten(self.wanted))])
-        remaining = iter(inputs)
-
-        def next_input(spec: Spec) -> Array:
-            return _jax_private.weaken(next(remaining)) if spec.weak else next(remaining)
-
-        template = map_to_tuples(lambda arg: TO_NUMPY[arg] if isinstance(arg, torch.dtype) else arg, self.args)
-        args = fill_template(template, next_input=next_input, like=abstract, constant=jnp.asarray)
+        inputs = [_jax_private.weaken(x) if spec.weak else x for x, spec in zip(inputs, input_specs(self.args))]
+        template = map_to_tuples(lambda arg: TO_NUMPY[arg] if isinstance(arg, torch.dtype) else arg, self._template)
         outs = tuple(map_to_lists(abstract, self.wanted))
         context = Context(self.name, self.options, outs, default_float=TO_NUMPY[self._default_float], stop=stop)
-        if lowering.random:
-            context.seed = cast(args.pop(), jnp.uint64)
-        results = lowering.function(context, *args)
-        if not lowering.traced_shapes:
+        if self._padding:
+            results = lower_padded(context, template, self._padding.outs, inputs)
+        else:
+            remaining = iter(inputs)
+            args = fill_template(template, next_input=lambda _: next(remaining), like=abstract, constant=jnp.asarray)
+            if lowering.random:
+                context.seed = Seed(cast(args.pop(), jnp.uint64))
+            results = lowering.function(context, *args)
+        if self._padding or not lowering.traced_shapes:
             results = _conform(context, _as_entries(results, len(self.wanted)), self.wanted)
         elif not isinstance(results, tuple):
             results = (results,)

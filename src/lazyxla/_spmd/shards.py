@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyxla._backend import platform, sharded
-from lazyxla._engine import transfer
+from lazyxla._engine import refitting, transfer
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Buffer, Node
 from lazyxla._frontend import storage
@@ -76,6 +76,8 @@ def local_shards(tensor: Tensor) -> list[Shard]:
     engine.compute([padded.read(tensor).node])
     node = padded.read(tensor).node
     engine.compute([node])
+    with engine.lock:
+        refitting.refit(node, node.op.spec.shape)
     buffers = {mesh.devices().index(shard.device): shard.data for shard in node.buffer.get().addressable_shards}
     kind = platform.name().upper()
     return [

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from torch import Tensor
 
 from lazyxla._backend import platform, sharded
-from lazyxla._engine import placing
+from lazyxla._engine import placing, refitting
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Buffer, Node
 from lazyxla._frontend import storage
@@ -139,6 +139,8 @@ def to_jax(tensor: Tensor) -> Array:
     """
     node = storage.read(_with_fixed_sizes(tensor.detach()))[1]
     engine.compute([node])
+    with engine.lock:
+        refitting.refit(node, node.op.spec.shape)
     if (placement := sharded.declared(node.op)) and node.buffer.get().shape != node.op.spec.shape:
         node = placing.moved(node, placement.replicated(tensor.dim()))
     node.buffer.is_shared = True

@@ -19,6 +19,9 @@ from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.elementwise import exact_divide_by_scalar
 from lazyxla._lowering.registry import Unsupported
 
+#: How many of an axis's inputs, and of its outputs, are no padding.
+RealSizes = tuple[int | Array, int | Array]
+
 
 @dataclass(frozen=True)
 class ResampledAxis:
@@ -32,10 +35,16 @@ class ResampledAxis:
     real: type[np.float32 | np.float64]
     backward: bool
     ctx: Context
+    #: For an axis that may be padded, whose `inputs` and `outputs` are then the bounds.
+    real_sizes: RealSizes | None = None
+
+    @property
+    def sizes(self) -> RealSizes:
+        return self.real_sizes or (self.inputs, self.outputs)
 
     @property
     def is_traced(self) -> bool:
-        return is_symbolic(self.inputs, self.outputs)
+        return is_symbolic(self.inputs, self.outputs) or any(isinstance(size, Array) for size in self.sizes)
 
     @property
     def xp(self) -> ModuleType:
@@ -44,9 +53,9 @@ class ResampledAxis:
 
     @property
     def keeps_size(self) -> Table:
-        return self.xp.asarray(self.inputs) == self.xp.asarray(self.outputs)
+        return self.xp.asarray(self.sizes[0]) == self.xp.asarray(self.sizes[1])
 
-    def _ratio(self, above: int, below: int) -> np.floating | Array:
+    def _ratio(self, above: int | Array, below: int | Array) -> np.floating | Array:
         if self.is_traced:
             return exact_divide_by_scalar(cast(above, self.real), below)
         return self.real(above) / self.real(below)
@@ -54,11 +63,12 @@ class ResampledAxis:
     @property
     def step(self) -> np.floating | Array:
         """The distance between two outputs, measured in inputs."""
+        inputs, outputs = map(self.xp.asarray, self.sizes)
         if self.align_corners:
-            return self._ratio(self.inputs - 1, max_dim(self.outputs - 1, 1)) * (self.xp.asarray(self.outputs) > 1)
+            return self._ratio(inputs - 1, self.xp.maximum(outputs - 1, 1)) * (outputs > 1)
         if self.scale_factor and self.scale_factor > 0:
             return self.real(1 / self.scale_factor)
-        return self._ratio(self.inputs, self.outputs)
+        return self._ratio(inputs, outputs)
 
     def positions(self, offset: float = 0.0, shift: float = 0.0) -> Table:
         return ((self.xp.arange(self.outputs, dtype=np.float64) + offset) * self.step + shift).astype(self.real)
@@ -72,7 +82,7 @@ class ResampledAxis:
         return self.positions(0.5) - self.real(0.5)
 
     def floor(self, positions: Table) -> Table:
-        return self.xp.minimum(self.xp.floor(positions.astype(np.float32)).astype(np.int64), self.inputs - 1)
+        return self.xp.minimum(self.xp.floor(positions.astype(np.float32)).astype(np.int64), self.sizes[0] - 1)
 
     def split(self, positions: Table) -> tuple[Table, Table]:
         whole = self.floor(positions)
@@ -80,7 +90,7 @@ class ResampledAxis:
 
     def taps(self, first: Table, *weights: Table) -> Taps:
         """Taps that weigh consecutive inputs, starting at `first`. Past the border, the edge is repeated."""
-        index = (first[:, None] + np.arange(len(weights))).clip(0, self.inputs - 1)
+        index = (first[:, None] + np.arange(len(weights))).clip(0, self.sizes[0] - 1)
         form = TracedTaps if self.is_traced else Taps
         return form(self.inputs, index, self.xp.stack(weights, 1), self.xp.ones(index.shape, bool))
 
@@ -106,10 +116,10 @@ def _nearest(axis: ResampledAxis) -> Taps:
     """Some of the CPU's kernels ignore the scale factor when the size stays or doubles, and repeat each input."""
     index = axis.floor(axis.positions())
     if axis.is_traced:
-        inputs, outputs = jnp.asarray(axis.inputs), jnp.asarray(axis.outputs)
+        inputs, outputs = map(jnp.asarray, axis.sizes)
         is_repeat = (outputs == inputs) | (outputs == 2 * inputs)
         repeated = jnp.arange(axis.outputs) * inputs // outputs
-        if not axis.backward:
+        if not (axis.backward or axis.real_sizes):
             axis.ctx.fail_if(is_repeat & (index != repeated).any(), [], RuntimeError, str)
         return axis.pick(jnp.where(is_repeat, repeated, index))
     if axis.outputs not in (axis.inputs, 2 * axis.inputs):
@@ -146,14 +156,16 @@ def _antialiased(radius: int, kernel: Callable[[ModuleType, Table], Table], axis
     xp = axis.xp
     stretch, centre = xp.maximum(axis.step, 1), axis.positions(0.5)
     start, stop = ((centre + side * radius * stretch + 0.5).astype(np.int64) for side in (-1, 1))
-    first, stop = start.clip(0, axis.inputs - 1), xp.minimum(stop, axis.inputs)
+    first, stop = start.clip(0, axis.sizes[0] - 1), xp.minimum(stop, axis.sizes[0])
     if axis.is_traced:
         by_factor = axis.scale_factor and not axis.align_corners
         step = math.ceil(1 / (axis.scale_factor or 1)) if by_factor else axis.inputs // max_dim(axis.outputs - 1, 1) + 1
-        span: Taps = TracedTaps.bounded_spans(axis.inputs, first, stop, 2 * radius * step + 1)
+        # Padded outputs may be any fewer than their bound, and each real one may then cover all inputs.
+        width = axis.inputs if isinstance(axis.sizes[1], Array) and not by_factor else 2 * radius * step + 1
+        span: Taps = TracedTaps.bounded_spans(axis.inputs, first, stop, width)
     else:
         span = Taps.spans(axis.inputs, first, stop)
-    used = span.used & (start < axis.inputs)[:, None]
+    used = span.used & (start < axis.sizes[0])[:, None]
     weight = xp.where(used, kernel(xp, abs(span.index - centre[:, None] + 0.5) / stretch), 0)
     total = weight.sum(1, keepdims=True)
     taps = replace(span, weight=weight / xp.where(total == 0, 1, total), used=used)

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jax.core import max_dim
 
 from lazyxla._lowering.axes import surely_at_most
+from lazyxla._lowering.context import Counted
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION
 from lazyxla._lowering.rounding import settle
@@ -49,12 +50,13 @@ def safe_softmax_terms(x: Array, dim: int) -> tuple[Array, Array, Array]:
     return weights, total, peak + jnp.log(total)
 
 
-def standardize(rows: Array, eps: Array) -> tuple[Array, Array, Array]:
+def standardize(rows: Array, eps: Array, counted: Counted | None = None) -> tuple[Array, Array, Array]:
     """`rows` with zero mean and unit variance in the last dimension, the mean, and the reciprocal of the deviation."""
+    counted = counted or Counted(max_dim(rows.shape[-1], 1))
     # The gradient reads the settled statistics. Using the same values here lets XLA share work between the passes.
-    mean = settle(rows.sum(-1, keepdims=True) / max_dim(rows.shape[-1], 1))
+    mean = settle(counted.mean(rows, -1, keepdims=True))
     centered = rows - mean
-    rstd = settle(lax.rsqrt((centered * centered).mean(-1, keepdims=True) + cast(eps, rows.dtype)))
+    rstd = settle(lax.rsqrt(counted.mean(centered * centered, -1, keepdims=True) + cast(eps, rows.dtype)))
     return centered * rstd, mean, rstd
 
 

@@ -37,8 +37,11 @@ def first_true(mask: Array, axis: int) -> Array:
     return jnp.where(mask, positions(mask.shape, axis), mask.shape[axis] - 1).min(axis, keepdims=True)
 
 
-def bisect(sequence: Array, values: Array, right: bool) -> Array:
-    """`searchsorted`, with the same probes as the CPU's, so that NaN and unsorted sequences give the same answers."""
+def bisect(sequence: Array, values: Array, right: bool, real_size: int | Array | None = None) -> Array:
+    """`searchsorted`, with the same probes as the CPU's, so that NaN and unsorted sequences give the same answers.
+
+    `real_size` is for a sequence that is padded.
+    """
     size = sequence.shape[-1]
     if size == 0:
         return jnp.zeros(values.shape, jnp.int32)
@@ -53,4 +56,5 @@ def bisect(sequence: Array, values: Array, right: bool) -> Array:
 
     start = jnp.zeros(wanted.shape, position_dtype(size))
     probes = 64 - lax.clz(cast(size, jnp.int64)) if is_symbolic(size) else size.bit_length()
-    return lax.fori_loop(0, probes, halve, (start, start + size))[0].reshape(values.shape)
+    end = start + (size if real_size is None else cast(real_size, start.dtype))
+    return lax.fori_loop(0, probes, halve, (start, end))[0].reshape(values.shape)

@@ -25,11 +25,17 @@ def is_mask(index: Array) -> bool:
 def checked_index(ctx: Context, index: Array, size: int, error: type[Exception], *, wrap: bool = False) -> Array:
     """`index` within [0, size). If it was not, a later read raises `error`. With `wrap` it may count from the end."""
     index = cast(index, jnp.int64)
-    bad = (index < (-size if wrap else 0)) | (index >= size)
-    ctx.check(bad, index, error, f"{ctx.name}: index {{value}} is out of bounds for a dimension of size {size}")
+    padded = next(ctx.padded_indices) if ctx.padded_indices else None
+    limit = padded.size if padded else size
+    bad = (index < (-limit if wrap else 0)) | (index >= limit)
+    message = f"{ctx.name}: index {{value}} is out of bounds for a dimension of size {{size}}"
+    ctx.check(bad & padded.is_real.reshape(index.shape) if padded else bad, index, error, message, limit)
     if wrap:
-        index = jnp.where(index < 0, index + size, index)
-    return jnp.where(bad, 0, index).astype(position_dtype(size))
+        index = jnp.where(index < 0, index + limit, index)
+    index = jnp.where(bad, 0, index)
+    if padded:
+        index = jnp.where(padded.is_real.reshape(index.shape), index, padded.fill)
+    return index.astype(position_dtype(size))
 
 
 def on_axis(axis: int, index: Array) -> Subscript:

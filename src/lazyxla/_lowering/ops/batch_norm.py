@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.axes import channels_last
-from lazyxla._lowering.context import Context
+from lazyxla._lowering.axes import channels_last, other_axes
+from lazyxla._lowering.context import Context, Counted
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
 from lazyxla._lowering.rounding import settle
@@ -23,26 +23,29 @@ def _channels_first(x: Array) -> Array:
     return jnp.moveaxis(settle(x), -1, 1)
 
 
-def _count(x: Array) -> int:
-    return math.prod(x.shape[:-1])
+def _samples(ctx: Context, x: Array) -> Counted:
+    """The elements of each channel of `x`, whose channels come last."""
+    return ctx.counted.arranged(channels_last) if ctx.counted else Counted(math.prod(x.shape[:-1]))
 
 
-def _channel_sum(x: Array) -> Array:
-    return x.sum(tuple(range(x.ndim - 1)))
-
-
-def _moments(x: Array) -> tuple[Array, Array]:
+def _moments(x: Array, samples: Counted) -> tuple[Array, Array]:
     """The mean and the biased variance, in two passes: E[x²] - E[x]² cancels when the mean is large."""
     # The gradient reads the settled mean. With the same value here, XLA subtracts the mean once for both passes.
-    mean = settle(_channel_sum(x) / _count(x))
-    return mean, _channel_sum(jnp.square(x - mean)) / _count(x)
+    mean = settle(samples.mean(x, other_axes(x, -1)))
+    return mean, samples.mean(jnp.square(x - mean), other_axes(x, -1))
 
 
 def _running_stats(
-    running_mean: Array | None, running_var: Array | None, mean: Array, var: Array, count: int, momentum: Array
+    running_mean: Array | None, running_var: Array | None, mean: Array, var: Array, samples: Counted, momentum: Array
 ) -> Results:
+    count = cast(samples.count, var.dtype)
+
     def blend(running: Array | None, batch: Array) -> Array | None:
-        return None if running is None else momentum * batch + (1 - momentum) * widen(running)
+        if running is None:
+            return None
+        blended = momentum * batch + (1 - momentum) * widen(running)
+        # A padded batch may turn out to be empty, which leaves the statistics as they were.
+        return blended if samples.is_real is None else jnp.where(count == 0, widen(running), blended)
 
     return blend(running_mean, mean), blend(running_var, var * count / (count - 1))
 
@@ -72,9 +75,10 @@ def native_batch_norm(
 ) -> Results:
     x = channels_last(widen(x))
     if training:
-        mean, var = _moments(x)
+        samples = _samples(ctx, x)
+        mean, var = _moments(x, samples)
         invstd = jnp.where((var == 0) & (eps == 0), 0, lax.rsqrt(var + eps))
-        running = _running_stats(running_mean, running_var, mean, var, _count(x), momentum)
+        running = _running_stats(running_mean, running_var, mean, var, samples, momentum)
         # PyTorch normalises by the statistics as it saves them, which may be in a half type.
         saved = cast(mean, ctx.outs[1].dtype), cast(settle(invstd), ctx.outs[2].dtype)
         mean, invstd = map(widen, saved)
@@ -120,8 +124,9 @@ def batch_norm_update_stats(
     ctx: Context, x: Array, running_mean: Array | None, running_var: Array | None, momentum: Array
 ) -> Results:
     x = channels_last(widen(x))
-    mean, var = _moments(x)
-    return mean, var, *_running_stats(running_mean, running_var, mean, var, _count(x), momentum)
+    samples = _samples(ctx, x)
+    mean, var = _moments(x, samples)
+    return mean, var, *_running_stats(running_mean, running_var, mean, var, samples, momentum)
 
 
 @lowering("native_batch_norm_backward", "batch_norm_backward")
@@ -146,10 +151,11 @@ def native_batch_norm_backward(
     else:
         assert running_mean is not None and running_var is not None
         mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)
-    centred = x - mean
-    grad_bias = _channel_sum(grad)
-    grad_weight = _channel_sum(grad * centred) * invstd
+    centred, samples = x - mean, _samples(ctx, x)
+    grad_bias = samples.sum(grad, other_axes(x, -1))
+    grad_weight = samples.sum(grad * centred, other_axes(x, -1)) * invstd
     if training:
-        grad = grad - grad_bias / _count(x) - centred * (grad_weight * invstd / _count(x))
+        count = cast(samples.count, grad.dtype)
+        grad = grad - grad_bias / count - centred * (grad_weight * invstd / count)
     grads = _channels_first(grad * _scale(invstd, weight)), grad_weight, grad_bias
     return tuple(result if wanted else None for wanted, result in zip(output_mask, grads))

@@ -45,23 +45,32 @@ def _paths(emissions: Array, states: Array, input_lengths: Array, start: Array, 
     return lax.scan(step, initial, (jnp.arange(emissions.shape[0]), emissions), reverse=reverse)
 
 
-def _check_range(ctx: Context, name: str, values: Array, most: int) -> None:
-    message = f"ctc_loss: expected {name} between 0 and {most}, but got {{value}}"
-    ctx.check((values < 0) | (values > most), values, RuntimeError, message)
+def _check_range(ctx: Context, name: str, values: Array, most: int | Array) -> None:
+    message = f"ctc_loss: expected {name} between 0 and {{size}}, but got {{value}}"
+    ctx.check((values < 0) | (values > most), values, RuntimeError, message, most)
 
 
 @lowering("_ctc_loss.Tensor", traced_shapes=True)
 def ctc_loss(
-    ctx: Context, log_probs: Array, targets: Array, input_lengths: Array, target_lengths: Array, blank: int, *_: object
+    ctx: Context,
+    log_probs: Array,
+    targets: Array,
+    input_lengths: Array,
+    target_lengths: Array,
+    blank: int,
+    *_: object,
+    real_sizes: tuple[int | Array, int | Array] | None = None,
 ) -> tuple[Array, Array]:
+    """`real_sizes` has the number of steps and the last size of `targets`, for operands that are padded."""
     steps, classes = log_probs.shape[0], log_probs.shape[2]
     states = _states(targets, target_lengths, blank, steps)
-    _check_range(ctx, "input_lengths", input_lengths, steps)
-    _check_range(ctx, "target_lengths", target_lengths, targets.shape[-1])
+    real_steps, labels = real_sizes or (steps, targets.shape[-1])
+    _check_range(ctx, "input_lengths", input_lengths, real_steps)
+    _check_range(ctx, "target_lengths", target_lengths, labels)
     _check_range(ctx, "targets", states, classes - 1)
     if targets.ndim == 1:
-        message = f"ctc_loss: target_lengths add up to {{value}}, but there are {len(targets)} targets"
-        ctx.check(target_lengths.sum() != len(targets), target_lengths.sum(), RuntimeError, message)
+        message = "ctc_loss: target_lengths add up to {value}, but there are {size} targets"
+        ctx.check(target_lengths.sum() != labels, target_lengths.sum(), RuntimeError, message, labels)
     emissions = _emissions(log_probs, states, target_lengths)
     final, alpha = _paths(emissions, states, input_lengths, jnp.zeros_like(target_lengths), reverse=False)
 

@@ -50,10 +50,10 @@ def embedding_renorm(ctx: Context, weight: Array, indices: Array, max_norm: Arra
     return write_at(ctx, weight, at, renorm(ctx, read_at(weight, at), norm_type, 0, max_norm))
 
 
-def _check_offsets(ctx: Context, offsets: Array, size: int) -> None:
+def check_offsets(ctx: Context, offsets: Array, size: int | Array) -> None:
     bad = (offsets > jnp.append(offsets[1:], size)) | ((jnp.arange(offsets.size) == 0) & (offsets != 0))
-    message = f"{ctx.name}: offsets must rise from 0 to at most {size}, but one is {{value}}"
-    ctx.check(bad, offsets, RuntimeError, message)
+    message = f"{ctx.name}: offsets must rise from 0 to at most {{size}}, but one is {{value}}"
+    ctx.check(bad, offsets, RuntimeError, message, size)
 
 
 def _bag_maxima(rows: Array, indices: Array, bags: Array, sizes: Array) -> tuple[Array, Array]:
@@ -83,7 +83,7 @@ def embedding_bag(
     padding_idx: int,
 ) -> tuple[Array, ...]:
     """Returns the bags, then what the gradient needs: each index's bag, the bags' sizes and their maxima's rows."""
-    _check_offsets(ctx, offsets, indices.size)
+    check_offsets(ctx, offsets, indices.size)
     if indices.size == 0 or ctx.out.size == 0:
         return tuple(jnp.zeros_like(out) for out in ctx.outs)
     indices = checked_index(ctx, indices.ravel(), weight.shape[0], RuntimeError)

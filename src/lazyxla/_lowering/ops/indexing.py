@@ -99,12 +99,14 @@ def _compact(values: Array, mask: Array, result: Array) -> Array:
 
 
 @lowering("masked_scatter")
-def masked_scatter(ctx: Context, x: Array, mask: Array, source: Array) -> Array:
+def masked_scatter(ctx: Context, x: Array, mask: Array, source: Array, real_count: int | Array | None = None) -> Array:
+    """`real_count` is for a flat source that is padded."""
     mask = jnp.broadcast_to(mask, ctx.out.shape)
     ranks = _ranks(mask.ravel())
     needed = ranks[-1] + 1
-    message = f"{ctx.name}: the mask selects {{value}} elements, but the source has only {source.size}"
-    ctx.check(needed > source.size, needed, RuntimeError, message)
+    message = f"{ctx.name}: the mask selects {{value}} elements, but the source has only {{size}}"
+    available = source.size if real_count is None else real_count
+    ctx.check(needed > available, needed, RuntimeError, message, available)
     if source.size == 0:
         return x
     return jnp.where(mask, read_at(source.ravel(), (jnp.clip(ranks, 0, source.size - 1),)).reshape(mask.shape), x)

@@ -5,7 +5,7 @@ from jax import Array
 
 from lazyxla._lowering.algorithms.normalizing import scale_and_shift, standardize
 from lazyxla._lowering.axes import as_rows, other_axes
-from lazyxla._lowering.context import Context
+from lazyxla._lowering.context import Context, Counted
 from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import lowering
@@ -13,8 +13,17 @@ from lazyxla._lowering.registry import lowering
 Results = tuple[Array | None, ...]
 
 
-def _standardize_backward(grad: Array, standard: Array, rstd: Array) -> Array:
-    return rstd * (grad - grad.mean(-1, keepdims=True) - standard * (grad * standard).mean(-1, keepdims=True))
+def _counted(ctx: Context, rows: Array) -> Counted | None:
+    return ctx.counted and ctx.counted.arranged(lambda is_real: is_real.reshape(rows.shape))
+
+
+def _standardize(ctx: Context, rows: Array, eps: Array) -> tuple[Array, Array, Array]:
+    return standardize(rows, eps, _counted(ctx, rows))
+
+
+def _standardize_backward(ctx: Context, grad: Array, standard: Array, rstd: Array) -> Array:
+    mean = (_counted(ctx, grad) or Counted(grad.shape[-1])).mean
+    return rstd * (grad - mean(grad, -1, keepdims=True) - standard * mean(grad * standard, -1, keepdims=True))
 
 
 def _as_results(ctx: Context, *results: Array) -> Results:
@@ -26,7 +35,7 @@ def _as_results(ctx: Context, *results: Array) -> Results:
 def native_layer_norm(
     ctx: Context, x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: Array
 ) -> Results:
-    standard, mean, rstd = standardize(as_rows(widen(x), len(shape)), eps)
+    standard, mean, rstd = _standardize(ctx, as_rows(widen(x), len(shape)), eps)
     return _as_results(ctx, scale_and_shift(standard, weight, bias, standard.shape[1:]), mean, rstd)
 
 
@@ -39,7 +48,7 @@ def native_layer_norm_backward(
 
     def gradients(grad: Array) -> tuple[Array, Array, Array]:
         standard = (x - mean) * rstd
-        grad_x = _standardize_backward(scale_and_shift(grad, weight, None, x.shape[1:]), standard, rstd)
+        grad_x = _standardize_backward(ctx, scale_and_shift(grad, weight, None, x.shape[1:]), standard, rstd)
         return grad_x, (grad * standard).sum(0), grad.sum(0)
 
     return _as_results(ctx, *unfused(ctx, gradients, grad))
@@ -57,7 +66,7 @@ def native_group_norm(
     groups: int,
     eps: Array,
 ) -> Results:
-    standard, mean, rstd = standardize(widen(x).reshape(batch, groups, channels // groups * pixels), eps)
+    standard, mean, rstd = _standardize(ctx, widen(x).reshape(batch, groups, channels // groups * pixels), eps)
     y = scale_and_shift(standard.reshape(batch, channels, pixels), weight, bias, (channels, 1))
     return _as_results(ctx, y, mean, rstd)
 
@@ -80,7 +89,9 @@ def native_group_norm_backward(
     grad = widen(grad).reshape(by_channel)
     mean, rstd = (widen(statistic).reshape(batch, groups, 1) for statistic in (mean, rstd))
     standard = (widen(x).reshape(by_group) - mean) * rstd
-    grad_x = _standardize_backward(scale_and_shift(grad, weight, None, (channels, 1)).reshape(by_group), standard, rstd)
+    grad_x = _standardize_backward(
+        ctx, scale_and_shift(grad, weight, None, (channels, 1)).reshape(by_group), standard, rstd
+    )
     return _as_results(ctx, grad_x, (grad * standard.reshape(by_channel)).sum(2).sum(0), grad.sum(2).sum(0))
 
 

@@ -206,8 +206,13 @@ def max_pool(
 
 @_pooling("adaptive_max_pool{}d")
 def adaptive_max_pool(rank: int, ctx: Context, x: Array, output_size: Ints) -> Located:
-    values, positions = _with_positions(rank, x)
-    for axis, window in enumerate(_adaptive(rank, x, ctx.out), -rank):
+    return maxima_of_windows(x, _adaptive(rank, x, ctx.out))
+
+
+def maxima_of_windows(x: Array, windows: Sequence[Taps]) -> Located:
+    """The maxima over these windows along the last axes, and their positions."""
+    values, positions = _with_positions(len(windows), x)
+    for axis, window in enumerate(windows, -len(windows)):
         candidates = slice_or_take(values, window.index, axis), slice_or_take(positions, window.index, axis)
         values, positions = _maximum(candidates, axis)
     return values, positions

@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from lazyxla._lowering.algorithms import bitstream
+from lazyxla._lowering.algorithms.bitstream import Seed
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
 from lazyxla._lowering.elementwise import pointwise, rounded_to, to_opmath
@@ -20,7 +21,7 @@ draws = partial(lowering, random=True)
 draws_like = partial(lowering, random=True, like=("self",))
 
 
-def draw_by_parts(ctx: Context, draw: Callable[[Array, tuple[int, ...], DTypeLike], Array]) -> Array:
+def draw_by_parts(ctx: Context, draw: Callable[[Seed, tuple[int, ...], DTypeLike], Array]) -> Array:
     """`draw(seed, shape, dtype)` for the result. A complex result has a draw for each of its two parts."""
     if not is_complex(ctx.out.dtype):
         return draw(ctx.seed, ctx.out.shape, ctx.out.dtype)
@@ -43,7 +44,7 @@ def rand(ctx: Context, *options: object) -> Array:
 
 @draws_like("uniform_", checked=("from", "to"))
 def uniform(ctx: Context, like: ShapeDtypeStruct, low: Array, high: Array, generator: None) -> Array:
-    def draw(seed: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    def draw(seed: Seed, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         start, stop = rounded_to(low, dtype), rounded_to(high, dtype)
         values = rounded_to(start + (stop - start) * bitstream.uniform(seed, shape, opmath(dtype)), dtype)
         return jnp.where(values >= stop, start, values)

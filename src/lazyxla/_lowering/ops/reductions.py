@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.algorithms.ordering import first_true
 from lazyxla._lowering.axes import Dims, array_and_axis, other_axes, reduced_axes, reduced_count
-from lazyxla._lowering.context import Context
+from lazyxla._lowering.context import Context, Counted
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
 from lazyxla._lowering.elementwise import exact_divide_by_scalar
 from lazyxla._lowering.registry import lowering
@@ -63,13 +63,18 @@ def hash_tensor(ctx: Context, x: Array, dims: Dims, keepdim: bool, mode: int) ->
     return lax.reduce_xor(bits, reduced_axes(x, dims)).reshape(ctx.out.shape)
 
 
-def _mean(x: Array, axes: Sequence[int], keepdim: bool) -> Array:
-    return exact_divide_by_scalar(jnp.sum(x, axes, keepdims=keepdim), reduced_count(x, axes))
+def _counted(ctx: Context, x: Array, axes: Sequence[int]) -> Counted:
+    return ctx.counted or Counted(reduced_count(x, axes))
+
+
+def _mean(ctx: Context, x: Array, axes: Sequence[int], keepdim: bool) -> Array:
+    counted = _counted(ctx, x, axes)
+    return exact_divide_by_scalar(counted.sum(x, axes, keepdim), counted.count)
 
 
 @lowering("mean.dim")
 def mean(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: np.dtype | None = None) -> Array:
-    return _mean(cast(x, opmath(ctx.out.dtype)), reduced_axes(x, dims), keepdim)
+    return _mean(ctx, cast(x, opmath(ctx.out.dtype)), reduced_axes(x, dims), keepdim)
 
 
 @lowering("mean")
@@ -160,12 +165,12 @@ def logsumexp(ctx: Context, x: Array, dims: Dims, keepdim: bool) -> Array:
 @lowering("var.correction")
 def var(ctx: Context, x: Array, dims: Dims, correction: Array | None, keepdim: bool) -> Array:
     x, axes = widen(x), reduced_axes(x, dims)
-    count = reduced_count(x, axes)
+    counted = _counted(ctx, x, axes)
     # Measured from its first element, a constant slice has a variance of exactly zero, however its mean rounds.
     x = x - x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
-    squares = _squared_magnitude(x - jnp.mean(x, axes, keepdims=True))
-    freedom = jnp.maximum(count - (1 if correction is None else correction), 0)
-    return exact_divide_by_scalar(jnp.sum(squares, axes, keepdims=keepdim), freedom)
+    squares = _squared_magnitude(x - counted.mean(x, axes, keepdims=True))
+    freedom = jnp.maximum(counted.count - (1 if correction is None else correction), 0)
+    return exact_divide_by_scalar(counted.sum(squares, axes, keepdim), freedom)
 
 
 @lowering("std.correction")
@@ -175,7 +180,7 @@ def std(ctx: Context, x: Array, dims: Dims, correction: Array | None, keepdim: b
 
 @lowering("var_mean.correction")
 def var_mean(ctx: Context, x: Array, dims: Dims, correction: Array | None, keepdim: bool) -> tuple[Array, Array]:
-    return var(ctx, x, dims, correction, keepdim), _mean(widen(x), reduced_axes(x, dims), keepdim)
+    return var(ctx, x, dims, correction, keepdim), _mean(ctx, widen(x), reduced_axes(x, dims), keepdim)
 
 
 @lowering("std_mean.correction")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.algorithms import bitstream
+from lazyxla._lowering.algorithms.bitstream import Seed
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath
 from lazyxla._lowering.registry import lowering
@@ -15,7 +16,7 @@ from lazyxla._lowering.registry import lowering
 INVERSION_LIMIT = 10
 
 
-def until_accepted(seed: Array, wanted: Array, propose: Callable[[Array, Array], tuple[Array, Array]]) -> Array:
+def until_accepted(seed: Seed, wanted: Array, propose: Callable[[Array, Array], tuple[Array, Array]]) -> Array:
     """Calls `propose(u, v) -> (value, accepted)` on new uniform numbers until each `wanted` element has a value."""
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -29,7 +30,7 @@ def until_accepted(seed: Array, wanted: Array, propose: Callable[[Array, Array],
     return lax.while_loop(lambda state: state[1].any() & (state[0] < 200), attempt, start)[2]
 
 
-def by_inversion(seed: Array, wanted: Array, first: Array, ratio: Callable[[Array], Array]) -> Array:
+def by_inversion(seed: Seed, wanted: Array, first: Array, ratio: Callable[[Array], Array]) -> Array:
     """A count with P(0) = `first` and P(k + 1) = P(k) * `ratio(k)`."""
 
     def beyond(state: tuple[Array, Array, Array]) -> Array:
@@ -90,7 +91,7 @@ def binomial(ctx: Context, trials: Array, chance: Array, generator: None) -> Arr
     return jnp.where(trials <= 0, 0, jnp.where(jnp.isnan(chance), math.nan, count))
 
 
-def gamma_samples(seed: Array, concentration: Array) -> Array:
+def gamma_samples(seed: Seed, concentration: Array) -> Array:
     """Marsaglia and Tsang, "A simple method for generating gamma variables", 2000. In float64."""
     alpha = cast(concentration, jnp.float64)
     d = jnp.where(alpha < 1, alpha + 1, alpha) - 1 / 3

@@ -1,13 +1,14 @@
 """Every mode of `interpolate`, and its gradient, as taps along each axis in turn."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lazyxla._lowering.algorithms.interpolation import MODES, NEAREST_MODES, ResampledAxis
+from lazyxla._lowering.algorithms.interpolation import MODES, NEAREST_MODES, RealSizes, ResampledAxis
 from lazyxla._lowering.algorithms.taps import Taps, apply_per_axis
 from lazyxla._lowering.axes import Ints
 from lazyxla._lowering.context import Context
@@ -19,26 +20,35 @@ Mode = Callable[[ResampledAxis], Taps]
 Option = float | None
 
 
-def _axes(ctx: Context, x: Array, options: Sequence[Option], backward: bool) -> list[ResampledAxis]:
-    """The spatial axes of a resampling from `x` to the result, or from the result to `x` in the backward pass."""
+def resample(
+    mode: Mode, ctx: Context, x: Array, options: Sequence[Option], backward: bool, real_sizes: Sequence[RealSizes] = ()
+) -> Array:
+    """Resamples `x` to the result's shape. In the backward pass `x` is the gradient of the resampled result.
+
+    `real_sizes` has an entry for each spatial axis, if those are padded.
+    """
     rank = x.ndim - 2
     inputs, outputs = (ctx.out.shape, x.shape) if backward else (x.shape, ctx.out.shape)
     align_corners = len(options) > rank and bool(options[0])
     real = np.float64 if x.dtype == jnp.float64 else np.float32
-    axes = zip(inputs[2:], outputs[2:], options[-rank:])
-    return [ResampledAxis(before, after, align_corners, scale, real, backward, ctx) for before, after, scale in axes]
+    axes = itertools.zip_longest(inputs[2:], outputs[2:], options[-rank:], real_sizes)
+    taps = [
+        mode(ResampledAxis(before, after, align_corners, scale, real, backward, ctx, sizes))
+        for before, after, scale, sizes in axes
+    ]
+    return apply_per_axis(widen(x), [each.transposed() for each in taps] if backward else taps)
 
 
 def upsample(mode: Mode, ctx: Context, x: Array, output_size: Ints, *options: Option) -> Array:
     if not is_float(x.dtype) and mode not in NEAREST_MODES:
         raise Unsupported("the CPU blends bytes in a fixed-point arithmetic that depends on the processor")
-    return apply_per_axis(widen(x), [mode(axis) for axis in _axes(ctx, x, options, backward=False)])
+    return resample(mode, ctx, x, options, backward=False)
 
 
 def upsample_backward(
     mode: Mode, ctx: Context, grad: Array, output_size: Ints, input_size: Ints, *options: Option
 ) -> Array:
-    return apply_per_axis(widen(grad), [mode(axis).transposed() for axis in _axes(ctx, grad, options, backward=True)])
+    return resample(mode, ctx, grad, options, backward=True)
 
 
 _SCALES = {"1d": ("scales",), "2d": ("scales_h", "scales_w"), "3d": ("scales_d", "scales_h", "scales_w")}

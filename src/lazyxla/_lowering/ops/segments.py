@@ -10,20 +10,23 @@ from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
 
 
-def _offsets(ctx: Context, lengths: Array | None, size: int | None) -> Array:
+def _offsets(ctx: Context, lengths: Array | None, size: int | Array | None) -> Array:
     """The bounds of segments of these lengths, which must add up to `size` if that is given."""
     assert lengths is not None
     offsets = pad_axis(jnp.cumsum(lengths, -1), -1, 1, 0)
     if size is not None:
         total = offsets[..., -1]
         ctx.check(lengths < 0, lengths, RuntimeError, f"{ctx.name}: the length {{value}} is negative")
-        ctx.check(total != size, total, RuntimeError, f"{ctx.name}: the lengths add up to {{value}}, not {size}")
+        ctx.check(
+            total != size, total, RuntimeError, f"{ctx.name}: the lengths add up to {{value}}, not {{size}}", size
+        )
     return offsets
 
 
 @lowering("lazyxla::repeat_interleave")
-def repeat_interleave(ctx: Context, repeats: Array, output_size: int) -> Array:
-    return segment_ids(_offsets(ctx, repeats, output_size)[:-1], output_size)
+def repeat_interleave(ctx: Context, repeats: Array, output_size: int, real_size: int | Array | None = None) -> Array:
+    """`real_size` is for a result that is padded."""
+    return segment_ids(_offsets(ctx, repeats, output_size if real_size is None else real_size)[:-1], output_size)
 
 
 def _segments(offsets: Array, data: Array) -> tuple[Subscript, Array]:

@@ -1,0 +1,76 @@
+"""A cut together with the graph that it is to run as: its own, or one that is padded to bounds."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+
+from lazyxla._backend import platform, sharded
+from lazyxla._backend.program import Program
+from lazyxla._diagnostics.places import Place
+from lazyxla._engine import refitting
+from lazyxla._engine.cut import Cut
+from lazyxla._engine.node import Buffer
+from lazyxla._engine.run import Run
+from lazyxla._ir.difference import Difference
+from lazyxla._ir.op import Number
+from lazyxla._passes import explaining
+from lazyxla._passes.family import Choice
+
+
+class Order:
+    """What the cache is asked for a program for. It also carries buffers between the cut's nodes and that program.
+
+    Args:
+        choice: the padded graph to run, if any.
+        cause_of_piece: why the cut is only a piece of a larger one, if it is.
+    """
+
+    def __init__(self, cut: Cut, choice: Choice | None, cause_of_piece: Difference | None) -> None:
+        self.cut, self.choice, self._cause_of_piece = cut, choice, cause_of_piece
+        self.graph = cut.graph
+        self.numbers: Mapping[int, Number] = cut.numbers
+        self.held_inputs = cut.held_inputs
+        #: The positions of the values that the program has padded.
+        self._padded: Mapping[int, object] = {}
+        if choice:
+            padded = choice.version.padded
+            self.graph, self._padded = padded.graph, padded.padded
+            self.numbers = cut.numbers | dict(enumerate(choice.values, padded.first_variable))
+        shapes = cut.padded_shapes()
+        candidates = {*shapes, *(cut.buffers.keys() & self._padded)} if shapes or choice else ()
+        #: The positions of the input buffers that have other padding than the program takes.
+        self.misfits = [
+            at for at in sorted(candidates) if shapes.get(at, cut.graph.ops[at].spec.shape) != self._shape(at)
+        ]
+
+    def _shape(self, position: int) -> tuple[int, ...]:
+        return self.graph.ops[position].spec.shape
+
+    def place_of(self, position: int) -> Place | None:
+        return self.cut.place_of(position)
+
+    def cause(self) -> Difference | None:
+        if self.choice:
+            return explaining.cause_of_compile(self.choice)
+        return self._cause_of_piece and self._cause_of_piece._replace(position=self.graph.calls[0])
+
+    def input_arrays(self, program: Program) -> list[jax.Array]:
+        """The program's arrays. A donor that is still needed is copied, which costs less than another compile."""
+        cut = self.cut
+        for position in self.misfits:
+            cut.buffers[position] = refitting.refit(cut.nodes[position], self._shape(position))
+        arrays = [cut.buffers[position].get() for position in program.arrays]
+        for index, position in enumerate(program.arrays[: program.donated]):
+            if cut.held[position] or cut.buffers[position].is_shared:
+                arrays[index] = platform.current().copy(arrays[index])
+        return arrays
+
+    def hand_out(self, program: Program, arrays: Sequence[jax.Array], run: Run) -> None:
+        """Gives the cut's nodes the program's results, which stay padded."""
+        nodes = self.cut.nodes
+        for index, (position, op, array) in enumerate(zip(program.outputs, program.result_ops, arrays)):
+            buffer = Buffer(array, run, index)
+            if position in self._padded and op.spec != (real := nodes[position].op.leaf_op).spec:
+                placement = sharded.declared(op)
+                buffer.padded_shape, op = op.spec.shape, sharded.placed_op(real, placement) if placement else real
+            nodes[position].resolve(op, buffer)

@@ -1,0 +1,1 @@
+"""The padding rules, a file for each op family."""

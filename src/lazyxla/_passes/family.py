@@ -1,0 +1,209 @@
+"""The graphs that share a skeleton, and the choice of a program for each of them."""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lazyxla._ir.graph import Graph
+from lazyxla._ir.numbers import NumberRole
+from lazyxla._ir.op import Number
+from lazyxla._lowering.options import CompileOptions
+from lazyxla._passes.bounds import BoundChooser, Bounds
+from lazyxla._passes.padding import PaddedGraph, work_of
+from lazyxla._passes.skeleton import Skeleton
+from lazyxla._passes.variables import Variables, fits
+from lazyxla._passes.work import Work
+from lazyxla._tables import remember
+
+#: Sizes that come this many times running have begun a steady loop, until a run of them proves to be none.
+_FIRST_PATIENCE = 3
+_LONGEST_RUN_TO_OUTWAIT = 256
+_SAMPLES_KEPT, _VERSIONS_KEPT, _TALLIES_KEPT = 6, 16, 256
+#: A graph with an op that cannot be padded is compiled whole at this many more sizes, before it is split at that op.
+_EXACT_BEFORE_SPLITTING = 2
+#: Changing the padding of another program's result makes the host wait for that program.
+_TO_REFIT = 200_000
+
+
+class Version(NamedTuple):
+    """One padded graph of a family."""
+
+    padded: PaddedGraph
+    work: Work
+    #: The work at the bounds.
+    cost: int
+
+
+class Choice(NamedTuple):
+    """A version, with the values of its variables in the graph that is to run."""
+
+    version: Version
+    values: list[int]
+
+    @property
+    def padding_share(self) -> float:
+        """How much of the device's work goes into padding."""
+        return 1 - self.version.work(self.values) / max(self.version.cost, 1)
+
+
+class Family:
+    """Chooses between the exact graph, which is None here, and the padded versions.
+
+    A program is compiled once the work that was wasted for lack of it outweighs the compile.
+    """
+
+    def __init__(self, first: Skeleton, numbers: Mapping[int, Number], options: CompileOptions) -> None:
+        self._options = options
+        self._variables = Variables(first.integers, first.is_size())
+        self._work: Work | None = None
+        self._chooser: BoundChooser | None = None
+        #: The integers of some graphs, and the largest value that each has had.
+        self._samples, self._largest = deque([first.integers], _SAMPLES_KEPT), first.integers
+        self._first_numbers = {at: x for at, x in numbers.items() if _may_be_compiled_in(first.graph, at)}
+        self._moving: set[int] = set()
+        self._versions: deque[Version] = deque(maxlen=_VERSIONS_KEPT)
+        #: Bounds at which a program did not fit in memory, or did not compile.
+        self._too_large: list[tuple[Variables, Bounds]] = []
+        #: The work that exact programs would have saved, by the values of the variables.
+        self._waste: dict[tuple[int, ...], int] = {}
+        #: By their tight bounds, how many launches there were, and at what cost.
+        self._launches: dict[Bounds, Counter[int]] = {}
+        self._obstructed = 0
+        # It also keeps alive the functions and subgraphs that the skeleton's key has only the names of.
+        self._latest = first.graph
+        self._run_length, self._patience, self._run_has_compiled = 1, _FIRST_PATIENCE, False
+
+    def note(self, graph: Graph) -> None:
+        """Takes note of a launch."""
+        if graph == self._latest:
+            self._run_length += 1
+            return
+        if self._run_has_compiled:
+            self._patience = max(2 * self._patience, 2 * min(self._run_length, _LONGEST_RUN_TO_OUTWAIT))
+        self._latest, self._run_length, self._run_has_compiled = graph, 1, False
+
+    def choose(
+        self,
+        skeleton: Skeleton,
+        numbers: Mapping[int, Number],
+        results: Mapping[int, Sequence[int]],
+        is_compiled: bool,
+    ) -> Choice | None:
+        """The version to run a graph as, after `note`.
+
+        Args:
+            results: by position, the shapes of the buffers that are padded or that another program has computed.
+            is_compiled: there is an exact program, but it would need some padding taken off its inputs.
+        """
+        if self._run_length >= self._patience:
+            self._run_has_compiled |= not is_compiled
+            return None
+        choices = [choice for version in self._versions if (choice := _as_choice(version, skeleton))]
+        best = min(choices, key=lambda each: each.version.cost + _cost_to_refit(each.version, results), default=None)
+        if is_compiled:
+            return (
+                best if best and not (best.version.padded.obstacles or _cost_to_refit(best.version, results)) else None
+            )
+        values = self._learn(skeleton, numbers, is_served=best is not None)
+        if not values:
+            return None  # The first graph again, whose program has been dropped.
+        assert self._work and self._chooser
+        bounds = None if best else self._generous_bounds(results, skeleton)
+        cost = best.version.cost if best else self._work(bounds or ())
+        if self._has_earned_exact(values, cost):
+            return None
+        if bounds := self._earned_bounds(values, cost) or bounds:
+            best = self._add(skeleton, bounds, values)
+        if best and best.version.padded.obstacles:
+            self._obstructed += 1
+            return best if self._obstructed > _EXACT_BEFORE_SPLITTING else None
+        return best
+
+    def give_up(self, version: Version) -> None:
+        """Neither this version nor a larger one is to be tried again."""
+        self._versions = deque((each for each in self._versions if each is not version), _VERSIONS_KEPT)
+        self._too_large.append((version.padded.variables, version.padded.bounds))
+
+    def _learn(self, skeleton: Skeleton, numbers: Mapping[int, Number], is_served: bool) -> list[int]:
+        """Widens the variables until they serve this graph, and gives their values."""
+        integers = skeleton.integers
+        self._largest = np.maximum(self._largest, integers)
+        if (values := self._variables.values_in(integers)) is None:
+            self._variables = self._variables.allowing(integers)
+            self._work = work_of(skeleton, self._variables, self._options.platform)
+            self._waste.clear()
+            self._launches.clear()
+            values, is_served = integers[self._variables.firsts].tolist(), False
+        if not is_served and self._work:
+            self._samples.append(integers)
+            self._moving |= {at for at, first in self._first_numbers.items() if numbers[at] != first}
+            samples = [sample[self._variables.firsts].tolist() for sample in self._samples]
+            self._chooser = BoundChooser(samples, self._variables.is_size, self._work)
+        return values
+
+    def _generous_bounds(self, results: Mapping[int, Sequence[int]], skeleton: Skeleton) -> Bounds:
+        assert self._chooser
+        of_inputs, spans = {}, skeleton.spans()
+        for position, lengths in results.items():
+            sizes = skeleton.graph.ops[position].spec.shape
+            labels = self._variables.labels[spans[position]].tolist()
+            of_inputs |= dict(zip(labels, (length for length, size in zip(lengths, sizes) if size > 1)))
+        return self._chooser.generous(self._largest[self._variables.firsts].tolist(), of_inputs)
+
+    def _has_earned_exact(self, values: Sequence[int], cost: int) -> bool:
+        assert self._work
+        key = tuple(value for value, is_size in zip(values, self._variables.is_size) if is_size)
+        waste = self._waste.pop(key, 0) + cost - self._work(values)
+        # One launch that wastes a compile's worth is better served by tight bounds, which its neighbours can use too.
+        if waste >= self._work.to_compile and waste > cost - self._work(values):
+            return True
+        remember(self._waste, key, waste, _TALLIES_KEPT)
+        return False
+
+    def _earned_bounds(self, values: Sequence[int], cost: int) -> Bounds | None:
+        """Tight bounds for these sizes, if those would have saved a compile's worth over the launches so far."""
+        assert self._work and self._chooser
+        if cost - self._work(values) < self._work.negligible:
+            return None
+        tight = self._chooser.tight(values)
+        (self._launches.get(tight) or remember(self._launches, tight, Counter(), _TALLIES_KEPT))[cost] += 1
+        served = [key for key in self._launches if fits([size or 0 for size in key], tight)]
+        lower = self._work(tight)
+        savings = sum(max(paid - lower, 0) * times for key in served for paid, times in self._launches[key].items())
+        if savings < self._work.to_compile or lower >= cost:
+            return None
+        for key in served:
+            self._launches[key] = Counter({lower: self._launches[key].total()})
+        return tight
+
+    def _add(self, skeleton: Skeleton, bounds: Bounds, values: list[int]) -> Choice | None:
+        assert self._work
+        sizes = [bound or 0 for bound in bounds]
+        if any(
+            variables is self._variables and all(map(_at_most, failed, sizes)) for variables, failed in self._too_large
+        ):
+            return None
+        padded = PaddedGraph(skeleton, self._variables, bounds, self._moving, self._options)
+        self._versions.append(Version(padded, self._work, self._work(bounds)))
+        return Choice(self._versions[-1], values)
+
+
+def _at_most(bound: int | None, size: int) -> bool:
+    return (bound or 0) <= size
+
+
+def _may_be_compiled_in(graph: Graph, position: int) -> bool:
+    return graph.ops[position].args[0] in (NumberRole.INDEX, NumberRole.EXPONENT)
+
+
+def _as_choice(version: Version, skeleton: Skeleton) -> Choice | None:
+    values = version.padded.variables.values_in(skeleton.integers)
+    return Choice(version, values) if values is not None and fits(values, version.padded.bounds) else None
+
+
+def _cost_to_refit(version: Version, results: Mapping[int, Sequence[int]]) -> int:
+    ops = version.padded.graph.ops
+    shapes = ((ops[position].spec, shape) for position, shape in results.items())
+    return sum(_TO_REFIT + spec.nbytes for spec, shape in shapes if spec.shape != shape)

@@ -1,0 +1,111 @@
+"""The pass that turns a graph at one size into a graph for a range of sizes."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+from lazyxla._errors import LoweringWarning
+from lazyxla._ir.graph import Graph
+from lazyxla._ir.numbers import NumberRole, number_op
+from lazyxla._ir.op import NUMBER, Op, intern
+from lazyxla._ir.padding import VARIABLE, PaddedSpec, Padding, Variable, padded_op, padding_of
+from lazyxla._lowering.options import CompileOptions
+from lazyxla._lowering.registry import Unsupported
+from lazyxla._lowering.trace import traced_op
+from lazyxla._passes.bounds import Bounds
+from lazyxla._passes.skeleton import Skeleton, map_integers
+from lazyxla._passes.variables import FIXED, Variables
+from lazyxla._passes.work import Work
+
+_VARIABLE_LEAF = intern(NUMBER, (NumberRole.ARGUMENT,), (VARIABLE,))
+
+#: An op, and the variable of each of its integers.
+_Labelled = tuple[Op, tuple[int, ...]]
+
+
+def _labelled(skeleton: Skeleton, variables: Variables) -> list[_Labelled]:
+    labels = variables.labels.tolist()
+    return [(op, tuple(labels[span])) for op, span in zip(skeleton.graph.ops, skeleton.spans())]
+
+
+def _with_variables(op: Op, labels: Sequence[int], bounds: Bounds) -> Padding:
+    remaining = iter(labels)
+    return map_integers(
+        op, lambda own, _: own if (label := next(remaining)) == FIXED else Variable(label, bounds[label])
+    )
+
+
+def work_of(skeleton: Skeleton, variables: Variables, platform: str) -> Work:
+    """The cost of the skeleton's graphs, in terms of these variables."""
+    unbounded, ops = (None,) * len(variables), Counter(_labelled(skeleton, variables))
+    return Work([(op.name, _with_variables(op, labels, unbounded), n) for (op, labels), n in ops.items()], platform)
+
+
+class PaddedGraph:
+    """A graph whose variable sizes are padded to bounds.
+
+    Each value keeps its position in the exact graph. A leaf for each variable follows them all.
+
+    Args:
+        moving: the positions of the Python numbers that have changed, and so must not be compiled in.
+    """
+
+    def __init__(
+        self, skeleton: Skeleton, variables: Variables, bounds: Bounds, moving: Collection[int], options: CompileOptions
+    ) -> None:
+        exact, self.variables, self.bounds = skeleton.graph, variables, bounds
+        #: The position of the first variable's leaf.
+        self.first_variable = len(exact.ops)
+        #: By position, the types of the padded inputs and results.
+        self.padded: dict[int, PaddedSpec] = {}
+        #: By position, why an op has to run at its exact shape. If any has, the graph cannot be compiled.
+        self.obstacles: dict[int, str] = {}
+        labelled = _labelled(skeleton, variables)
+        distinct = {each: _PaddedOp(*each, bounds, options) for each in set(labelled) if set(each[1]) - {FIXED}}
+        ops, edges = list(exact.ops), []
+        for position, instruction in enumerate(exact.instructions):
+            edges += instruction.inputs
+            if position in moving:
+                ops[position] = number_op(instruction.op.spec.dtype, NumberRole.ARGUMENT)
+            elif padded := distinct.get(labelled[position]):
+                ops[position] = padded.op
+                edges += [self.first_variable + index for index in padded.variables]
+                if padded.result:
+                    self.padded[position] = padded.result
+                if padded.obstacle:
+                    self.obstacles[position] = padded.obstacle
+        self.graph = Graph((*ops, *[_VARIABLE_LEAF] * len(variables)), tuple(edges), exact.outputs, exact.writes)
+
+    def padded_inputs(self) -> Iterator[tuple[int, PaddedSpec]]:
+        return ((position, spec) for position, spec in self.padded.items() if self.graph.ops[position].is_leaf)
+
+
+class _PaddedOp:
+    def __init__(self, exact: Op, labels: Sequence[int], bounds: Bounds, options: CompileOptions) -> None:
+        padding = _with_variables(exact, labels, bounds)
+        #: Its type, if it has one result and that is padded.
+        self.result: PaddedSpec | None = None
+        self.obstacle: str | None = None
+        self.variables: list[int] = []
+        if isinstance(first := padding.outs[0] if exact.has_one_result else None, PaddedSpec):
+            self.result = first if Variable in map(type, first.shape) else None
+        if not exact.is_call:
+            assert self.result is not None
+            self.op = intern(exact.name, exact.args, (self.result.at_bounds(),))
+        else:
+            self.op, self.variables = padded_op(exact.name, padding)
+            self.obstacle = "it has a bounded size already" if padding_of(exact) else _why_not(self.op, options)
+
+
+def _why_not(op: Op, options: CompileOptions) -> str | None:
+    """Traces a padded op, for the compile to use, and gives the reason if its rule declines."""
+    try:
+        traced_op(op.name, op.args, op.outs, options)
+    except Unsupported as refusal:
+        return str(refusal)
+    except Exception as error:
+        warning = LoweringWarning(f"{op.name} is not padded, because its rule failed: {type(error).__name__}: {error}")
+        warning.__cause__ = error
+        warnings.warn(warning, stacklevel=2)
+        return "its rule for padding failed"
+    return None

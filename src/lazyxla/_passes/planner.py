@@ -1,0 +1,94 @@
+"""Decides how a graph is to run: as it is, padded, or in pieces."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lazyxla._diagnostics import places
+from lazyxla._ir.difference import Difference
+from lazyxla._ir.graph import Graph
+from lazyxla._ir.op import Number
+from lazyxla._lowering.options import CompileOptions
+from lazyxla._passes.explaining import NEVER_REPEATS, cause_of_split
+from lazyxla._passes.family import Choice, Family
+from lazyxla._passes.skeleton import Skeleton
+from lazyxla._passes.structure import Habit, Habits
+
+_FAMILIES_KEPT = 1024
+
+
+class Padded(NamedTuple):
+    """The graph runs as a padded version of its family's."""
+
+    family: Family
+    choice: Choice
+
+
+class Pieces(NamedTuple):
+    """The graph runs as several programs."""
+
+    #: The positions of the ops that run alone. Those between two of them run together.
+    alone: frozenset[int]
+    cause: Difference
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    family: Family
+    #: None for a family that began where no graph may be split.
+    habit: Habit | None
+
+
+class Planner:
+    """Remembers the skeletons of the graphs that had no program."""
+
+    def __init__(self) -> None:
+        self._families: OrderedDict[tuple[Hashable, CompileOptions], _Entry] = OrderedDict()
+        # Weak at both ends, because a family holds a graph.
+        self._of_exact: weakref.WeakKeyDictionary[Graph, weakref.ref[_Entry]] = weakref.WeakKeyDictionary()
+        self._habits = Habits()
+
+    def note_exact(self, graph: Graph) -> None:
+        """Takes note of a graph that runs by a program of its own, which it already has."""
+        if (found := self._of_exact.get(graph)) and (entry := found()):
+            _note(entry, graph)
+
+    def plan(
+        self,
+        graph: Graph,
+        numbers: Mapping[int, Number],
+        results: Mapping[int, Sequence[int]],
+        options: CompileOptions,
+        is_compiled: bool,
+        may_split: bool,
+    ) -> Padded | Pieces | None:
+        """None if the graph is to run as it is. `results` and `is_compiled` are as for `Family.choose`."""
+        skeleton = Skeleton(graph)
+        key = skeleton.key, options
+        if (entry := self._families.get(key)) is None:
+            habit = self._habits.of(skeleton, places.current()) if may_split and not is_compiled else None
+            if habit and not habit.deserves_a_program(skeleton.key):
+                return Pieces(frozenset(graph.calls), NEVER_REPEATS)
+            self._families[key] = _Entry(Family(skeleton, numbers, options), habit)
+            self._of_exact[graph] = weakref.ref(self._families[key])
+            if len(self._families) > _FAMILIES_KEPT:
+                self._families.popitem(last=False)
+            return None
+        self._families.move_to_end(key)
+        _note(entry, graph)
+        choice = entry.family.choose(skeleton, numbers, results, is_compiled)
+        obstacles = choice and choice.version.padded.obstacles
+        if choice and not obstacles:
+            return Padded(entry.family, choice)
+        if obstacles and may_split:
+            return Pieces(frozenset(obstacles), cause_of_split(graph, obstacles))
+        self._of_exact.setdefault(graph, weakref.ref(entry))
+        return None
+
+
+def _note(entry: _Entry, graph: Graph) -> None:
+    entry.family.note(graph)
+    if entry.habit:
+        entry.habit.note_reuse()

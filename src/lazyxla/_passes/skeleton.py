@@ -1,0 +1,96 @@
+"""A graph with its integers taken out. The same code at other sizes records the same skeleton."""
+
+import array
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from lazyxla._ir.graph import Graph
+from lazyxla._ir.op import Op, Spec
+from lazyxla._ir.padding import Extent, Padding, with_integers
+from lazyxla._lowering.padding.table import rule_for, varying_positions
+
+Integers: TypeAlias = npt.NDArray[np.int64]
+
+_TAKEN_OUT = -1
+
+
+def map_integers(op: Op, function: Callable[[int, bool], Extent]) -> Padding:
+    """Passes each integer that a skeleton leaves out through `function`, which is also told whether that is a size.
+
+    Sizes of 0 and 1 stay, since PyTorch takes other paths for them, and a size of 1 broadcasts.
+    """
+    rule = rule_for(op.name)
+    args = rule.restate(op.args) if rule and rule.restate else op.args
+    return with_integers(
+        args,
+        op.outs,
+        varying_positions(op.name),
+        size=lambda size: function(size, True) if size > 1 else size,
+        integer=lambda integer: function(integer, False),
+    )
+
+
+class Outline(NamedTuple):
+    """One op's share of a skeleton."""
+
+    #: Equal for ops that differ only in their integers.
+    form: str
+    #: The integers, as 64-bit machine words.
+    integers: bytes
+    #: For each of those, whether it is the size of a tensor.
+    is_size: bytes
+
+
+_outlines: weakref.WeakKeyDictionary[Op, Outline] = weakref.WeakKeyDictionary()
+
+
+def outline(op: Op) -> Outline:
+    if (known := _outlines.get(op)) is not None:
+        return known
+    integers, is_size = array.array("q"), bytearray()
+
+    def take(integer: int, is_of_a_tensor: bool) -> int:
+        integers.append(integer)
+        is_size.append(is_of_a_tensor)
+        # Weights of other sizes belong to another model, and are not worth padding.
+        return integer if op.name.startswith("aten::_fused_") else _TAKEN_OUT
+
+    form = sys.intern(f"{op.name}{map_integers(op, take)}")
+    return _outlines.setdefault(op, Outline(form, integers.tobytes(), bytes(is_size)))
+
+
+class Skeleton:
+    """A graph as a key, which all its sizes share, and the integers that tell it from the others."""
+
+    def __init__(self, graph: Graph) -> None:
+        # Written with C callables, because this runs over every op of every step whose sizes are new.
+        distinct = {op: outline(op) for op in set(graph.ops)}
+        forms, self._by_op, self._is_size = zip(*map(distinct.__getitem__, graph.ops))
+        self.graph = graph
+        self.key: Hashable = forms, graph.edges, graph.outputs, graph.writes
+        #: Those of each op in turn.
+        self.integers: Integers = np.frombuffer(b"".join(self._by_op), np.int64)
+
+    def is_size(self) -> npt.NDArray[np.bool_]:
+        """For each of the integers, whether it is the size of a tensor."""
+        return np.frombuffer(b"".join(self._is_size), np.bool_)
+
+    def spans(self) -> list[slice]:
+        """Where each op's integers lie."""
+        ends = itertools.accumulate(map(len, self._is_size), initial=0)
+        return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+    def vocabulary(self) -> frozenset[str]:
+        """The kinds of op that the graph has, whatever their sizes, and however many tensors they take in a list."""
+        calls = (op for op in set(self.graph.ops) if op.is_call)
+        return frozenset(op.name if _takes_a_list(op) else outline(op).form for op in calls)
+
+
+def _takes_a_list(op: Op) -> bool:
+    return any(type(arg) is tuple and Spec in map(type, arg) for arg in op.args)
