@@ -151,6 +151,7 @@ def _programs():
     _with_gradients(torch.nn.LSTM(3, 2).to("xla"), (4, 3))
     _with_gradients(torch.ops.aten._thnn_fused_gru_cell, (2, 6), (2, 6), (2, 2))
     torch.repeat_interleave(lengths, output_size=4)
+    _with_gradients(lambda x, w: torch._grouped_mm(x, w.mT, lengths.int()).sin(), (8, 4), (4, 4, 4))
 
     # The engine's own.
     _with_gradients(lambda x: lazyxla.scan(lambda total, row: (total * row, total), x[0], x), (4, 3))
