@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -43,6 +44,13 @@ def counting():
     cost.fallbacks = {name: count for name, count in cost.counters.items() if name in metrics.fallbacks()}
 
 
+def recorded_ops(*tensors):
+    """The names of the pending ops that these tensors need, in order."""
+    from torch_xla import _XLAC  # The processes that only import the harness do without `torch_xla`.
+
+    return re.findall(r"\w+::[\w.]+", _XLAC._get_xla_tensors_text(list(tensors)))
+
+
 def strides_of(results):
     """The strides of each tensor, with None for those that cannot matter, because no index moves along them."""
     tensors = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
@@ -66,7 +74,7 @@ def matches_cpu(function, *args, fallbacks=(), other_strides=(), **tolerance):
     """Asserts that `function(*args)` has the CPU's values and strides on the device, and returns the CPU's result.
 
     Tensors among `args` are copied to each device in turn. With no `args`, the function gets the device.
-    Exactly the ops named in `fallbacks`, such as "aten::nonzero", may run on the CPU.
+    Exactly the ops named in `fallbacks`, such as "aten::_add_relu", may run on the CPU.
     `other_strides` is for a known difference; see `assert_same_strides`.
     """
 
