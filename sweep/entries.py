@@ -80,9 +80,12 @@ def _call(entry: Any, mode: str, sample: Any, device: str, arguments: Arguments 
     return MODES[mode](entry, *moved(arguments, device, entry), sample)
 
 
+_SLOW_COUNTERS = ("aten::", "ExactShape", "SizeRead")
+
+
 def _slow_counts() -> dict[str, int]:
     metrics = lazyxla.metrics
-    counts = {name: count for name, count in metrics.counters().items() if name.startswith(("aten::", "ExactShape"))}
+    counts = {name: count for name, count in metrics.counters().items() if name.startswith(_SLOW_COUNTERS)}
     return counts | {"executions": metrics.executions()}
 
 

@@ -34,9 +34,7 @@ _CAUSES = {
     r"wrong .*float16.* matrix_exp$": "Differs from the CPU, whose own result is garbage, even for the identity matrix",
     r"wrong": "Differs from the CPU by more than the tolerance",
     r"slow .*ExactShape": "Right, but has no rule for padding: reads the dynamic size and runs on the exact shape",
-    r"slow .*aten::(nonzero|masked_select|_?unique|repeat_interleave|bincount)": (
-        "Right, but the size of a result depends on values, and is read"
-    ),
+    r"slow .*SizeRead": "Right, but the size of a result depends on values, and is read",
     r"slow .*aten::(?!_local_scalar_dense)": "Right, but runs on the CPU",
     r"slow": "Right, but the op, or PyTorch's own code for it, reads a value",
 }

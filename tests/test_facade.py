@@ -20,14 +20,15 @@ def test_devices_and_runtime():
 
 def test_metrics_have_upstreams_names():
     met.clear_all()
-    x = torch.ones(19).to("xla").abs().nonzero()
+    x = torch.ones(19).to("xla").abs()
+    x = torch.ops.aten._add_relu(x, x)
     xm.mark_step()
     xm.wait_device_ops()
     count, total, samples = met.metric_data("ExecuteTime")
-    assert (count, len(samples), x.shape) == (1, 1, (19, 1)) and total > 0
-    assert [met.counter_value(name) for name in ("xla::abs", "aten::nonzero", "MarkStep", "unknown")] == [1, 1, 1, None]
-    assert met.executed_fallback_ops() == ["aten::nonzero"]
-    assert "Counter: aten::nonzero\n  Value: 1" in met.short_metrics_report()
+    assert (count, len(samples), x.shape) == (1, 1, (19,)) and total > 0
+    assert [met.counter_value(name) for name in ("xla::abs", "aten::_add_relu", "MarkStep", "other")] == [1, 1, 1, None]
+    assert met.executed_fallback_ops() == ["aten::_add_relu"]
+    assert "Counter: aten::_add_relu\n  Value: 1" in met.short_metrics_report()
     assert "Metric: TransferToDeviceTime\n  TotalSamples: 2" in met.metrics_report()
 
 

@@ -90,14 +90,24 @@ def size_read(_):
     return len(rows)  # here
 
 
-def fallback(_):
+def counted(_):
     y = torch.ones(3).to("xla") * 2
     return y.nonzero()  # here
 
 
+def fallback(_):
+    y = torch.ones(3).to("xla") * 2
+    return torch.ops.aten._add_relu(y, y)  # here
+
+
 @pytest.mark.parametrize(
     ("function", "kind", "words"),
-    [(host_read, "host read", "ran the ops"), (size_read, "size read", "nonzero"), (fallback, "fallback", "nonzero")],
+    [
+        (host_read, "host read", "ran the ops"),
+        (size_read, "size read", "nonzero"),
+        (counted, "size read", "nonzero depends on the data"),
+        (fallback, "fallback", "_add_relu"),
+    ],
 )
 def test_reads_and_fallbacks_are_reported_once_each(function, kind, words):
     (event,) = explained(function, None, None)

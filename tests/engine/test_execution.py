@@ -217,11 +217,11 @@ def test_other_threads_upload_compute_and_read_while_steps_run():
 
 def test_an_op_without_a_lowering_runs_on_the_cpu_in_all_its_forms():
     def run(x):
-        out = x.new_empty(0, dtype=torch.int64)
-        torch.nonzero(x, out=out)
-        return out, x.bincount(), torch.ops.aten._add_relu_(x.float()[1:], -x.float()[:-1])
+        out, add_relu = x.new_empty(0), torch.ops.aten._add_relu
+        add_relu.out(x, x, out=out)
+        return out, add_relu(x, x), torch.ops.aten._add_relu_(x[1:], -x[:-1])
 
-    matches_cpu(run, torch.tensor([0, 3, 1, 3]), fallbacks=["aten::nonzero", "aten::bincount", "aten::_add_relu_"])
+    matches_cpu(run, torch.tensor([0.0, 3, -1, 3]), fallbacks=["aten::_add_relu", "aten::_add_relu_"])
 
 
 def test_importing_starts_no_runtime_and_leaves_the_users_jax_alone():

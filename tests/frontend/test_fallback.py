@@ -101,8 +101,8 @@ def test_an_output_that_overlaps_its_input_gets_the_cpus_error():
 
 
 def test_a_small_view_does_not_bring_all_of_a_large_storage():
-    x, mask = torch.arange(1e6).to("xla"), torch.tensor([True, False, True]).to("xla")
+    x, other = torch.arange(1e6).to("xla"), torch.ones(3).to("xla")
     metrics.clear_all()
-    selected = x[500_000:500_003].masked_select(mask)
-    assert metrics.metric_data("InboundData")[1] == 3 * 4 + 3
-    assert selected.tolist() == [500_000, 500_002]
+    total = torch.ops.aten._add_relu(x[500_000:500_003], other)
+    assert metrics.metric_data("InboundData")[1] == 2 * 3 * 4
+    assert total.tolist() == [500_001, 500_002, 500_003]

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from harness import matches_cpu
+from harness import counting, matches_cpu, slow
+
+import lazyxla
 
 NAN, INF = float("nan"), float("inf")
 EXACT = {"rtol": 0, "atol": 0}
@@ -54,6 +56,21 @@ def test_values_on_bin_edges():
         return x.histc(41, 0, 41), x.histc(7), x[:1].histc(4), *torch.histogram(x, 41), *torch.histogram(x, x[::5])
 
     matches_cpu(count, torch.arange(42.0), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, slow(torch.int32)])
+def test_histc_takes_integers_as_cuda_does(dtype):
+    x = torch.tensor([[0, 7, 200], [3, 3, 8]], dtype=dtype)
+
+    def histograms(x):
+        return [x.histc(8, 0, 7), x.histc(5), x[1, :2].histc(3), x[:0].histc(2), torch.histc(x, 4, out=x.new_empty(0))]
+
+    with counting() as cost:
+        got = lazyxla.to_cpu(histograms(x.to("xla")))
+    torch.testing.assert_close(got, [counts.to(dtype) for counts in histograms(x.double())])
+    assert (cost.executions, cost.fallbacks) == (1, {})
+    with pytest.raises(RuntimeError, match="max must be larger"):
+        x.to("xla").histc(3, 2, 1)
 
 
 def test_histc_refuses_an_infinite_range():

@@ -1,5 +1,6 @@
 """Tensors that share memory: the overlaps that PyTorch refuses, and moving a tensor to another place."""
 
+import warnings
 from collections.abc import Iterable
 
 from torch import SymInt, Tensor, UntypedStorage
@@ -60,3 +61,16 @@ def restride(
         storage.resize(memory, needed)
     _torch_private.set_storage(tensor, memory, start, layout.shape, layout.stride)
     return tensor
+
+
+def write_out(out: Tensor, result: Tensor) -> Tensor:
+    """Writes an op's result to its `out=` argument. An `out` of another shape takes the result's layout."""
+    if out.shape != result.shape:
+        if out.numel():
+            warnings.warn(
+                f"An output with one or more elements was resized since it had shape {list(out.shape)}, which does "
+                f"not match the required output shape {list(result.shape)}. This behavior is deprecated.",
+                stacklevel=2,
+            )
+        restride(out, layout_of(result))
+    return out.copy_(result)

@@ -45,9 +45,6 @@ def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def _explanation(op: OpOverload) -> tuple[str, str]:
     name = _torch_private.schema(op).name
-    if torch.Tag.dynamic_output_shape in op.tags:
-        remedy = "Turn on lazyxla.dynamic_shapes(), or use a form of fixed size, such as torch.where."
-        return f"{name} ran on the CPU, because the size of its result depends on the data", remedy
     remedy = "Use other ops or dtypes, or give an op of your own a kernel with lazyxla.register_lowering."
     return f"{name} ran on the CPU, because it has no lowering for these arguments", remedy
 

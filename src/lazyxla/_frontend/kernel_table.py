@@ -28,7 +28,7 @@ def decomposition(*names: str) -> Callable[[Function], Function]:
 
     def add(function: Function) -> Function:
         for name in names:
-            declare(name, _handing_over_dynamic_sizes(qualify(name), function))
+            declare(name, handing_over_dynamic_sizes(name, function))
         return function
 
     return add
@@ -46,7 +46,10 @@ def composite(*names: str) -> Callable[[Function], Function]:
     return add
 
 
-def _handing_over_dynamic_sizes(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def handing_over_dynamic_sizes(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as a kernel for the op. If it raises `Symbolic`, the op's forms for dynamic sizes take the call."""
+    name = qualify(name)
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if _torch_private.jit_trace_in_progress():
             # The trace stays on inside `copy_`, `item` and a few more. It would make every size here a tensor.

@@ -5,7 +5,8 @@ That storage has a `Slot`, which points at the node with the value of all of its
 that node, and writing one points the slot at a new node. Nothing else is needed for aliasing.
 """
 
-from typing import NamedTuple
+import weakref
+from dataclasses import dataclass, field
 
 from torch import Tensor, UntypedStorage
 
@@ -16,12 +17,15 @@ from lazyxla._frontend.sizes.expr import Symbol
 from lazyxla._frontend.sizes.geometry import Geometry
 
 
-class NonzeroCount(NamedTuple):
-    """The number of true elements in a mask, which all selections by that mask share."""
+@dataclass(slots=True)
+class Counts:
+    """What has been counted in one value of a storage, so that all selections by one mask share their size."""
 
-    #: Says which value of the storage was counted, through which view.
-    key: object
-    size: Symbol
+    value: weakref.ref[Node]
+    #: The latest view whose true elements were counted lazily, with that count.
+    lazy: tuple[object, Symbol] | None = None
+    #: The integers that were read, by what was measured through which view.
+    read: dict[object, list[int]] = field(default_factory=dict)
 
 
 class Slot:
@@ -37,7 +41,7 @@ class Slot:
     node: Node | None
     layout: Layout | Geometry
     mark: Mark | None
-    nonzero_count: NonzeroCount | None
+    nonzero_count: Counts | None
 
 
 def slot_of(owner: Tensor | UntypedStorage) -> Slot:
@@ -45,6 +49,15 @@ def slot_of(owner: Tensor | UntypedStorage) -> Slot:
     memory = owner.untyped_storage() if isinstance(owner, Tensor) else owner
     slot: Slot = memory._xla  # type: ignore[attr-defined]
     return slot
+
+
+def counts_of(tensor: Tensor, node: Node) -> Counts:
+    """The counts for `node`, the value of the tensor's storage. Those for an earlier value are forgotten."""
+    slot = slot_of(tensor)
+    counts = slot.nonzero_count
+    if counts is None or counts.value() is not node:
+        counts = slot.nonzero_count = Counts(weakref.ref(node))
+    return counts
 
 
 def attach(memory: UntypedStorage, node: Node | None, layout: Layout | Geometry) -> None:

@@ -75,6 +75,7 @@ CASES = {
         *x.long().unique(return_inverse=True, return_counts=True),
         *x.long().unique_consecutive(return_counts=True),
         *(x > 0).long().unique(dim=0, return_inverse=True),
+        (x > 0).repeat(1, 3)[:, 1:6].unique(dim=0),
     ],
     "sorting": lambda x: [*x.sort(0), *x.sort(0, descending=True), *x.topk(2, 0), *x.topk(2, 1, largest=False)],
     "losses": lambda x: [

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lazyxla._frontend import storage
-from lazyxla._frontend.kernel_table import declare
+from lazyxla._frontend.kernel_table import declare, decomposition
 from lazyxla._frontend.recorder import recording_kernel
 from lazyxla._frontend.sizes import selections
 
@@ -14,6 +14,7 @@ Indices = Sequence[Tensor | None]
 
 
 _index = recording_kernel("aten::index.Tensor", "aten::index.Tensor")
+_index_out = recording_kernel("aten::index.Tensor_out", "aten::index.Tensor")
 
 
 def is_mask(index: Tensor | None) -> bool:
@@ -60,6 +61,11 @@ def index(tensor: Tensor, indices: Indices) -> Tensor:
             f"indices should be either on cpu or on the same device as the indexed tensor ({tensor.device})"
         )
     return _index(tensor, without_masks(tensor, indices))
+
+
+@decomposition("index.Tensor_out")
+def index_out(tensor: Tensor, indices: Indices, *, out: Tensor) -> Tensor:
+    return _index_out(tensor, without_masks(tensor, indices), out=out)
 
 
 def _fills_selection(tensor: Tensor, indices: Indices, values: Tensor) -> bool:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from lazyxla._frontend.kernel_table import composite
+from lazyxla._frontend.wrappers import is_plain
 
 
 def define_ops(library: torch.library.Library) -> None:
@@ -91,15 +91,6 @@ class Recurrence(torch.autograd.Function):
         return None, grad_gates, *grad_initial, *grad_weights
 
 
-def _is_plain(x: Tensor) -> bool:
-    """False under tracing, `torch.func` and forward-mode differentiation, which know only PyTorch's own ops."""
-    return (
-        type(x) in (Tensor, torch.nn.Parameter)
-        and torch.func.debug_unwrap(x) is x
-        and forward_ad.unpack_dual(x).tangent is None
-    )
-
-
 def _layer(loop: Loop, x: Tensor, initial: list[Tensor], params: list[Tensor], has_biases: bool) -> Sequence[Tensor]:
     input_weight, hidden_weight, *rest = params
     input_bias, hidden_bias = rest[:2] if has_biases else [hidden_weight.new_zeros(len(hidden_weight))] * 2
@@ -109,7 +100,7 @@ def _layer(loop: Loop, x: Tensor, initial: list[Tensor], params: list[Tensor], h
         operands = [operand.to(operands[0].dtype) for operand in operands]
     if len(dtypes := {operand.dtype for operand in operands}) > 1:
         raise RuntimeError(f"{loop.cell}: input, state and weights must have one dtype, but got {dtypes}")
-    if not all(map(_is_plain, operands)):
+    if not all(map(is_plain, operands)):
         return loop.unrolled(operands)
     return Recurrence.apply(loop, *operands)  # type: ignore[no-untyped-call]
 

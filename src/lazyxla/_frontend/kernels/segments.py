@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyxla._frontend import fallback
+from lazyxla._frontend import fallback, storage
 from lazyxla._frontend.kernel_table import decomposition
+from lazyxla._frontend.sizes import measuring
 
 aten = torch.ops.aten
+
+_TOTAL = measuring.Measure(measuring.least_and_total, "Pass output_size.")
 
 
 def _repeat_interleave_unchecked(repeats: Tensor, output_size: int) -> Tensor:
@@ -43,9 +46,20 @@ def define_ops(library: torch.library.Library) -> None:
 
 @decomposition("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
-    if output_size is None:
-        return fallback.run_on_cpu(aten.repeat_interleave.Tensor, repeats)
-    return torch.ops.lazyxla.repeat_interleave(repeats, output_size)
+    if output_size is not None:
+        return torch.ops.lazyxla.repeat_interleave(repeats, output_size)
+    storage.locate(repeats)
+    if repeats.dim() != 1 or repeats.dtype not in (torch.int32, torch.int64):
+        return fallback.run_on_cpu(aten.repeat_interleave.Tensor, repeats)  # For its error.
+    least, total = measuring.read("repeat_interleave", _TOTAL, repeats) if len(repeats) else (0, 0)
+    if least < 0:
+        raise RuntimeError("repeats can not be negative")
+    if total == 0:
+        return repeats.new_empty(0)
+    # An element belongs to the segment whose number is that of the segments that have ended before it.
+    ends = repeats.cumsum(0)
+    ended = repeats.new_zeros(total).index_add(0, ends.clamp(max=total - 1), (ends < total).to(repeats.dtype))
+    return ended.cumsum(0, dtype=repeats.dtype)
 
 
 @decomposition("segment_reduce")

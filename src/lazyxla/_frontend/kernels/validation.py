@@ -1,16 +1,15 @@
 """Errors that depend on more of a call than its signature, and so are looked for on every call."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lazyxla._frontend import aliasing, fallback
+from lazyxla._frontend import aliasing
 from lazyxla._frontend.kernel_table import decomposition
 from lazyxla._frontend.layout import layout_of
 from lazyxla._frontend.recorder import recording_kernel
+from lazyxla._frontend.sizes import counted
 from lazyxla._ir.nested import flatten
 
 #: The `out=` forms that read their inputs out of order, so that the CPU lets `out` share no memory with them.
@@ -28,7 +27,7 @@ def _covers_same_bytes(a: Tensor, b: Tensor) -> bool:
 def _refusing_overlap(name: str) -> Callable[..., Any]:
     run: Callable[..., Any] = recording_kernel(f"aten::{name}.out", f"aten::{name}")
     if name == "masked_select":  # The size of its result depends on values.
-        run = functools.partial(fallback.kernel, torch.ops.aten.masked_select.out)
+        run = counted.masked_select_out
 
     def kernel(*args: Any, out: Tensor, **kwargs: Any) -> Any:
         inputs = [value for value in flatten(list(args)) if isinstance(value, Tensor)]

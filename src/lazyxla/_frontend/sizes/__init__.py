@@ -4,6 +4,7 @@
 rows, by a rule that keeps the padding out of the result, so one program serves every `n`.
 
 Where a size is made: `selections` and `unique` (from data), and `uploads` (from the host).
+With the switch off, a size from data is a plain integer: `measuring` reads it, and `counted` records the op with it.
 What a size is: `expr`, with `intervals` and `memo`. Its value is either `in_graph` or read `on_host`.
 How PyTorch sees a size: `sym_node` and `shortcuts`, and the patches in `python_numbers` and `cpu_operands`.
 What a tensor is: `geometry` and `strides` (its layout), `padded` (its value), and `padded_views`.

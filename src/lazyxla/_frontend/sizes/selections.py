@@ -1,8 +1,8 @@
-"""Dynamic sizes that come from data: `nonzero` and the ops that select by it, and the switch that makes them lazy."""
+"""Sizes that come from data: `nonzero` and the ops that select by it, and the switch that makes those sizes dynamic."""
 
 import contextlib
 import functools
-import weakref
+import operator
 from collections.abc import Callable
 
 import torch
@@ -10,15 +10,14 @@ from torch import Tensor
 
 from lazyxla import _settings, _torch_private
 from lazyxla._diagnostics.registry import counters
-from lazyxla._frontend import fallback, kernel_table, storage
+from lazyxla._frontend import fallback, host, kernel_table, storage
 from lazyxla._frontend.op_rules import AUTOGRAD_KEY
-from lazyxla._frontend.sizes import composites, padded, unique
+from lazyxla._frontend.sizes import composites, counted, padded, unique
 from lazyxla._frontend.sizes.expr import Symbol
 from lazyxla._frontend.sizes.interception import interception
 from lazyxla._frontend.sizes.padded import NoRule
 from lazyxla._frontend.sizes.uploads import bounded
-from lazyxla._frontend.slot import NonzeroCount, slot_of
-from lazyxla._torch_private import OpOverload
+from lazyxla._frontend.slot import counts_of, slot_of
 
 aten = torch.ops.aten
 
@@ -56,9 +55,12 @@ class dynamic_shapes:
         _switch.setting = self._before
 
 
+_counted_nonzero = kernel_table.handing_over_dynamic_sizes("nonzero", counted.nonzero)
+
+
 def _nonzero(x: Tensor) -> object:
     if not _switch.keeps_lazy("nonzero", x):
-        return fallback.kernel(aten.nonzero.default, x)
+        return _counted_nonzero(x)
     interception.start()
     counters["xla::nonzero"] += 1
     found = padded.read(x).masked(0)
@@ -71,13 +73,14 @@ def _nonzero(x: Tensor) -> object:
 
 def _count(x: Tensor, flags: Tensor) -> Symbol:
     """One symbol for all selections by one mask, so that they are known to be equal, in the gradient too."""
-    slot, (view, offset) = slot_of(x), padded.place(x)
-    node, known = slot.node, slot.nonzero_count
-    key = (None if node is None else weakref.ref(node), view.shape, view.stride, offset, view.dtype)
-    if known is None or node is None or known.key != key or known.size.node.is_lost:
-        count = storage.read(torch.count_nonzero(flags))[1]
-        known = slot.nonzero_count = NonzeroCount(key, Symbol(flags.numel(), count, "nonzero"))
-    return known.size
+    node, (view, offset) = slot_of(x).node, padded.place(x)
+    counts, key = node and counts_of(x, node), (view.shape, view.stride, offset, view.dtype)
+    if counts and counts.lazy and counts.lazy[0] == key and not counts.lazy[1].node.is_lost:
+        return counts.lazy[1]
+    size = Symbol(flags.numel(), storage.read(torch.count_nonzero(flags))[1], "nonzero")
+    if counts:
+        counts.lazy = key, size
+    return size
 
 
 def nonzero_of_cpu_mask(mask: Tensor) -> Tensor:
@@ -94,19 +97,25 @@ def _masked_select(otherwise: Callable[..., object], x: Tensor, mask: Tensor) ->
         return composites.masked_select(x, mask)
 
 
-def _unique(op: OpOverload, lazy: Callable[..., object], x: Tensor, *args: object, **kwargs: object) -> object:
-    if _switch.keeps_lazy("nonzero", x):
+def _unique(name: str, x: Tensor, *args: object, **kwargs: object) -> object:
+    function, op = unique.KERNELS[name], _torch_private.find_op(name)
+    if _switch.keeps_lazy("nonzero", x) and x.dim():
         with contextlib.suppress(NoRule), dynamic_shapes():
-            return lazy(x, *args, **kwargs)
-    return fallback.kernel(op, x, *args, **kwargs)
+            return function(operator.getitem, x, *args, **kwargs)
+    if storage.locate(x)[2].numel == 0:  # There are no values for the results to depend on.
+        return tuple(map(host.upload, op(host.download(x), *args, **kwargs)))
+    with contextlib.suppress(NoRule):
+        return function(functools.partial(counted.rows_where, op_name="unique"), x, *args, **kwargs)
+    return fallback.run_on_cpu(op, x, *args, **kwargs)  # For its error.
 
 
 kernel_table.declare("nonzero", _nonzero)
+kernel_table.decomposition("nonzero.out")(counted.nonzero_out)
 # Above autograd, because the op's own gradient reads the size. Inference mode skips that key, and needs the other.
 _with_gradient = _torch_private.registered_kernel(aten.masked_select.default, "Autograd")
-_on_cpu = functools.partial(fallback.kernel, aten.masked_select.default)
+_counted_select = kernel_table.handing_over_dynamic_sizes("masked_select", counted.masked_select)
 _above_autograd = functools.partial(_masked_select, _with_gradient)
 kernel_table.declare("masked_select", _above_autograd, AUTOGRAD_KEY, needs_fixed_sizes=True)
-kernel_table.declare("masked_select", functools.partial(_masked_select, _on_cpu))
-for _name, _lazy in unique.KERNELS.items():
-    kernel_table.declare(_name, functools.partial(_unique, _torch_private.find_op(_name), _lazy))
+kernel_table.declare("masked_select", functools.partial(_masked_select, _counted_select))
+for _name in unique.KERNELS:
+    kernel_table.decomposition(_name)(functools.partial(_unique, _name))
