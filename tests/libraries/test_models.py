@@ -20,6 +20,13 @@ CONFIGS = {
         hf.T5Config(vocab_size=100, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=2, decoder_start_token_id=0)
     ),
 }
+EXPERTS = {"vocab_size": 100, "num_key_value_heads": 1, "num_experts_per_tok": 2, **SMALL}
+MIXTURES = {
+    "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(num_local_experts=4, **EXPERTS)),
+    "qwen2_moe": lambda: hf.Qwen2MoeForCausalLM(
+        hf.Qwen2MoeConfig(num_experts=6, moe_intermediate_size=16, shared_expert_intermediate_size=16, **EXPERTS)
+    ),
+}
 PRETRAINED = """distilbert/distilbert-base-uncased distilbert/distilgpt2 microsoft/resnet-50 google/vit-base-patch16-224
 google-t5/t5-small FacebookAI/roberta-base sentence-transformers/all-mpnet-base-v2 facebook/dinov2-small
 openai/whisper-tiny facebook/wav2vec2-base-960h HuggingFaceTB/SmolLM2-135M-Instruct"""
@@ -100,6 +107,39 @@ def test_batches_of_changing_length_compile_at_most_six_times(name):
         losses = train(model, lazyxla.distributed.DeviceLoader(batches, bounds={1: 32}))
     assert cost.compiles <= 6 and cost.fallbacks == {}, cost
     torch.testing.assert_close(losses, train(cpu, batches), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "balances"), [("mixtral", True), slow("qwen2_moe", False), slow("mixtral", False), slow("qwen2_moe", True)]
+)
+def test_a_mixture_of_experts_trains_as_one_program_a_step(name, balances):
+    cpu, batches = MIXTURES[name](), torch.randint(3, 100, (4, 2, 9))
+    model = copy.deepcopy(cpu).to("xla")
+
+    def step(model, tokens):
+        model.zero_grad()
+        tokens = tokens.to(model.device)
+        loss = model(tokens, labels=tokens, output_router_logits=balances).loss
+        loss.backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        return loss, [p.grad for p in model.parameters()]
+
+    for number, tokens in enumerate(batches):
+        with counting() as cost:
+            got = step(model, tokens)
+        assert number < 2 or (cost.compiles, cost.executions) == (0, 1), cost
+        assert cost.fallbacks == {} and {"SizeRead", "aten::_local_scalar_dense"}.isdisjoint(cost.counters)
+        assert cost.counters["xla::_grouped_mm"] == 6
+        torch.testing.assert_close(lazyxla.to_cpu(got), step(cpu, tokens))
+
+
+@pytest.mark.parametrize("name", [slow("mixtral"), slow("qwen2_moe")])
+def test_a_mixture_of_experts_generates_the_cpus_tokens(name):
+    cpu, prompt = MIXTURES[name]().eval(), text(1, 5, is_padded=False)
+    options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False}
+    with counting() as cost:
+        tokens = copy.deepcopy(cpu).to("xla").generate(**lazyxla.to_device(prompt), **options).tolist()
+    assert tokens == cpu.generate(**prompt, **options).tolist() and cost.fallbacks == {}
 
 
 def load_gpt2(name):
