@@ -22,7 +22,8 @@ class Check(NamedTuple):
     width: int
 
 
-class Counted(NamedTuple):
+@dataclass(frozen=True)
+class Counted:
     """The elements of an array that a sum or a mean takes in: all of them, unless the array is padded."""
 
     #: How many go into each result.

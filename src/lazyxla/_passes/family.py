@@ -145,7 +145,7 @@ class Family:
 
     def _generous_bounds(self, results: Mapping[int, Sequence[int]], skeleton: Skeleton) -> Bounds:
         assert self._chooser
-        of_inputs, spans = {}, skeleton.spans()
+        of_inputs, spans = dict[int, int](), skeleton.spans()
         for position, lengths in results.items():
             sizes = skeleton.graph.ops[position].spec.shape
             labels = self._variables.labels[spans[position]].tolist()

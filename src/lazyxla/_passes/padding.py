@@ -62,7 +62,7 @@ class PaddedGraph:
         self.obstacles: dict[int, str] = {}
         labelled = _labelled(skeleton, variables)
         distinct = {each: _PaddedOp(*each, bounds, options) for each in set(labelled) if set(each[1]) - {FIXED}}
-        ops, edges = list(exact.ops), []
+        ops, edges = list(exact.ops), list[int]()
         for position, instruction in enumerate(exact.instructions):
             edges += instruction.inputs
             if position in moving:

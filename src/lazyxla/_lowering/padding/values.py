@@ -47,7 +47,7 @@ def bounds(shape: Iterable[Dim]) -> tuple[int, ...]:
 
 def count(shape: Iterable[Dim]) -> int | Array:
     """The number of real elements."""
-    return math.prod(map(real, shape))  # type: ignore[type-var]
+    return math.prod(map(real, shape))
 
 
 def is_dynamic(*sizes: Dim) -> bool:

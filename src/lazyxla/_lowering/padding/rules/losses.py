@@ -86,9 +86,11 @@ def _without_padded_samples(call: PaddedCall) -> PaddedCall:
 @padding_rule("_ctc_loss")
 def ctc_loss(call: PaddedCall) -> tuple[Array, Array]:
     call = _without_padded_samples(call)
-    arrays = [x.array for x in call.tensors()]
+    log_probs, targets, input_lengths, target_lengths = (x.array for x in call.tensors())
     limits = real(call["log_probs"].shape[0]), real(call["targets"].shape[-1])
-    losses, alpha = ctc.ctc_loss(call.ctx, *arrays, call["blank"], real_sizes=limits)
+    losses, alpha = ctc.ctc_loss(
+        call.ctx, log_probs, targets, input_lengths, target_lengths, call["blank"], real_sizes=limits
+    )
     return losses, fitted(alpha, call.outs[1].array.shape)
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from lazyxla._lowering.padding.call import PaddedCall
 from lazyxla._lowering.padding.table import padding_rule
-from lazyxla._lowering.padding.values import Padded, is_dynamic, line, require_fixed
+from lazyxla._lowering.padding.values import Padded, bound, is_dynamic, line, require_fixed
 from lazyxla._lowering.registry import Unsupported
 
 #: For each op that takes a square matrix, its name. Such an op treats the blocks of a block-diagonal matrix apart.
@@ -49,7 +49,7 @@ def with_identity_in_the_padding(call: PaddedCall) -> Any:
         raise Unsupported("only a square matrix can be extended by the identity")
     if call.name == "_linalg_solve_ex" and _may_be_vectors(matrix, call["B"]):
         raise Unsupported("whether the right-hand side is a batch of vectors depends on the sizes")
-    identity = jnp.eye(*matrix.array.shape[-2:])
+    identity = jnp.eye(bound(rows), bound(columns))
     changes = {name: matrix.repeating_first(range(matrix.ndim - 2)).masked(identity, [-2, -1])}
     for pivots in ("pivots", "LU_pivots"):
         if pivots in call and call[pivots].array.size:

@@ -96,7 +96,7 @@ def _window_volumes(call: PaddedCall, shape: Sequence[int]) -> Array | int:
     for axis, size, stride, padding, _ in _sliding(call):
         margin, start = padding if call["count_include_pad"] else 0, line(shape[axis]) * stride - padding
         covered = jnp.minimum(start + size, real(call["self"].shape[axis]) + margin) - jnp.maximum(start, -margin)
-        volume = volume * broadcast_along(jnp.maximum(covered, 1), axis)
+        volume = jnp.multiply(volume, broadcast_along(jnp.maximum(covered, 1), axis))
     return call["divisor_override"] or volume
 
 
