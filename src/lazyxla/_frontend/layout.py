@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -12,7 +13,10 @@ from lazyxla._ir.op import Spec, leaf_op_of
 from lazyxla._ir.window import storage_order
 from lazyxla._lowering import platforms
 from lazyxla._lowering.dtypes import TO_NUMPY
-from lazyxla._tables import TABLE_LIMIT, remember
+from lazyxla._tables import TABLE_LIMIT, WeakTable, remember
+
+#: Below this, the bytes of a tensor of any dtype can be counted in 64 bits, so PyTorch has no objection to its size.
+MAX_ELEMENTS = 1 << 56
 
 
 class Symbolic(Exception):
@@ -23,6 +27,7 @@ class Layout:
     """How a tensor of fixed size lies in its storage, apart from its offset. Get one from `layout` or `layout_of`."""
 
     __slots__ = (
+        "__weakref__",
         "dtype",
         "extent",
         "is_complex",
@@ -31,6 +36,7 @@ class Layout:
         "leaf_op",
         "nbytes",
         "numel",
+        "pattern",
         "shape",
         "spec",
         "stride",
@@ -43,15 +49,20 @@ class Layout:
             raise TypeError(f"The {platform.name().upper()} platform has no {dtype} tensors")
         self.shape, self.stride, self.dtype = shape, stride, dtype
         self.is_complex = dtype.is_complex
-        self.spec = Spec(shape, dtype)
-        self.leaf_op = leaf_op_of(self.spec)
+        self.leaf_op = leaf_op_of(Spec(shape, dtype))
+        self.spec = self.leaf_op.spec
         self.numel = math.prod(shape)
-        #: How many elements of its storage the tensor spans, and how many bytes.
-        self.extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride)) if self.numel else 0
-        self.nbytes = self.extent * dtype.itemsize
         self.is_contiguous = stride == contiguous_strides(shape)
+        #: How many elements of its storage the tensor spans.
+        self.extent = self.numel
         #: Every element of the span is in the tensor exactly once.
-        self.is_dense = self.numel == 0 or _is_dense(shape, stride)
+        self.is_dense = True
+        if self.numel and not self.is_contiguous:
+            self.extent = 1 + sum(map(operator.mul, shape, stride)) - sum(stride)
+            self.is_dense = self.extent == self.numel and _is_dense(shape, stride)
+        self.nbytes = self.extent * dtype.itemsize
+        #: The layout without its sizes, once `stride_patterns.pattern_of` has been asked for that.
+        self.pattern: tuple[object, ...] | None = None
 
     @property
     def overlaps_itself(self) -> bool:
@@ -78,22 +89,27 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step *= max(size, 1)
-    return tuple(reversed(strides))
+        step *= size if size > 1 else 1
+    strides.reverse()
+    return tuple(strides)
 
 
-LAYOUTS: dict[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], Layout] = {}
+_Numbers: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+#: The layouts that were asked for lately.
+LAYOUTS: dict[_Numbers, Layout] = {}
+#: Every layout in use. A weight keeps its layout for life, and must still find the same one after `LAYOUTS` is emptied.
+_alive: WeakTable[_Numbers, Layout] = WeakTable()
 
 
 def layout(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Layout:
     """The one layout with these numbers. Raises `Symbolic` if any is a dynamic size."""
     key = (tuple(shape), tuple(stride), dtype)
     try:
-        return LAYOUTS[key]
-    except KeyError:
-        return remember(LAYOUTS, key, Layout(*key))
+        known = LAYOUTS.get(key)
     except TypeError:  # A SymInt has no hash.
         raise Symbolic from None
+    return known or remember(LAYOUTS, key, _alive.get(key) or _alive.add(key, Layout(*key)))
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -109,4 +125,6 @@ def like(source: Layout, dtype: torch.dtype, memory_format: torch.memory_format 
     """The layout of `torch.empty_like`."""
     if source.is_dense and memory_format in (None, torch.preserve_format):
         return layout(source.shape, source.stride, dtype)
+    if memory_format == torch.contiguous_format:
+        return contiguous(source.shape, dtype)
     return layout_of(torch.empty_like(source.on_meta(), dtype=dtype, memory_format=memory_format))

@@ -2,15 +2,14 @@
 
 import functools
 import math
-import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 
-from lazyxla._ir.nested import flatten, map_to_lists, map_to_tuples
-from lazyxla._tables import TABLE_LIMIT
+from lazyxla._ir.nested import flatten, map_to_lists
+from lazyxla._tables import TABLE_LIMIT, WeakTable
 
 Number: TypeAlias = bool | int | float | complex
 
@@ -23,8 +22,17 @@ CONVERT, GRADIENT_OF, SHARD = "xla::convert", "xla::gradient_of", "xla::shard"
 COLLECTIVE, RECEIVED = "xla::collective", "xla::received"
 
 
+class _SpecMemo:
+    """What a `Spec` works out once. These are no fields, so they are neither compared, copied nor pickled."""
+
+    __slots__ = ("_leaf_op", "_text")
+
+    _leaf_op: "Op"
+    _text: str
+
+
 @dataclass(frozen=True, slots=True)
-class Spec:
+class Spec(_SpecMemo):
     """The type of a value. Among an op's arguments, a `Spec` marks the place of an input."""
 
     shape: tuple[int, ...]
@@ -35,6 +43,15 @@ class Spec:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        """The dataclass's own text, kept because `intern` asks for it for every op that has this type."""
+        try:
+            return self._text
+        except AttributeError:
+            text = f"Spec(shape={self.shape!r}, dtype={self.dtype!r}, weak={self.weak})"
+            object.__setattr__(self, "_text", text)
+            return text
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +85,7 @@ class Op:
     Make ops with `intern`. Equal ops are then one object, so graphs compare them by identity.
     """
 
-    __slots__ = ("__weakref__", "args", "arity", "has_one_result", "leaf_op", "name", "outs", "picks", "spec")
+    __slots__ = ("__weakref__", "_arity", "args", "has_one_result", "leaf_op", "name", "outs", "picks", "spec")
 
     #: The type of the result. Only an op that `has_one_result` has this attribute.
     spec: Spec
@@ -81,8 +98,8 @@ class Op:
         #: The argument template: the lowering's arguments, with a `Spec` in the place of each input.
         self.args = args
         self.outs = outs
-        self.arity = 1 if name == PICK else len(input_specs(args))
-        results: list[Spec] = flatten(outs)
+        self._arity = 1 if name == PICK else None
+        results: Sequence[Any] = outs if len(outs) == 1 and type(outs[0]) is Spec else flatten(outs)
         self.has_one_result = len(results) == 1
         #: For an op with several results, the op that picks each of them.
         self.picks: tuple[Op, ...] = ()
@@ -90,8 +107,15 @@ class Op:
             self.spec = results[0]
             self.leaf_op = self if name == DATA and not args else leaf_op_of(self.spec)
         else:
-            self.picks = tuple(intern(PICK, (index,), (spec,)) for index, spec in enumerate(results))
+            self.picks = tuple([intern(PICK, (index,), (spec,)) for index, spec in enumerate(results)])
             self.leaf_op = self
+
+    @property
+    def arity(self) -> int:
+        """How many inputs a node of this op has."""
+        if self._arity is None:
+            self._arity = len(input_specs(self.args))
+        return self._arity
 
     @property
     def is_leaf(self) -> bool:
@@ -115,26 +139,33 @@ class Op:
         return index
 
 
-_interned: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
+_interned: WeakTable[str, Op] = WeakTable()
 
 
 def intern(name: str, args: tuple[object, ...], outs: tuple[Result, ...]) -> Op:
     """The one op with this name, argument template and results."""
     # Text tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself.
     key = f"{name}{args}{outs}"
-    return _interned.get(key) or _interned.setdefault(key, Op(name, args, outs))
+    return _interned.get(key) or _interned.add(key, Op(name, args, outs))
 
 
 def leaf_op_of(spec: Spec) -> Op:
     """The op of a computed array of this type."""
-    return intern(DATA, (), (spec,))
+    op: Op | None = getattr(spec, "_leaf_op", None)
+    if op is None:
+        op = intern(DATA, (), (spec,))
+        object.__setattr__(spec, "_leaf_op", op)
+    return op
 
 
 @functools.lru_cache(TABLE_LIMIT)
 def engine_op(name: str, args: tuple[Hashable, ...], *results: Op) -> Op:
     """`intern` for the engine's own ops, quick enough for every call. Leaf ops give the types of inputs and results."""
-    template = map_to_tuples(lambda arg: arg.spec if isinstance(arg, Op) else arg, args)
-    return intern(name, template, tuple(result.spec for result in results))
+    return intern(name, _with_specs(args), tuple([result.spec for result in results]))
+
+
+def _with_specs(args: Iterable[object]) -> tuple[object, ...]:
+    return tuple([x.spec if type(x) is Op else _with_specs(x) if type(x) is tuple else x for x in args])
 
 
 def input_specs(template: Iterable[object]) -> list[Spec]:

@@ -1,6 +1,7 @@
 """The kernels that allocate, copy, resize and alias tensors."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +14,7 @@ from lazyxla._engine import transfer
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import aliasing, device_index, host, rebinding, storage
 from lazyxla._frontend.kernel_table import declare, decomposition
-from lazyxla._frontend.layout import Layout, Symbolic, contiguous, layout_of, like
+from lazyxla._frontend.layout import MAX_ELEMENTS, Layout, Symbolic, contiguous, layout_of, like
 from lazyxla._frontend.op_modes import under_modes
 from lazyxla._frontend.op_rules import AUTOGRAD_KEY, DEVICE_KEY
 from lazyxla._ir.op import Number
@@ -39,6 +40,9 @@ def check_placement(layout: torch.layout | None, device: torch.device | None) ->
 def _new_layout(
     size: tuple[int, ...], stride: tuple[int, ...] | None, dtype: torch.dtype, memory_format: torch.memory_format | None
 ) -> Layout:
+    is_plain = stride is None and memory_format in (None, torch.contiguous_format)
+    if is_plain and min(size, default=1) > 0 and math.prod(size) < MAX_ELEMENTS:
+        return contiguous(size, dtype)
     with _torch_private.plain_dispatch():
         if stride is not None:
             return layout_of(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
@@ -112,9 +116,8 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         source = torch.tensor(source, dtype=target.dtype, device="cpu")
     host.refuse_unless_strided(source)
     layout = storage.locate(target)[2]
-    if layout_of(source).shape != layout.shape:
-        # For its error, if the shapes do not broadcast.
-        torch.empty(source.shape, device="meta").expand(layout.shape)
+    if not _broadcasts(layout_of(source).shape, layout.shape):
+        torch.empty(source.shape, device="meta").expand(layout.shape)  # For its error.
     if not layout.is_dense and layout.overlaps_itself:
         raise aliasing.overlap_error()
     if storage.is_xla(source):
@@ -123,6 +126,10 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     elif layout.numel:
         storage.write(target, transfer.upload(source, contiguous(source.shape, layout.dtype).leaf_op))
     return target
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return shape == to or (len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1])))
 
 
 def _copy_on_device(target: Tensor, source: Tensor) -> Tensor:
