@@ -27,7 +27,7 @@ _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "generator")
 _SYMBOLIC: dict[type, Number] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Never changed, but a frozen class is measurably slower to make.
 class Plan:
     """All that recording a call needs, for every call of one op with the same layouts and constants."""
 

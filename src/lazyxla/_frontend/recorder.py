@@ -9,19 +9,20 @@ from torch import Tensor, get_default_dtype
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
-from lazyxla._engine import interrupts
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
 from lazyxla._frontend import aliasing, callers, fallback, kernel_table, lists, rng, scalars, storage
 from lazyxla._frontend.layout import Layout, Layouts, Symbolic, layout_of
 from lazyxla._frontend.op_modes import under_modes
 from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
-from lazyxla._frontend.plans import Plan, is_input, make_plan
+from lazyxla._frontend.planner import Planner
+from lazyxla._frontend.plans import Plan, is_input
+from lazyxla._frontend.siblings import Numbers, Sizes
+from lazyxla._frontend.size_rules import declaration_of
 from lazyxla._frontend.sizes import dispatch
 from lazyxla._frontend.storage import PLAIN_TYPES, new_tensor, read
 from lazyxla._lowering import schemas
 from lazyxla._lowering.registry import LOWERINGS
-from lazyxla._tables import remember
 from lazyxla._torch_private import Argument, OpOverload
 
 #: Adds one argument to the signature of a call, and to the inputs of its node.
@@ -91,10 +92,28 @@ def _scan_nothing(value: object, key: list[object], inputs: list[Node]) -> None:
     pass
 
 
+def _scan_sizes(value: Any, key: list[object], inputs: list[Node]) -> None:
+    key.append(None if value is None else Sizes(value if type(value) is list else (value,)))
+
+
+def _scan_numbers(value: Any, key: list[object], inputs: list[Node]) -> None:
+    key.append(None if value is None else Numbers(value if type(value) is list else (value,)))
+
+
+def _scan_checked_number(value: Any, key: list[object], inputs: list[Node]) -> None:
+    _scan_checked(value, key, inputs)
+    if type(value) is int or type(value) is float:
+        key[-1:] = scalars.range_of(value), Numbers((value,))
+
+
 def _scanner(argument: Argument, name: str) -> Scanner:
-    lowering = LOWERINGS[name]
+    lowering, declaration = LOWERINGS[name], declaration_of(name)
     if argument.name == "generator":
         return _scan_nothing
+    if declaration and argument.name in declaration.sizes:
+        return _scan_sizes
+    if declaration and argument.name in declaration.numbers:
+        return _scan_checked_number if argument.name in lowering.checked else _scan_numbers
     if not is_input(argument, name):
         if argument.name in lowering.like:
             return _scan_layout
@@ -130,7 +149,8 @@ class Recorder:
         }
         self.returns = [item.alias_info and aliases[min(item.alias_info.before_set)] for item in schema.returns]
         self.counter = f"xla::{schema.name.removeprefix('aten::')}"
-        self.plans: dict[tuple[object, ...], Plan | None] = {}
+        self.planner = Planner(op, self.lowered_op)
+        self.plans = self.planner.plans
         #: What a kernel calls.
         self.call = self.record
         if lists.is_written_in_place(op):
@@ -166,18 +186,12 @@ class Recorder:
                 self.scanners_by_name[name](value, key, inputs)
         signature = tuple(key)
         try:
-            plan = self.plans[signature]
-        except KeyError:
-            plan = None
+            plan = self.plans.get(signature)
         except TypeError:  # A SymInt has no hash.
             raise Symbolic from None
-        if plan is None:
-            if signature not in self.plans:
-                with interrupts.deferred():
-                    plan = remember(self.plans, signature, make_plan(self.op, self.lowered_op, args, kwargs))
-            if plan is None:
-                inputs.clear()
-                return fallback.run_on_cpu(self.op, *args, **kwargs)
+        if plan is None and (plan := self.planner.find(signature, args, kwargs)) is None:
+            inputs.clear()
+            return fallback.run_on_cpu(self.op, *args, **kwargs)
 
         counters[self.counter] += 1
         if self.is_random:
