@@ -15,6 +15,9 @@ def overhead(options: argparse.Namespace) -> None:
     rounds = [run("overhead", "recording") for _ in range(options.rounds)]
     header("recording, µs an op", "a bare `torch.library` kernel", "ratio")
     row(median(rounds, "op_us"), median(rounds, "bare_us"), ratio(rounds, rounds, "op_us", "bare_us"))
+    header("recording", "at a new size, ms", "at a known size, ms", "ratio")
+    for name, sizes in run("overhead", "new_sizes").items():
+        row(name, median(sizes, "new_ms"), median(sizes, "known_ms"), ratio(sizes, sizes, "new_ms", "known_ms"))
     header("`deep`, host's ms a step", "at 10 times the depth", "ratio")
     scaling = run("overhead", "scaling")["rounds"]
     row(median(scaling, "usual_ms"), median(scaling, "deeper_ms"), ratio(scaling, scaling, "deeper_ms", "usual_ms"))

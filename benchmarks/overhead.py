@@ -1,5 +1,6 @@
-"""What lazyxla costs the host: `recording`, `scaling` or `importing`. Prints JSON for each line of input."""
+"""What lazyxla costs the host: `recording`, `new_sizes`, `scaling` or `importing`. Prints JSON for each input line."""
 
+import itertools
 import json
 import statistics
 import sys
@@ -9,9 +10,13 @@ from typing import Any
 
 import torch
 
+from benchmarks.changing_sizes import MODELS
 from benchmarks.models import deep
 
 OPS, REPEATS = 600, 30
+
+#: Far enough apart that the sizes which a model derives from one are new too.
+_unseen_sizes = itertools.count(300, 2)
 
 
 def recording() -> dict[str, float]:
@@ -36,6 +41,22 @@ def recording() -> dict[str, float]:
     forms = {"op_us": lambda x: ((x + start) * 0.9).sin(), "bare_us": lambda x: bare(bare(bare(x)))}
     rounds = [{name: per_op_us(form) for name, form in forms.items()} for _ in range(REPEATS)]
     return {name: statistics.median(each[name] for each in rounds) for name in forms}
+
+
+def new_sizes() -> dict[str, list[dict[str, float]]]:
+    """For each model, what recording takes at a size that is new, and at that size again."""
+    import lazyxla  # noqa: F401
+
+    def ms(call: Callable[[int], object], size: int) -> float:
+        began = time.thread_time()
+        call(size)
+        return (time.thread_time() - began) * 1e3
+
+    found = {}
+    for name, make in MODELS.items():
+        call, sizes = make(), itertools.islice(_unseen_sizes, REPEATS + 2)
+        found[name] = [{"new_ms": ms(call, size), "known_ms": ms(call, size)} for size in sizes][2:]
+    return found
 
 
 def scaling() -> dict[str, Any]:
