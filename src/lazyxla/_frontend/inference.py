@@ -28,12 +28,15 @@ _ABOUT_DTYPES = re.compile(
 )
 
 
-def infer(op: OpOverload, bound: dict[str, object]) -> tuple[Layouts, ...]:
-    """The layouts of what the op returns, an entry for each return. `bound` has a layout for each tensor."""
+def infer(op: OpOverload, bound: dict[str, object], may_run: bool = True) -> tuple[Layouts, ...]:
+    """The layouts of what the op returns, an entry for each return. `bound` has a layout for each tensor.
+
+    Unless the op `may_run`, only its meta kernel is asked.
+    """
     if op.name().startswith(_FUSED_OPTIMIZERS):
         bound = _for_fused_optimizer(op, bound)
     with _torch_private.plain_dispatch():
-        results = _results(op, bound)
+        results = _results(op, bound) if may_run else _call(op, bound, "meta", Layout.on_meta)
     for tensor in tree_leaves(results):
         if isinstance(tensor, torch.Tensor):
             host.refuse_unless_strided(tensor)

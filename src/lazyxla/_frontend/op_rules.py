@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from lazyxla._lowering.registry import LOWERINGS, Lowering, qualify
 
@@ -21,14 +21,6 @@ class Kernel:
     guard: Callable[..., Any] | None = None
 
 
-class PaddingRule(NamedTuple):
-    """How an op runs on buffers that are padded to their bounds."""
-
-    function: Callable[..., Any]
-    #: Whether the function was declared by `buffer_rule`, and so takes a `PaddedCall`, or by `tensor_rule`.
-    sees_buffers: bool
-
-
 @dataclass
 class OpRule:
     """All the forms that one overload, such as "aten::sum.dim_IntList", has on the device.
@@ -40,8 +32,11 @@ class OpRule:
     name: str
     #: By dispatch key. A lowering gives its op a kernel that records it.
     kernels: dict[str, Kernel] = field(default_factory=dict)
-    #: For dynamic sizes, below autograd. The rule of "aten::sum" serves all its overloads and its in-place form.
-    padding: PaddingRule | None = None
+    #: The lowering that its calls are recorded with: its own, or that of the op which it is a form of.
+    recorded_as: str | None = None
+    #: For dynamic sizes, below autograd, the kernel of an op that is not recorded, such as "aten::clone". It serves all
+    #: the op's overloads and its in-place form.
+    dynamic_kernel: Callable[..., Any] | None = None
     #: For dynamic sizes, a view op's sizes and strides.
     dynamic_view: Callable[..., Any] | None = None
     #: For dynamic sizes, above autograd: the op in terms of others, where PyTorch's own form would read a size.

@@ -2,16 +2,15 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._engine import interrupts
+from lazyxla._frontend import size_rules
 from lazyxla._frontend.plans import Plan, is_input, make_plan
 from lazyxla._frontend.siblings import Sibling, Signature, Underivable, without_sizes
-from lazyxla._frontend.size_rules import Refused, declaration_of
 from lazyxla._lowering import schemas
 from lazyxla._tables import remember
 from lazyxla._torch_private import OpOverload
@@ -44,7 +43,7 @@ class Planner:
         self._siblings: dict[tuple[object, ...], Sibling] = {}
         schema = _torch_private.schema(lowered_op)
         name = _torch_private.full_name(schema)
-        self._declaration = declared = declaration_of(name)
+        self._declaration = declared = size_rules.declaration_of(name)
         #: The positions of the arguments that are part of the op, and yet may differ between siblings.
         self._varying = [
             position
@@ -85,10 +84,10 @@ class Planner:
         bound = schemas.bind(self.op, args, kwargs)
         values = list(map(_plain, bound.values()))
         try:
-            computed = _apply(declaration.rule, values, bound) or ()
-            regime = _apply(declaration.regime, values, bound)
-        except (Refused, LookupError, ValueError, ArithmeticError):
-            return None  # The others come from a call that is too wrong for the rule to read, as with a bad `dim`.
+            computed = size_rules.apply(declaration.rule, bound, values) or ()
+            regime = size_rules.apply(declaration.regime, bound, values)
+        except size_rules.REFUSALS:
+            return None
         key, sizes = without_sizes(signature, computed)
         return _Kinship((key, regime), sizes, {position: values[position] for position in self._varying})
 
@@ -119,15 +118,3 @@ def _plain(value: object) -> object:
     if type(value) is list:
         return tuple(map(_plain, value))
     return tuple(value.shape) if isinstance(value, Tensor) else value
-
-
-def _apply(function: Callable[..., Any] | None, values: list[object], bound: dict[str, object]) -> Any:
-    """Calls the function with as many of the op's arguments as it takes, and with those that it asks for by name."""
-    if function is None:
-        return None
-    code = function.__code__
-    count = code.co_argcount
-    if not code.co_kwonlyargcount:
-        return function(*values[:count])
-    names = code.co_varnames[count : count + code.co_kwonlyargcount]
-    return function(*values[:count], **{name: _plain(bound[name]) for name in names})

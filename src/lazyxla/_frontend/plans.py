@@ -44,9 +44,12 @@ class Plan:
 
 
 def make_plan(
-    op: OpOverload, lowered_op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]
+    op: OpOverload, lowered_op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object], is_guess: bool = False
 ) -> Plan | None:
-    """The plan for calls like this one to `op`, a form of `lowered_op`, or None if they must run on the CPU."""
+    """The plan for calls like this one to `op`, a form of `lowered_op`, or None if they must run on the CPU.
+
+    `is_guess` says that the sizes are made up, and may not fit together. A lowering that fails then raises its error.
+    """
     schema, lowered_schema = _torch_private.schema(op), _torch_private.schema(lowered_op)
     name = _torch_private.full_name(lowered_schema)
     lowering = LOWERINGS[name]
@@ -68,7 +71,9 @@ def make_plan(
     template = argument_template(name, lowered_schema, lowered_bound, as_input=as_input, as_constant=_as_constant)
 
     written = schemas.written_by(op)
-    results = () if lowering.traced_shapes and op is lowered_op else inference.infer(op, bound)
+    # The CPU's kernels for gradients trust autograd with their sizes, and would read past the end of a wrong one.
+    may_run = not (is_guess and "_backward" in name)
+    results = () if lowering.traced_shapes and op is lowered_op else inference.infer(op, bound, may_run)
     if op is lowered_op:
         new = tuple(result for result, returned in zip(results, schema.returns) if returned.alias_info is None)
         targets = computed = tuple(bound[key] for key in written)
@@ -84,7 +89,7 @@ def make_plan(
     if (specs := flatten(outs)) and not any(spec.nbytes for spec in specs) and not lowering.traced_shapes:
         return Plan(None, new, tuple(zip(written, targets)), None)
 
-    if (node_op := _traced(name, template, outs)) is None:
+    if (node_op := _traced(name, template, outs, is_guess)) is None:
         return None
     if lowering.traced_shapes and op is lowered_op:
         count = sum(returned.alias_info is None for returned in schema.returns)
@@ -96,7 +101,7 @@ def make_plan(
     return Plan(node_op, new, tuple(zip(written, targets)), new[0] if is_single else None, is_flat)
 
 
-def _traced(name: str, template: tuple[object, ...], outs: tuple[Result, ...]) -> Op | None:
+def _traced(name: str, template: tuple[object, ...], outs: tuple[Result, ...], is_guess: bool) -> Op | None:
     """The node's op, or None if the lowering declines or fails."""
     options = engine.options()
     try:
@@ -104,6 +109,8 @@ def _traced(name: str, template: tuple[object, ...], outs: tuple[Result, ...]) -
     except Unsupported:
         return None
     except Exception as error:
+        if is_guess:
+            raise
         message = f"{name} runs on the CPU because its lowering failed: {type(error).__name__}: {error}"
         warning = LoweringWarning(message)
         warning.__cause__ = error

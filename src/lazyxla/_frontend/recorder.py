@@ -231,6 +231,7 @@ def recording_kernel(name: str, lowered_name: str) -> Callable[..., Any]:
     """The kernel for the op `name`, a form of the op that has the lowering."""
     recorder: Recorder | None = None  # Made at the first call, since most ops are never called.
     active_modes = engine.modes.active
+    rule_of(name).recorded_as = lowered_name
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         nonlocal recorder

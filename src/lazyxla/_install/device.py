@@ -11,7 +11,7 @@ from lazyxla import _lowering, _torch_private
 from lazyxla._frontend import device_module, kernel_table, kernels, recorder, xla_keys
 from lazyxla._frontend.kernels import autocast, recurrent, segments
 from lazyxla._frontend.op_rules import AUTOCAST_KEY, DEVICE_KEY, OP_RULES
-from lazyxla._frontend.sizes import rules
+from lazyxla._frontend.sizes import memory  # noqa: F401
 from lazyxla._frontend.sizes.sym_node import SizeNode
 from lazyxla._install import guard
 from lazyxla._lowering.registry import LOWERINGS
@@ -42,9 +42,8 @@ def define_own_ops() -> None:
 def register_kernels() -> None:
     """Imports every family of lowerings, kernels and padding rules, and hands the kernels to the dispatcher."""
     _lowering.load()
-    for package in kernels, rules:
-        for family in pkgutil.iter_modules(package.__path__):
-            importlib.import_module(f"{package.__name__}.{family.name}")
+    for family in pkgutil.iter_modules(kernels.__path__):
+        importlib.import_module(f"{kernels.__name__}.{family.name}")
     for name in LOWERINGS:
         recorder.declare_recording_kernels(name)
     autocast.declare_kernels()

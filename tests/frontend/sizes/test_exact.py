@@ -35,17 +35,16 @@ def test_an_op_without_a_rule_writes_and_returns_the_callers_tensor():
     out = torch.empty_like(x)
     with counting() as cost:
         assert torch.neg(x, out=out) is out
-        assert x.renorm_(2, 0, 1.0) is x
-    assert (cost.counters["ExactShape::neg"], cost.counters["ExactShape::renorm_"]) == (1, 1)
+        assert torch.ops.aten.cumsum.out(x, 0, out=x) is x
+    assert (cost.counters["ExactShape::neg"], cost.counters["ExactShape::cumsum"]) == (1, 1)
     assert str(out.shape) == str(x.shape) == "torch.Size([<=5, 2])"
-    torch.testing.assert_close([out.cpu(), x.cpu()], [-VALUES, VALUES.renorm(2, 0, 1.0)])
+    torch.testing.assert_close([out.cpu(), x.cpu()], [-VALUES, VALUES.cumsum(0)])
 
 
 @pytest.mark.parametrize(
     ("declare", "name"),
     [
-        (rule_table.buffer_rule, "mean"),
-        (rule_table.tensor_rule, "sum"),
+        (rule_table.tensor_rule, "clone"),
         (rule_table.view_rule, "expand"),
         (rule_table.rewrite_rule, "outer"),
     ],

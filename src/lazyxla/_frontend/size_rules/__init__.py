@@ -1,11 +1,11 @@
-"""How the sizes of each op's results follow from its arguments, so that a call at a new size can be planned cheaply.
+"""How the sizes of each op's results follow from its arguments, for a call at a new size or at a dynamic one.
 
 `table.py` has the two ways to declare an op, and `arithmetic.py` the helpers of a rule. `renaming.py` lists the ops
 that need no rule. The other modules have the rules. An op that is not declared is asked of PyTorch at every new size.
 """
 
 from lazyxla._frontend.size_rules import arranging, indexing, layers, renaming, windows  # noqa: F401
-from lazyxla._frontend.size_rules.arithmetic import Refused
-from lazyxla._frontend.size_rules.table import DECLARATIONS, declaration_of
+from lazyxla._frontend.size_rules.arithmetic import REFUSALS, Refused
+from lazyxla._frontend.size_rules.table import DECLARATIONS, apply, declaration_of
 
-__all__ = ["DECLARATIONS", "Refused", "declaration_of"]
+__all__ = ["DECLARATIONS", "REFUSALS", "Refused", "apply", "declaration_of"]

@@ -4,7 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import TypeAlias
 
-Size: TypeAlias = int
+from lazyxla._frontend.sizes import expr, in_graph
+from lazyxla._frontend.sizes.expr import Expr, Value
+
+Size: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Size, ...]
 #: A constant list of integers, such as a stride.
 Ints: TypeAlias = tuple[int, ...]
@@ -14,22 +17,34 @@ class Refused(Exception):
     """A rule does not vouch for these sizes. PyTorch is asked instead, and words the error if there is one."""
 
 
-def require(condition: bool) -> None:
-    if not condition:
+#: The others come from a call that is too wrong for a rule to read, as with a bad `dim`.
+REFUSALS = (Refused, LookupError, ValueError, ArithmeticError)
+
+
+def require(condition: Value, complaint: str = "A dynamic size is not valid for an op") -> None:
+    """If the condition depends on a size from data, the program checks it, and `complaint` words the error."""
+    if isinstance(condition, Expr):
+        in_graph.require(condition, RuntimeError, f"{complaint}, at a size of {{value}}", expr.symbols(condition)[0])
+    elif not condition:
         raise Refused
 
 
 def same(a: Size | Shape, b: Size | Shape) -> None:
-    if a != b:
-        raise Refused
+    if a == b:
+        return
+    if not (isinstance(a, tuple) and isinstance(b, tuple)):
+        assert not isinstance(a, tuple) and not isinstance(b, tuple)
+        return require(expr.compare("eq", a, b), "Two sizes that must be equal differ")
+    for first, second in zip(a, b, strict=True):
+        same(first, second)
 
 
 def smaller(a: Size, b: Size) -> Size:
-    return min(a, b)
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else expr.minimum(a, b)
 
 
 def larger(a: Size, b: Size) -> Size:
-    return max(a, b)
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else expr.maximum(a, b)
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -2,6 +2,7 @@
 
 from lazyxla._frontend.size_rules.arithmetic import Shape, Size, larger, product, replaced, require, same, smaller
 from lazyxla._frontend.size_rules.table import renames, size_rule
+from lazyxla._frontend.sizes.expr import choose
 
 #: `multinomial` refuses more categories than float32 can count.
 _MAX_CATEGORIES = 1 << 24
@@ -11,14 +12,14 @@ _MAX_CATEGORIES = 1 << 24
 def gather(x: Shape, dim: int, index: Shape) -> None:
     for axis, (size, taken) in enumerate(zip(x, index)):
         if axis != dim % len(x):
-            require(taken <= size)
+            require(taken <= size, "Size does not match: expected the index to be no larger than self")
 
 
 @size_rule("scatter.src scatter.reduce scatter_add scatter_reduce.two")
 def scatter(x: Shape, dim: int, index: Shape, source: Shape) -> None:
     gather(x, dim, index)
     for size, taken in zip(source, index):
-        require(taken <= size)
+        require(taken <= size, "Size does not match: expected the index to be no larger than src")
 
 
 @size_rule("put")
@@ -28,12 +29,12 @@ def put(x: Shape, index: Shape, source: Shape) -> None:
 
 @size_rule("topk", sizes=("k",))
 def topk(x: Shape, k: Size, dim: int) -> None:
-    require(k <= x[dim])
+    require(k <= x[dim], "selected index k out of range")
 
 
 @size_rule("kthvalue", numbers=("k",))
 def kthvalue(x: Shape, k: Size, dim: int) -> None:
-    require(k <= x[dim])
+    require(k <= x[dim], "selected number k out of range")
 
 
 @size_rule("multinomial", sizes=("num_samples",))
@@ -64,7 +65,7 @@ renames("isin.Tensor_Tensor isin.Scalar_Tensor", regime=_isin_compares_all_pairs
 
 def _position(bound: Size, size: Size) -> Size:
     """Where a slice's bound falls. Siblings agree on its sign."""
-    return larger(bound + size, 0) if bound < 0 else smaller(bound, size)
+    return choose(bound < 0, larger(bound + size, 0), smaller(bound, size))
 
 
 @size_rule("slice_scatter", numbers=("start", "end"))
@@ -92,7 +93,7 @@ def select_backward(grad: Shape, x: Shape, dim: int, index: Size) -> None:
 
 @size_rule("diagonal_scatter")
 def diagonal_scatter(x: Shape, source: Shape, offset: int, dim1: int, dim2: int) -> None:
-    same(source[-1], smaller(x[dim1] + min(offset, 0), x[dim2] - max(offset, 0)))
+    same(source[-1], larger(smaller(x[dim1] + min(offset, 0), x[dim2] - max(offset, 0)), 0))
 
 
 @size_rule("diagonal_backward", sizes=("input_sizes",))

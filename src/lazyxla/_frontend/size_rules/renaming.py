@@ -57,7 +57,8 @@ renames("""
     zero_ zeros_like ones_like full_like fill.Scalar fill_.Scalar fill_.Tensor
     rand_like rand_like.generator randn_like randn_like.generator uniform_ normal_ log_normal_ exponential_ cauchy_
     geometric_ normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor random_ random_.to random_.from
-    randint_like randint_like.low_dtype bernoulli bernoulli.p bernoulli_.float bernoulli_.Tensor native_dropout
+    randint_like randint_like.low_dtype randint_like.generator randint_like.low_generator_dtype
+    bernoulli bernoulli.p bernoulli_.float bernoulli_.Tensor native_dropout
     poisson binomial _standard_gamma _sample_dirichlet
 """)
 renames(

@@ -1,8 +1,8 @@
 """The table of declarations, and the two ways to add to it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -69,6 +69,7 @@ def size_rule(
     The function gets as many of the schema's arguments as it takes, in order, with a shape for each tensor. It may ask
     for later ones by keyword. It returns the shape of the result that has computed sizes, or None if no result has any.
     It must refuse, through `require` or `same`, the sizes that PyTorch would refuse or that the lowering would decline.
+    The sizes may be dynamic, and the program then checks what `require` is given, so that must be what PyTorch needs.
     It need not check dtypes, ranks, constants or that two sizes of its arguments are equal: a sibling has passed those.
 
     Args:
@@ -84,3 +85,17 @@ def size_rule(
         return rule
 
     return register
+
+
+def apply(function: Callable[..., Any] | None, names: Iterable[str], values: Sequence[object]) -> Any:
+    """Calls a rule or a regime with as many of the op's arguments as it takes, and with those that it names."""
+    if function is None:
+        return None
+    code = function.__code__
+    count = code.co_argcount
+    if not code.co_kwonlyargcount:
+        return function(*values[:count])
+    named = dict(zip(names, values))
+    return function(
+        *values[:count], **{name: named[name] for name in code.co_varnames[count:][: code.co_kwonlyargcount]}
+    )

@@ -121,21 +121,23 @@ _declare_pooling(3)
 def pad(x: Shape, padding: Ints) -> Shape:
     shape = list(x)
     for index, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
-        require(shape[-1 - index] + smaller(before, 0) + smaller(after, 0) > 0)
+        require(shape[-1 - index] + smaller(before, 0) + smaller(after, 0) >= 0)
         shape[-1 - index] += before + after
     return tuple(shape)
 
 
 @size_rule("replication_pad1d replication_pad2d replication_pad3d", numbers=("padding",))
 def replication_pad(x: Shape, padding: Ints) -> Shape:
+    for index, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
+        require(x[-1 - index] + smaller(before, 0) + smaller(after, 0) > 0)
     return pad(x, padding)
 
 
 @size_rule("reflection_pad1d reflection_pad2d reflection_pad3d", numbers=("padding",))
 def reflection_pad(x: Shape, padding: Ints) -> Shape:
     for index, amount in enumerate(padding):
-        require(amount < x[-1 - index // 2])
-    return pad(x, padding)
+        require(amount < x[-1 - index // 2], "Padding size should be less than the corresponding input dimension")
+    return replication_pad(x, padding)
 
 
 @size_rule("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward", numbers=("padding",))

@@ -1,6 +1,7 @@
 """Runs an op that has met a dynamic size: by its rule, or else on the exact shapes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,17 +9,15 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._engine import failures
-from lazyxla._frontend import aliasing
-from lazyxla._frontend.op_rules import PaddingRule, rule_of
-from lazyxla._frontend.sizes import exact, padded
-from lazyxla._frontend.sizes.padded import NoRule, Padded
-from lazyxla._frontend.sizes.padded_call import PaddedCall, Result
+from lazyxla._frontend import aliasing, lists, size_rules
+from lazyxla._frontend.op_rules import rule_of
+from lazyxla._frontend.sizes import exact, recording
+from lazyxla._frontend.sizes.padded import NoRule
 from lazyxla._frontend.sizes.rule_table import is_view, rule_name, view_rule_for
-from lazyxla._frontend.sizes.rules.pointwise import pointwise
-from lazyxla._frontend.sizes.shape_checks import aligned_with
 from lazyxla._frontend.sizes.sym_node import SYMBOLIC, dims, is_ours
 from lazyxla._ir.nested import flatten
 from lazyxla._lowering import schemas
+from lazyxla._lowering.padding import table
 from lazyxla._torch_private import OpOverload
 
 
@@ -42,12 +41,16 @@ def is_refusal(error: Exception) -> bool:
 
 
 @functools.cache
-def rule_for(op: OpOverload) -> PaddingRule | None:
-    """The op's padding rule. An op that PyTorch tags as pointwise need not declare one."""
-    if any(argument.is_out for argument in _torch_private.schema(op).arguments):
+def rule_for(op: OpOverload) -> Callable[[tuple[object, ...], dict[str, object]], object] | None:
+    """What runs the op on dynamic sizes. One with a lowering needs a padding rule, and a declaration of its sizes."""
+    if any(argument.is_out for argument in _torch_private.schema(op).arguments) or lists.is_written_in_place(op):
         return None
-    default = PaddingRule(pointwise, sees_buffers=True) if torch.Tag.pointwise in op.tags else None
-    return rule_of(rule_name(op)).padding or default
+    if kernel := rule_of(rule_name(op)).dynamic_kernel:
+        return functools.partial(_run_kernel, kernel, op)
+    name = rule_of(op.name()).recorded_as
+    if name and size_rules.declaration_of(name) and table.rule_for(name):
+        return functools.partial(recording.record, op, name)
+    return None
 
 
 def _run_view(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -62,33 +65,23 @@ def _run_view(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object
 def _run_op(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if rule := rule_for(op):
         try:
-            return _apply(rule, op, schemas.bind(op, args, kwargs))
+            if schemas.written_by(op) == ["self"]:
+                _refuse_overlap(op, args[0])
+            return rule(args, kwargs)
         except Exception as error:
             if not is_refusal(error):
                 raise
     return exact.run_on_copies(op, args, kwargs)
 
 
-def _apply(rule: PaddingRule, op: OpOverload, bound: dict[str, Any]) -> object:
-    in_place = schemas.written_by(op) == ["self"]
-    if in_place:
-        target = bound["self"]
-        shape = dims(target.shape)
-        is_expanded = any(step == 0 and size != 1 for size, step in zip(shape, dims(target.stride())))
-        if is_expanded and rule_name(op) not in ("fill", "zero", "set") and torch.Tag.inplace_view not in op.tags:
-            raise aliasing.overlap_error()
-    if not rule.sees_buffers:
-        result = schemas.call(op, bound, instead=rule.function)
-        return result if not in_place or result is target else target.copy_(result)
-    call = PaddedCall(op, bound)
-    result = rule.function(call)
-    if in_place:
-        padded.write(target, aligned_with(result, shape))
-        return target
-    return _as_tensors(result, call.name)
+def _refuse_overlap(op: OpOverload, target: Any) -> None:
+    is_expanded = any(step == 0 and size != 1 for size, step in zip(dims(target.shape), dims(target.stride())))
+    if is_expanded and rule_name(op) not in ("fill", "zero", "set") and torch.Tag.inplace_view not in op.tags:
+        raise aliasing.overlap_error()
 
 
-def _as_tensors(result: Result, op_name: str) -> object:
-    if type(result) is Padded:
-        return padded.to_tensor(result, op_name)
-    return tuple([_as_tensors(item, op_name) for item in result]) if type(result) is tuple else result
+def _run_kernel(
+    kernel: Callable[..., object], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, object]
+) -> object:
+    result = schemas.call(op, schemas.bind(op, args, kwargs), instead=kernel)
+    return args[0].copy_(result) if schemas.written_by(op) == ["self"] and result is not args[0] else result

@@ -34,7 +34,7 @@ Operand = TypeVar("Operand", Dim, Value)
 class Expr:
     """`op` applied to `args`, whose value is an int, float or bool, as `kind` says, between `low` and `high`.
 
-    Expressions are interned by `key`, which spells them out. So `==` compares structure, and `compare` compares values.
+    Expressions are interned by `key`, which spells them out. So `==` compares structure, while `<` gives a condition.
     """
 
     def __init__(self, op: str, args: tuple[Value, ...], kind: type, key: str, span: Interval) -> None:
@@ -71,6 +71,21 @@ class Expr:
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return floor_divide(other, self)
+
+    def __neg__(self) -> Dim:
+        return multiply(self, -1)
+
+    def __lt__(self, other: Dim) -> Value:
+        return compare("lt", self, other)
+
+    def __le__(self, other: Dim) -> Value:
+        return compare("le", self, other)
+
+    def __gt__(self, other: Dim) -> Value:
+        return compare("gt", self, other)
+
+    def __ge__(self, other: Dim) -> Value:
+        return compare("ge", self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 

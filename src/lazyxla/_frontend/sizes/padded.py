@@ -1,11 +1,10 @@
 """Reads and writes dynamic tensors, as `storage` does those of fixed size.
 
-A storage's `Slot` holds a node and a `Geometry`. `read` takes one tensor's view of that as a `Padded`. To run an op,
-a rule turns the `Padded` into a buffer, which is a plain tensor whose sizes are the bounds.
+A storage's `Slot` holds a node and a `Geometry`. `read` takes one tensor's view of that as a `Padded`.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,8 +16,8 @@ from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
 from lazyxla._frontend import storage
 from lazyxla._frontend.layout import Layout, contiguous, layout
-from lazyxla._frontend.sizes import expr, in_graph, on_host, padded_views, strides
-from lazyxla._frontend.sizes.expr import Dim, Dims, Expr, bound, has_dynamic
+from lazyxla._frontend.sizes import expr, on_host, padded_views, strides
+from lazyxla._frontend.sizes.expr import Dim, Dims, bound, has_dynamic
 from lazyxla._frontend.sizes.geometry import Geometry, geometry, geometry_of
 from lazyxla._frontend.sizes.memo import memoised
 from lazyxla._frontend.sizes.sym_node import dims, from_torch, to_torch
@@ -54,18 +53,6 @@ class Padded(NamedTuple):
     @property
     def rank(self) -> int:
         return len(self.shape)
-
-    def masked(self, fill: float, along: Iterable[int] | None = None) -> "Padded":
-        """With `fill` in the padding of all dimensions, or of those in `along`."""
-        chosen = range(self.rank) if along is None else set(along)
-        real = [
-            in_graph.node_of(size) if dim in chosen and isinstance(size, Expr) else None
-            for dim, size in enumerate(self.shape)
-        ]
-        if not any(real):
-            return self
-        (node,) = calls.record_call("xla::mask", (self.node, real, fill), [self.layout.leaf_op])
-        return Padded(node, self.layout, self.shape)
 
     def resized(self, shape: Sequence[Dim]) -> "Padded":
         """The value with other sizes, often equal ones in another form. The buffer is cut or padded to fit."""

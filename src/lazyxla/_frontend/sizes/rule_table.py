@@ -5,23 +5,18 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from lazyxla import _torch_private
-from lazyxla._frontend.op_rules import PaddingRule, rule_of
+from lazyxla._frontend.op_rules import rule_of
 from lazyxla._torch_private import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def buffer_rule(*names: str) -> Callable[[Function], Function]:
-    """The function takes a `PaddedCall`, and keeps the padding out of the result, as `sum` does by zeroing it.
-
-    The names have no overload. The rule of "add" serves `add.Tensor`, `add.Scalar` and `add_`, but no `out=` form.
-    """
-    return _declare("padding", names, functools.partial(PaddingRule, sees_buffers=True))
-
-
 def tensor_rule(*names: str) -> Callable[[Function], Function]:
-    """As `buffer_rule`, but the function takes the op's own arguments, and calls ops with rules, as `mean` does."""
-    return _declare("padding", names, functools.partial(PaddingRule, sees_buffers=False))
+    """The function is the kernel, below autograd, of an op that has no lowering. It takes the op's own arguments.
+
+    The names have no overload. The rule of "copy" serves `copy` and `copy_`, but no `out=` form.
+    """
+    return _declare("dynamic_kernel", names)
 
 
 def view_rule(*overloads: str) -> Callable[[Function], Function]:
@@ -34,14 +29,12 @@ def rewrite_rule(*overloads: str) -> Callable[[Function], Function]:
     return _declare("dynamic_rewrite", overloads)
 
 
-def _declare(
-    field: str, names: Iterable[str], as_entry: Callable[..., object] = lambda function: function
-) -> Callable[[Function], Function]:
+def _declare(field: str, names: Iterable[str]) -> Callable[[Function], Function]:
     def add(function: Function) -> Function:
         for name in names:
             if getattr(rule_of(name), field):
                 raise ValueError(f"{name} already has a rule")
-            setattr(rule_of(name), field, as_entry(function))
+            setattr(rule_of(name), field, function)
         return function
 
     return add
@@ -49,7 +42,7 @@ def _declare(
 
 @functools.cache
 def rule_name(op: OpOverload) -> str:
-    """The name under which the op's padding rule is declared: "add" for `aten::add_.Tensor`."""
+    """The name under which the op's `tensor_rule` is declared: "add" for `aten::add_.Tensor`."""
     name = _torch_private.schema(op).name.removeprefix("aten::")
     return name if name.endswith("__") else name.removesuffix("_")
 

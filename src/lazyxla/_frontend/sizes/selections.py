@@ -16,6 +16,7 @@ from lazyxla._frontend.sizes import composites, counted, padded, unique
 from lazyxla._frontend.sizes.expr import Symbol
 from lazyxla._frontend.sizes.interception import interception
 from lazyxla._frontend.sizes.padded import NoRule
+from lazyxla._frontend.sizes.sym_node import to_torch
 from lazyxla._frontend.sizes.uploads import bounded
 from lazyxla._frontend.slot import counts_of, slot_of
 
@@ -63,21 +64,18 @@ def _nonzero(x: Tensor) -> object:
         return _counted_nonzero(x)
     interception.start()
     counters["xla::nonzero"] += 1
-    found = padded.read(x).masked(0)
-    if found.layout.numel == 0:
+    if padded.read(x).layout.numel == 0:
         return x.new_empty((0, x.dim()), dtype=torch.int64)
-    flags = found.to_buffer()
-    indices = aten.nonzero_static.default(flags, size=found.layout.numel, fill_value=0)
-    return padded.to_tensor(padded.from_buffer(indices, (_count(x, flags), x.dim())), "nonzero")
+    return aten.nonzero_static.default(x, size=to_torch(_count(x)), fill_value=0)
 
 
-def _count(x: Tensor, flags: Tensor) -> Symbol:
+def _count(x: Tensor) -> Symbol:
     """One symbol for all selections by one mask, so that they are known to be equal, in the gradient too."""
     node, (view, offset) = slot_of(x).node, padded.place(x)
     counts, key = node and counts_of(x, node), (view.shape, view.stride, offset, view.dtype)
     if counts and counts.lazy and counts.lazy[0] == key and not counts.lazy[1].node.is_lost:
         return counts.lazy[1]
-    size = Symbol(flags.numel(), storage.read(torch.count_nonzero(flags))[1], "nonzero")
+    size = Symbol(view.padded.numel, storage.read(torch.count_nonzero(x.detach()))[1], "nonzero")
     if counts:
         counts.lazy = key, size
     return size

@@ -19,19 +19,18 @@ def unify(a: Dim, b: Dim) -> Dim:
     return b if isinstance(b, int) else a
 
 
-def unify_shapes(a: Sequence[Dim], b: Sequence[Dim]) -> Dims:
-    if len(a) != len(b):
-        raise NoRule
-    return tuple(map(unify, a, b))
-
-
 def is_one(size: Dim) -> bool:
     """Whether the size is 1, and so broadcasts. If so its symbols are pinned, because autograd must prove it too."""
     if not on_host.are_equal(size, 1):
         return False
+    pin(size)
+    return True
+
+
+def pin(size: Dim) -> None:
+    """Lets what the host has read of a size decide conditions from now on."""
     for symbol in expr.symbols(size):
         symbol.is_pinned = symbol.value is not None
-    return True
 
 
 def _broadcast(a: Dim, b: Dim) -> Dim:
@@ -79,12 +78,6 @@ def wrap_dim(dim: int, rank: int) -> int:
 def with_size(shape: Sequence[Dim], dim: int, size: Dim) -> Dims:
     """The shape with `size` in the place of dimension `dim`."""
     return (*shape[:dim], size, *shape[dim + 1 :])
-
-
-def require_fixed(shape: Sequence[Dim]) -> None:
-    """For the dimensions that a rule cannot take padded."""
-    if expr.has_dynamic(shape):
-        raise NoRule
 
 
 def valid_size(size: Dim) -> Dim:

@@ -8,13 +8,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from lazyxla._lowering.algorithms.subscripts import strided_positions
 from lazyxla._lowering.axes import Ints, from_order, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
-from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import lowering
 
 #: A real size, which the program computes unless it is fixed.
@@ -72,26 +70,10 @@ def _is_real(shape: Ints, sizes: Sizes) -> Array:
     return real
 
 
-@lowering("xla::mask")
-def mask(ctx: Context, x: Array, sizes: Sizes, fill: ArrayLike) -> Array:
-    return unfused(ctx, lambda x: jnp.where(_is_real(x.shape, sizes), x, cast(fill, x.dtype)), x)
-
-
 @lowering("xla::fit")
 def fit(ctx: Context, x: Array) -> Array:
     """Cuts each dimension to the result's size, or pads it with zeros."""
     return lax.pad(x, jnp.zeros((), x.dtype), [(0, new - old, 0) for new, old in zip(ctx.out.shape, x.shape)])
-
-
-@lowering("xla::bound_index")
-def bound_index(
-    ctx: Context, index: Array, sizes: Sizes, limit: Size, wraps: bool, fill: int, error: type[Exception], name: str
-) -> Array:
-    """Checks the real indices against the real size of a dimension, and puts `fill` in the padding."""
-    index, real = cast(index, jnp.int64), _is_real(index.shape, sizes)
-    outside = (index >= limit) | (index < (-limit if wraps else 0))
-    ctx.check(real & outside, index, error, f"{name}: index {{value}} is out of bounds for its dimension")
-    return jnp.where(real & ~outside, jnp.where(index < 0, index + limit, index), fill)
 
 
 def _rows(run: int, shape: Ints, strides: Sequence[Size], offset: Size, segments: Sequence[Sequence[Size]]) -> Array:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lazyxla import _torch_private
+from lazyxla._containers import map_tensors
 from lazyxla._engine import transfer
 from lazyxla._frontend import device_index, host, storage
 from lazyxla._frontend.kernels import memory
@@ -15,19 +16,32 @@ from lazyxla._frontend.layout import contiguous, like
 from lazyxla._frontend.sizes import expr, in_graph, on_host, padded, strides, view_ops
 from lazyxla._frontend.sizes.expr import Dim, bound
 from lazyxla._frontend.sizes.padded import NoRule, Padded
-from lazyxla._frontend.sizes.padded_call import PaddedCall, Result
-from lazyxla._frontend.sizes.rule_table import buffer_rule, tensor_rule
+from lazyxla._frontend.sizes.rule_table import tensor_rule
 from lazyxla._frontend.sizes.shape_checks import aligned_with, unify, valid_size
 from lazyxla._frontend.sizes.sym_node import Integer, dims, from_torch, to_torch
 
 
-@buffer_rule("empty", "zeros", "ones", "full", "rand", "randn", "randint", "_efficientzerotensor")
-@buffer_rule("new_empty", "new_zeros", "new_ones", "new_full")
-def factory(call: PaddedCall) -> Result:
-    if call["device"] is not None and call["device"].type != "xla":
+@tensor_rule("empty", "_efficientzerotensor")
+def empty(size: Sequence[int], **options: Any) -> Tensor:
+    if options["device"] is not None and options["device"].type != "xla":
         raise NoRule
-    shape = list(map(valid_size, dims(call["size"])))
-    return call.run_as(shape, size=list(map(bound, shape)))
+    shape = list(map(valid_size, dims(size)))
+    return padded.to_tensor(padded.from_buffer(torch.empty(list(map(bound, shape)), **options), shape), "empty")
+
+
+@tensor_rule("new_empty")
+def new_empty(x: Tensor, size: Sequence[int], **options: Any) -> Tensor:
+    return empty(size, **options | {"dtype": options["dtype"] or x.dtype, "device": options["device"] or x.device})
+
+
+@tensor_rule("empty_like")
+def empty_like(x: Tensor, **options: Any) -> Tensor:
+    if options["device"] is not None and options["device"].type != "xla":
+        raise NoRule
+    value = padded.read(x)
+    return padded.to_tensor(
+        padded.from_buffer(torch.empty_like(value.to_buffer(), **options), value.shape), "empty_like"
+    )
 
 
 @tensor_rule("empty_strided")
@@ -46,9 +60,9 @@ def new_empty_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], **o
     return torch.empty_strided(size, stride, dtype=options["dtype"] or x.dtype, device=options["device"] or x.device)
 
 
-@buffer_rule("arange")
-def arange(call: PaddedCall) -> Result:
-    start, end, step = call.get("start", 0), call["end"], call.get("step", 1)
+@tensor_rule("arange")
+def arange(*numbers: Any, dtype: torch.dtype | None, device: torch.device | None, **_: object) -> Tensor:
+    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     first, last, stride = map(from_torch, (start, end, step))
     if not all(map(expr.is_integer, (first, last))) or not isinstance(stride, int) or stride == 0:
         raise NoRule
@@ -56,16 +70,10 @@ def arange(call: PaddedCall) -> Result:
     message = "upper bound and lower bound inconsistent with step sign"
     in_graph.require(expr.compare("ge", distance, 0), RuntimeError, message)
     count = valid_size(expr.maximum((distance + (abs(stride) - 1)) // abs(stride), 0))
-    values = torch.arange(bound(count), device=call["device"])
+    values = torch.arange(bound(count), device=device)
     if (first, stride) != (0, 1):
         values = values * stride + start
-    return padded.from_buffer(values.to(call["dtype"] or torch.int64), [count])
-
-
-@buffer_rule("eye")
-def eye(call: PaddedCall) -> Result:
-    shape = list(map(valid_size, dims([call["n"], call.get("m", call["n"])])))
-    return call.run_as(shape, **{name: bound(size) for name, size in zip(("n", "m"), shape) if name in call})
+    return padded.to_tensor(padded.from_buffer(values.to(dtype or torch.int64), [count]), "arange")
 
 
 @tensor_rule("clone", "_to_copy")
@@ -163,3 +171,20 @@ def resize_as_(x: Tensor, other: Tensor, *, memory_format: torch.memory_format |
 @tensor_rule("squeeze")
 def squeeze_(x: Tensor, which: int | Sequence[int] | None = None) -> Tensor:
     return set_(x, view_ops.squeeze(x, which))
+
+
+def _register_copy_of(view: str) -> None:
+    def copy(*args: object, **kwargs: object) -> object:
+        views = getattr(torch.ops.aten, view)(*args, **kwargs)
+        return map_tensors(views, lambda x: x.clone(memory_format=torch.contiguous_format))
+
+    tensor_rule(f"{view}_copy")(copy)
+
+
+for _view in ("alias", "diagonal", "expand", "narrow", "permute", "squeeze", "t", "transpose", "unfold", "unsqueeze"):
+    _register_copy_of(_view)
+
+
+@tensor_rule("equal")
+def equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
