@@ -1,5 +1,7 @@
 """Runs one entry of the database in one mode and dtype."""
 
+import contextlib
+import itertools
 import random
 import warnings
 from typing import Any, NamedTuple
@@ -8,14 +10,17 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import lazyxla
-from sweep import exports, judge
-from sweep.modes import MODES, Arguments, Skip, moved
+from lazyxla._engine.engine import engine
+from sweep import exports, judge, resizing
+from sweep.modes import MODES, Arguments, Skip, moved, uploaded
+from sweep.poison import poisoned_padding
 
 DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool", "complex64"]
-MODE_NAMES = [*MODES, "errors", *exports.MODES]
+MODE_NAMES = [*MODES, *resizing.MODES, "errors", *exports.MODES]
 
 #: Their values are unspecified, or lie in bytes that no tensor of the sample covers.
 _UNSPECIFIED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+_WORST_FIRST = ["raises", "wrong", "slow", "device", "skipped"]
 #: They need CUDA or sparse tensors.
 LEFT_OUT = (
     "jiterator",
@@ -43,8 +48,8 @@ class Case(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    #: "device", "slow" (right, but by a fallback or a read), "wrong", "raises", "crashes" or "skipped".
-    #: An export may also be "refused".
+    #: "device", "slow" (right, but by a fallback, a read or a compile for each size), "wrong", "raises",
+    #: "crashes" or "skipped". An export may also be "refused".
     verdict: str
     detail: str = ""
 
@@ -65,7 +70,10 @@ def run(case: Case) -> Outcome:
         if dtype not in supported or (needs_grad and not entry.supports_autograd):
             return Outcome("skipped")
         torch.manual_seed(seed)
-        chosen = _choose(list(entry.sample_inputs("cpu", dtype, requires_grad=needs_grad)), samples, seed)
+        available = list(entry.sample_inputs("cpu", dtype, requires_grad=needs_grad))
+        if case.mode in resizing.MODES:
+            return _run_resized(entry, case, available)
+        chosen = _choose(available, samples, seed)
         if case.mode == "noncontiguous":
             chosen = [sample.noncontiguous() for sample in chosen]
         return (_run_exports if case.mode in exports.MODES else _run_samples)(entry, case.mode, chosen)
@@ -121,6 +129,48 @@ def _run_samples(entry: Any, mode: str, samples: list[Any]) -> Outcome:
         except AssertionError as error:
             return Outcome("wrong", f"{_summary(error)} on {_describe(sample)}")
     return Outcome("slow", ", ".join(slow)) if slow else Outcome("device")
+
+
+def _run_resized(entry: Any, case: Case, available: list[Any]) -> Outcome:
+    """Runs the first samples, in a random order, that can be resized."""
+    mode = resizing.MODES[case.mode]
+    random.Random(f"{case.mode} {case.seed}").shuffle(available)
+    resizable = filter(None, (_at_several_sizes(entry, mode, sample) for sample in available))
+    with poisoned_padding():
+        outcomes = [_run_sizes(entry, mode.call, calls) for calls in itertools.islice(resizable, case.samples)]
+    return min(outcomes, key=lambda each: _WORST_FIRST.index(each.verdict), default=Outcome("skipped"))
+
+
+def _at_several_sizes(entry: Any, mode: resizing.Mode, sample: Any) -> list[tuple[Any, Any]] | None:
+    """The sample at each size with the CPU's result, for the first way of resizing that the CPU accepts."""
+    for series in resizing.series(entry, sample, mode.is_leading):
+        with contextlib.suppress(Exception):
+            return [(resized, _call(entry, mode.call, resized, "cpu")) for resized in series]
+    return None
+
+
+def _run_sizes(entry: Any, mode: str, calls: list[tuple[Any, Any]]) -> Outcome:
+    metrics = lazyxla.metrics
+    lazyxla.sync()
+    engine.forget_programs()
+    fallbacks = metrics.fallbacks()
+    for sample, want in calls:
+        compiles, draws = metrics.compiles(), metrics.counters().get("RandomDraw")
+        try:
+            arguments = uploaded((sample.input, sample.args, sample.kwargs), "xla", entry)
+            got = lazyxla.to_cpu(MODES[mode](entry, *arguments, sample))
+        except Skip:
+            return Outcome("skipped")
+        except Exception as error:
+            return Outcome("raises", f"{_summary(error)} on {_describe(sample)}")
+        is_random = metrics.counters().get("RandomDraw") != draws
+        try:
+            _judge(entry, mode, sample, got, want, only_types=is_random or entry.name in _UNSPECIFIED)
+        except AssertionError as error:
+            return Outcome("wrong", f"{_summary(error)} on {_describe(sample)}")
+    if on_cpu := [name for name, count in metrics.fallbacks().items() if count > fallbacks.get(name, 0)]:
+        return Outcome("slow", ", ".join(on_cpu))
+    return Outcome("slow", f"Compile on {_describe(sample)}") if metrics.compiles() > compiles else Outcome("device")
 
 
 def _run_exports(entry: Any, mode: str, samples: list[Any]) -> Outcome:

@@ -31,6 +31,19 @@ def moved(arguments: Arguments, device: str, entry: Any) -> Arguments:
         copy = copy.conj() if x.is_conj() else copy
         return copy.requires_grad_(x.requires_grad)
 
+    return _moved_by(move, arguments, device, entry)
+
+
+def uploaded(arguments: Arguments, device: str, entry: Any) -> Arguments:
+    """Copies of the arguments on `device`, each with a storage of its own shape, as `to` makes them."""
+
+    def move(x: torch.Tensor) -> torch.Tensor:
+        return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
+
+    return _moved_by(move, arguments, device, entry)
+
+
+def _moved_by(move: Callable[[torch.Tensor], torch.Tensor], arguments: Arguments, device: str, entry: Any) -> Arguments:
     first, args, kwargs = tree_map_only(torch.Tensor, move, arguments)
     if entry.name == "tensor_split":  # Its indices must be on the CPU.
         args = arguments[1]

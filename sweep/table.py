@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import jax
 import torch
 
-from sweep import judge
+from sweep import judge, resizing
 from sweep.entries import DTYPES, ENTRIES, LEFT_OUT, Case, Outcome
 
 Results = dict[Case, Outcome]
@@ -16,6 +16,10 @@ _TITLES = {
     "gradients": "gradients",
     "dynamic": "dynamic",
     "dynamic_gradients": "dynamic gradients",
+    "leading": "changing leading size",
+    "leading_gradients": "changing leading size with gradients",
+    "inner": "changing inner size",
+    "inner_gradients": "changing inner size with gradients",
     "in_place": "in place",
     "out": "`out=`",
     "noncontiguous": "non-contiguous",
@@ -33,6 +37,7 @@ _CAUSES = {
     r"wrong raised": "Refuses a call with another type of exception",
     r"wrong .*float16.* matrix_exp$": "Differs from the CPU, whose own result is garbage, even for the identity matrix",
     r"wrong": "Differs from the CPU by more than the tolerance",
+    r"slow Compile": "Right, but compiles for each new size",
     r"slow .*ExactShape": "Right, but has no rule for padding: reads the dynamic size and runs on the exact shape",
     r"slow .*SizeRead": "Right, but the size of a result depends on values, and is read",
     r"slow .*aten::(?!_local_scalar_dense)": "Right, but runs on the CPU",
@@ -66,6 +71,12 @@ also stay lazy: no op falls back, no size is read, and nothing runs until the re
   CUDA or sparse tensors ({left_out}), and samples that are sparse or that the CPU itself refuses.
 - In the dynamic rows the first input has a [bounded](dynamic-shapes.md) leading dimension. Its padding holds NaN, so
   that padding which leaks into a result shows.
+- In the rows of a changing size, one sample of each entry is called at four sizes, which makes lazyxla pad it. The size
+  is that of the first or the last dimension of the first tensor, and every dimension that has this size changes with
+  it. If the CPU refuses that call, the integer arguments that equal the size change too, or else only that one
+  dimension of each tensor does. An entry with no sample that the CPU accepts at all four sizes is left out. The padding
+  of every op's inputs holds NaN, infinities and integers out of range. An entry is *right* if it is at every size, and
+  *on device* if no op falls back and the last size, which is new and lies among the others, compiles nothing.
 - Integers and booleans must be equal. Other tolerances are PyTorch's defaults, as (relative, absolute):
   {tolerances}.
   The absolute tolerance is at least the relative tolerance times the result's largest magnitude. A result outside the
@@ -83,6 +94,8 @@ Each list of entries is followed by the rows of the table above in which those e
 
 
 def samples(mode: str, dtype: str) -> int:
+    if mode in resizing.MODES:
+        return 1
     return 50 if mode == "errors" else 3 if (mode, dtype) == ROWS[0] else 2
 
 
