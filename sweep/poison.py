@@ -45,7 +45,9 @@ def _poisoned(x: Array, spec: PaddedSpec, variables: Sequence[Array]) -> Array:
 def _lower_padded(ctx: Any, args: Sequence[object], outs: Sequence[object], inputs: Sequence[Array]) -> Any:
     specs = [arg for arg in flatten(args) if isinstance(arg, PaddedSpec) and arg.is_input]
     variables = inputs[len(specs) :]
-    return lower_padded(ctx, args, outs, [*(_poisoned(x, spec, variables) for x, spec in zip(inputs, specs)), *variables])
+    return lower_padded(
+        ctx, args, outs, [*(_poisoned(x, spec, variables) for x, spec in zip(inputs, specs)), *variables]
+    )
 
 
 @contextlib.contextmanager

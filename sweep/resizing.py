@@ -23,7 +23,7 @@ MODES = {
 }
 
 #: The entries whose matrices must stay invertible, triangular or positive definite.
-_MATRIX_ALGEBRA = re.compile(r"linalg\..*|cholesky.*|lu.*|triangular_solve|logdet|matrix_exp")
+_MATRIX_ALGEBRA = re.compile(r"linalg\..*|cholesky.*|lu.*|triangular_solve|logdet|pinverse|matrix_exp")
 
 
 class _Change(NamedTuple):

@@ -59,12 +59,12 @@ def ctc_loss(
     target_lengths: Array,
     blank: int,
     *_: object,
-    real_sizes: tuple[int | Array, int | Array] | None = None,
+    real_sizes: tuple[int | Array, int | Array, int | Array] | None = None,
 ) -> tuple[Array, Array]:
-    """`real_sizes` has the number of steps and the last size of `targets`, for operands that are padded."""
-    steps, classes = log_probs.shape[0], log_probs.shape[2]
+    """`real_sizes` has the numbers of steps and of classes and the last size of `targets`, if those are padded."""
+    steps = log_probs.shape[0]
     states = _states(targets, target_lengths, blank, steps)
-    real_steps, labels = real_sizes or (steps, targets.shape[-1])
+    real_steps, classes, labels = real_sizes or (steps, log_probs.shape[2], targets.shape[-1])
     _check_range(ctx, "input_lengths", input_lengths, real_steps)
     _check_range(ctx, "target_lengths", target_lengths, labels)
     _check_range(ctx, "targets", states, classes - 1)

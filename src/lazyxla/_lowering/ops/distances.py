@@ -84,13 +84,18 @@ def cdist_backward(ctx: Context, grad: Array, a: Array, b: Array, p: float, dist
     return _row_gradients(ctx, grad, a, b, p, distances).reshape(ctx.out.shape)
 
 
+def place_of_pair(first: Array, second: Array, rows: int | Array) -> Array:
+    """Where `pdist` puts the distance from a row to a later one."""
+    return first * rows - (first + 1) * (first + 2) // 2 + second
+
+
 @lowering("_pdist_forward", static=("p",))
 def pdist(ctx: Context, x: Array, p: float) -> Array:
     distances = _by_row(ctx, partial(_norm, p), x, x)
     if not is_symbolic(x.shape[0]):
         return distances[jnp.triu_indices(len(x), 1)]
     row, column = (positions(distances.shape, axis).astype(jnp.int64) for axis in (0, 1))
-    place = jnp.where(column > row, row * x.shape[0] - (row + 1) * (row + 2) // 2 + column, ctx.out.size)
+    place = jnp.where(column > row, place_of_pair(row, column, x.shape[0]), ctx.out.size)
     return jnp.zeros(ctx.out.shape, x.dtype).at[place].set(distances, mode="drop")
 
 

@@ -74,32 +74,38 @@ def arange_to(ctx: Context, end: Array, *options: object) -> Array:
     return arange(ctx, 0, end, 1)
 
 
-def evenly_spaced(start: Array, end: Array, steps: int) -> Array:
-    """Counts from the nearer end, so that both ends are exact."""
-    if steps == 1:
+def evenly_spaced(start: Array, end: Array, length: int, real_steps: int | Array | None) -> Array:
+    """Counts from the nearer end, so that both ends are exact. `real_steps` is for a result that is padded."""
+    if length == 1:
         return start[None]
-    step = exact_divide(end - start, cast(max_dim(steps - 1, 1), start.dtype))
-    index = lax.iota(jnp.int64, steps)
+    steps = length if real_steps is None else real_steps
+    at_least = jnp.maximum if isinstance(steps, Array) else max_dim
+    step = exact_divide(end - start, cast(at_least(steps - 1, 1), start.dtype))
+    index = lax.iota(jnp.int64, length)
     rising, falling = cast(index, start.dtype), cast(steps - 1 - index, start.dtype)
-    return jnp.where(index < max_dim(steps // 2, 1), start + step * rising, end - step * falling)
+    return jnp.where(index < at_least(steps // 2, 1), start + step * rising, end - step * falling)
 
 
 _SPACING_OVERLOADS = ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")
 
 
 @lowering(*(f"linspace{overload}" for overload in _SPACING_OVERLOADS))
-def linspace(ctx: Context, start: Array, end: Array, steps: int, *options: object) -> Array:
+def linspace(
+    ctx: Context, start: Array, end: Array, steps: int, *options: object, real_steps: Array | None = None
+) -> Array:
     dtype = opmath(ctx.out.dtype) if is_inexact(ctx.out.dtype) else jnp.float64
     start, end = (cast(rounded_to(x, ctx.out.dtype), dtype) for x in (start, end))
-    return evenly_spaced(start, end, steps)
+    return evenly_spaced(start, end, steps, real_steps)
 
 
 @lowering(*(f"logspace{overload}" for overload in _SPACING_OVERLOADS))
-def logspace(ctx: Context, start: Array, end: Array, steps: int, base: Array, *options: object) -> Array:
+def logspace(
+    ctx: Context, start: Array, end: Array, steps: int, base: Array, *options: object, real_steps: Array | None = None
+) -> Array:
     dtype = jnp.complex128 if is_complex(ctx.out.dtype) else jnp.float64
     if steps > 1:
         start, end = rounded_to(start, ctx.out.dtype), rounded_to(end, ctx.out.dtype)
-    return jnp.power(cast(base, dtype), evenly_spaced(cast(start, dtype), cast(end, dtype), steps))
+    return jnp.power(cast(base, dtype), evenly_spaced(cast(start, dtype), cast(end, dtype), steps, real_steps))
 
 
 # Index patterns

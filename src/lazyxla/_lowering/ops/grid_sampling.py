@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from lazyxla._lowering.algorithms.interpolation import cubic_weights
 from lazyxla._lowering.algorithms.taps import Table
-from lazyxla._lowering.axes import is_symbolic, position_dtype
+from lazyxla._lowering.axes import position_dtype
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
@@ -24,13 +24,15 @@ _Interpolation = enum.IntEnum("_Interpolation", ["LINEAR", "NEAREST", "CUBIC"], 
 _Padding = enum.IntEnum("_Padding", ["ZEROS", "BORDER", "REFLECTION"], start=0)
 #: A position whose neighbours are both outside the input.
 _OUTSIDE = -2
+#: The real size of each spatial dimension, if those may be padded.
+RealSpace = Sequence[int | Array]
 
 
 @dataclass(frozen=True)
 class _Axis:
     """One axis of the input. Its branches are written out so that their derivatives are PyTorch's at the edges."""
 
-    #: An array if the size is symbolic.
+    #: An array if the size is symbolic or padded.
     size: int | Array
     padding: int
     align_corners: bool
@@ -69,18 +71,21 @@ class _Axis:
         return jnp.where(span == 0, 0, jnp.where(offset <= span, offset, 2 * span - offset) + low)
 
 
-def _sample(x: Array, grid: Array, interpolation: int, padding: int, align_corners: bool) -> Array:
+def _sample(
+    x: Array, grid: Array, interpolation: int, padding: int, align_corners: bool, real_space: RealSpace
+) -> Array:
     batch, channels, *space = x.shape
     pixels = jnp.moveaxis(x, 1, -1).reshape(batch, math.prod(space), channels)
+    limits = real_space or space
     axes = [
-        _Axis(cast(size, grid.dtype) if is_symbolic(size) else size, padding, align_corners, planar=len(space) == 2)
-        for size in space
+        _Axis(size if isinstance(size, int) else cast(size, grid.dtype), padding, align_corners, planar=len(space) == 2)
+        for size in limits
     ]
 
     def term(corner: Sequence[tuple[Array, Table]]) -> Array:
         inside, row = jnp.array(True), jnp.zeros((), position_dtype(pixels.shape[1]))
-        for size, (position, _) in zip(space, corner):
-            inside &= (position >= 0) & (position < size)
+        for size, limit, (position, _) in zip(space, limits, corner):
+            inside &= (position >= 0) & (position < limit)
             row = row * size + jnp.where(inside, position, 0).astype(row.dtype)
         values = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))(pixels, row)
         weight = functools.reduce(operator.mul, (weight for _, weight in corner))
@@ -91,28 +96,58 @@ def _sample(x: Array, grid: Array, interpolation: int, padding: int, align_corne
 
 
 @lowering("grid_sampler_2d", "grid_sampler_3d")
-def grid_sampler(ctx: Context, x: Array, grid: Array, interpolation: int, padding: int, align_corners: bool) -> Array:
-    return _sample(widen(x), widen(grid), interpolation, padding, align_corners)
+def grid_sampler(
+    ctx: Context,
+    x: Array,
+    grid: Array,
+    interpolation: int,
+    padding: int,
+    align_corners: bool,
+    real_space: RealSpace = (),
+) -> Array:
+    return _sample(widen(x), widen(grid), interpolation, padding, align_corners, real_space)
 
 
 @lowering("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def grid_sampler_backward(
-    ctx: Context, grad: Array, x: Array, grid: Array, interpolation: int, padding: int, align_corners: bool, *_: object
+    ctx: Context,
+    grad: Array,
+    x: Array,
+    grid: Array,
+    interpolation: int,
+    padding: int,
+    align_corners: bool,
+    *_: object,
+    real_space: RealSpace = (),
 ) -> tuple[Array | None, Array]:
     if x.ndim == 5:  # Unlike the forward kernel, this one never brings a NaN inside.
         grad = jnp.where(jnp.isnan(grid).any(-1)[:, None], 0, grad)
-    sample = functools.partial(_sample, interpolation=interpolation, padding=padding, align_corners=align_corners)
+    sample = functools.partial(
+        _sample, interpolation=interpolation, padding=padding, align_corners=align_corners, real_space=real_space
+    )
     pull_back = jax.vjp(sample, widen(x), widen(grid))[1]
     grad_x, grad_grid = pull_back(widen(grad))
     return None if ctx.outs[0] is None else grad_x, grad_grid
 
 
+def _centres(length: int, count: int | Array, align_corners: bool) -> Table:
+    """The coordinates of `count` pixels, followed by padding up to `length`."""
+    evenly = (
+        2 * jnp.arange(length) / jnp.maximum(count - 1, 1) - 1
+        if isinstance(count, Array)
+        else np.linspace(-1, 1, count)
+    )
+    return evenly * ((count > 1) if align_corners else (count - 1) / count)
+
+
 @lowering("affine_grid_generator")
-def affine_grid_generator(ctx: Context, theta: Array, size: Sequence[int], align_corners: bool) -> Array:
+def affine_grid_generator(
+    ctx: Context, theta: Array, size: Sequence[int], align_corners: bool, real_space: RealSpace = ()
+) -> Array:
     matrix, space = widen(theta), size[2:]
     columns = jnp.moveaxis(matrix, -1, 0).reshape(len(space) + 1, theta.shape[0], *[1] * len(space), len(space))
     grid = columns[-1]
-    for column, count, trailing in zip(columns, reversed(space), itertools.count(1)):
-        line = np.linspace(-1, 1, count) * ((count > 1) if align_corners else (count - 1) / count)
+    for trailing, (column, length, count) in enumerate(zip(columns, space[::-1], (real_space or space)[::-1]), 1):
+        line = _centres(length, count, align_corners)
         grid += column * lax.expand_dims(widen(line.astype(theta.dtype)), range(1, trailing + 1))
     return grid

@@ -29,10 +29,20 @@ def _tile_size(rows: int, groups: int) -> int:
     return min(rows, _MOST_TILE, -(-wanted // _LEAST_TILE) * _LEAST_TILE)
 
 
+def group_ends(offsets: Array, rows: int | Array) -> Array:
+    """As on the CPU, offsets count as the ends of a slice do."""
+    return jnp.clip(jnp.where(offsets < 0, offsets + rows, offsets), 0, rows)
+
+
 def _bounds(offsets: Array, rows: int) -> Array:
-    """Where each group starts, and the last ends. As on the CPU, they count as the ends of a slice do."""
-    offsets = jnp.clip(jnp.where(offsets < 0, offsets + rows, offsets), 0, rows)
-    return jnp.pad(offsets, (1, 0))
+    """Where each group starts, and the last ends."""
+    return jnp.pad(group_ends(offsets, rows), (1, 0))
+
+
+def check_depth(ctx: Context, offsets: Array, depth: int | Array) -> None:
+    """The CPU takes two matrices of unequal depth, as long as the groups end within both."""
+    outside = (offsets < 0) | (offsets > depth)
+    ctx.check(outside, offsets, RuntimeError, f"{ctx.name}: the offset {{value}} is not within both matrices")
 
 
 def _over_tiles(start: Array, stop: Array, tile: int, rows: int, add: AddTile, result: Array) -> Array:
@@ -96,10 +106,8 @@ def grouped_mm(ctx: Context, a: Array, b: Array, offsets: Array | None, bias: Ar
     if offsets is None:
         return mm(ctx, a, b)
     if a.shape[-1] != b.shape[-2]:
-        # The CPU takes two matrices of unequal depth, as long as the groups end within both.
         depth = min(a.shape[-1], b.shape[-2])
-        outside = (offsets < 0) | (offsets > depth)
-        ctx.check(outside, offsets, RuntimeError, f"{ctx.name}: the offset {{value}} is not within both matrices")
+        check_depth(ctx, offsets, depth)
         a, b = a[:, :depth], b[:depth]
     if 0 in (a.size, b.size, offsets.size):
         return jnp.zeros(ctx.out.shape, a.dtype)

@@ -34,7 +34,8 @@ def _bin_or_outside(x: Array, place: Array, low: Array, high: Array, bins: int) 
 
 
 @lowering("histc", checked=("min", "max"))
-def histc(ctx: Context, x: Array, bins: int, low: Array, high: Array) -> Array:
+def histc(ctx: Context, x: Array, bins: int, low: Array, high: Array, weight: Array | int = 1) -> Array:
+    """`weight` is for an input that is padded."""
     counts = jnp.zeros(bins, position_dtype(x.size))
     if x.size == 0:
         return counts
@@ -42,7 +43,7 @@ def histc(ctx: Context, x: Array, bins: int, low: Array, high: Array) -> Array:
     low, high = (jnp.where(low == high, cast(data, x.dtype), cast(end, x.dtype)) for end, data in zip(given, found))
     low, high = _outer_edges(ctx, low, high, margin=1)
     place = jnp.where(low == high, bins // 2, exact_divide_by_scalar((x - low) * bins, high - low).astype(jnp.int32))
-    return reduce_at(counts, (_bin_or_outside(x, place, low, high, bins),), 1, "sum")
+    return reduce_at(counts, (_bin_or_outside(x, place, low, high, bins),), weight, "sum")
 
 
 def _even_edges(ctx: Context, x: Array, bins: int, ends: Range) -> Array:

@@ -266,9 +266,18 @@ def max_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct,
 
 @_pooling("max_unpool{}d")
 def max_unpool(rank: int, ctx: Context, x: Array, indices: Array, *sizes: Ints) -> Array:
+    check_unpooling(rank, ctx, indices, math.prod(ctx.out.shape[-rank:]))
+    return unpooled(rank, ctx, x, indices)
+
+
+def check_unpooling(rank: int, ctx: Context, indices: Array, volume: int | Array) -> None:
+    message = f"max_unpool{rank}d: found an invalid max index: {{value}} (output planes have {{size}} elements)"
+    ctx.check((indices < 0) | (indices >= volume), indices, RuntimeError, message, volume)
+
+
+def unpooled(rank: int, ctx: Context, x: Array, indices: Array) -> Array:
+    """The elements of each plane at their indices among zeros. An index past the end is skipped."""
     volume = math.prod(ctx.out.shape[-rank:])
-    message = f"max_unpool{rank}d: found an invalid max index: {{value}} (output planes have {volume} elements)"
-    ctx.check((indices < 0) | (indices >= volume), indices, RuntimeError, message)
 
     def unpool(values: Array, at: Array) -> Array:
         # Overlapping windows repeat an index. The last one wins, which a plain scatter does not promise.

@@ -10,7 +10,7 @@ from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
 
 
-def _offsets(ctx: Context, lengths: Array | None, size: int | Array | None) -> Array:
+def offsets_of(ctx: Context, lengths: Array | None, size: int | Array | None) -> Array:
     """The bounds of segments of these lengths, which must add up to `size` if that is given."""
     assert lengths is not None
     offsets = pad_axis(jnp.cumsum(lengths, -1), -1, 1, 0)
@@ -26,7 +26,7 @@ def _offsets(ctx: Context, lengths: Array | None, size: int | Array | None) -> A
 @lowering("lazyxla::repeat_interleave")
 def repeat_interleave(ctx: Context, repeats: Array, output_size: int, real_size: int | Array | None = None) -> Array:
     """`real_size` is for a result that is padded."""
-    return segment_ids(_offsets(ctx, repeats, output_size if real_size is None else real_size)[:-1], output_size)
+    return segment_ids(offsets_of(ctx, repeats, output_size if real_size is None else real_size)[:-1], output_size)
 
 
 def _segments(offsets: Array, data: Array) -> tuple[Subscript, Array]:
@@ -50,7 +50,7 @@ def segment_reduce(
     initial: Array | None,
 ) -> Array:
     if offsets is None:
-        offsets = _offsets(ctx, lengths, None if unsafe else data.shape[axis])
+        offsets = offsets_of(ctx, lengths, None if unsafe else data.shape[axis])
     at, lengths = _segments(offsets, data)
     start = identity_of(reduction, data.dtype) if initial is None else cast(initial, data.dtype)
     result = reduce_at(jnp.full(ctx.out.shape, start), at, data, reduction)
@@ -72,7 +72,7 @@ def segment_reduce_backward(
     initial: Array | None,
 ) -> Array:
     if offsets is None:
-        offsets = _offsets(ctx, lengths, None)
+        offsets = offsets_of(ctx, lengths, None)
     grad, result, data = widen(grad), widen(result), widen(data)
     at, lengths = _segments(offsets, data)
 

@@ -79,11 +79,13 @@ def nanmedian_all(ctx: Context, x: Array) -> Array:
 
 
 @lowering("mode")
-def mode(ctx: Context, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
-    """The smallest of the commonest values, at its last position."""
+def mode(ctx: Context, x: Array, dim: int, keepdim: bool, real_size: int | Array | None = None) -> tuple[Array, Array]:
+    """The smallest of the commonest values, at its last position. `real_size` is for padding, which must sort last."""
     x, axis = array_and_axis(x, dim)
     order = argsort(ctx, x, axis)
     ascending, rank = read_along(x, order, axis), positions(x.shape, axis)
     run_length = rank - lax.cummax(jnp.where(ascending != jnp.roll(ascending, 1, axis), rank, 0), axis)
+    if real_size is not None:
+        run_length = jnp.where(rank < real_size, run_length, -1)
     end_of_longest = first_true(run_length == run_length.max(axis, keepdims=True), axis)
     return _with_indices(ctx, x, read_along(order, end_of_longest, axis), axis)

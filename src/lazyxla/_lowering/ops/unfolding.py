@@ -1,6 +1,7 @@
 """Copying sliding windows out of an array, and adding them back: `unfold` and `fold`."""
 
 import functools
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,15 +12,17 @@ from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import widen
 from lazyxla._lowering.registry import lowering
 
+Length = TypeVar("Length", int, Array)
 
-def _window_count(size: int, kernel: int, dilation: int, padding: int, stride: int) -> int:
+
+def window_count(size: Length, kernel: int, dilation: int, padding: int, stride: int) -> Length:
     return (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
 
 
 @lowering("im2col")
 def im2col(ctx: Context, x: Array, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Array:
     for axis in (-2, -1):
-        count = _window_count(x.shape[axis], kernel[axis], dilation[axis], padding[axis], stride[axis])
+        count = window_count(x.shape[axis], kernel[axis], dilation[axis], padding[axis], stride[axis])
         span = (count - 1) * stride[axis] + 1
         x = pad_axis(x, axis, padding[axis], padding[axis])
         starts = range(0, kernel[axis] * dilation[axis], dilation[axis])
@@ -29,7 +32,7 @@ def im2col(ctx: Context, x: Array, kernel: Ints, dilation: Ints, padding: Ints, 
 
 @lowering("col2im")
 def col2im(ctx: Context, x: Array, size: Ints, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Array:
-    counts = list(map(_window_count, size, kernel, dilation, padding, stride))
+    counts = list(map(window_count, size, kernel, dilation, padding, stride))
     x = widen(x).reshape(-1, *kernel, *counts)
     for axis in (-1, -2):
         slack = size[axis] - (counts[axis] - 1) * stride[axis] - 1

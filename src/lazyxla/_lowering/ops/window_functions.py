@@ -32,14 +32,19 @@ def kaiser(position: Array, beta: Array | float = 12.0) -> Array:
     return i0(beta * jnp.sqrt(jnp.abs(position * (2 - position)))) / i0(cast(beta, position.dtype))
 
 
-def window(shape: Callable[..., Array], ctx: Context, length: int, *arguments: ArrayLike) -> Array:
+def window(
+    shape: Callable[..., Array], ctx: Context, length: int, *arguments: ArrayLike, real_length: Array | None = None
+) -> Array:
+    """`real_length` is for a result that is padded."""
     # The schemas end in dtype, layout, device and pin_memory. The shortest has no `periodic`, which is then True.
     periodic, *parameters = arguments[:-4] or (True,)
     if length == 1:
         return jnp.ones(1, ctx.out.dtype)
     dtype = opmath(ctx.out.dtype)
-    position = lax.iota(dtype, length) * (2 / (length if periodic else length - 1))
-    return shape(position, *(cast(parameter, dtype) for parameter in parameters))
+    points = length if real_length is None else real_length
+    position = lax.iota(dtype, length) * cast(2 / (points if periodic else points - 1), dtype)
+    values = shape(position, *(cast(parameter, dtype) for parameter in parameters))
+    return values if real_length is None else jnp.where(real_length == 1, 1, values)
 
 
 SHAPES: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {

@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from lazyxla._ir.nested import flatten, map_to_lists
 from lazyxla._ir.op import Constant
 from lazyxla._ir.padding import PaddedSpec, Variable
 from lazyxla._lowering.algorithms.bitstream import Seed
-from lazyxla._lowering.context import Context
+from lazyxla._lowering.context import Context, PaddedIndex
 from lazyxla._lowering.dtypes import TO_NUMPY, cast
 from lazyxla._lowering.padding.table import argument_names, rule_for
-from lazyxla._lowering.padding.values import Dim, Padded, Size, bound, real
+from lazyxla._lowering.padding.values import Dim, Padded, Size, bound, fitted, real
 from lazyxla._lowering.registry import LOWERINGS, Unsupported
 
 
@@ -66,22 +67,38 @@ class PaddedCall:
             return replace(self, args=map_to_lists(changed, self.args))
         return self.with_args(**{name: map_to_lists(changed, [self.get(name)])[0] for name in names})
 
+    def masked(self, fill: ArrayLike, *names: str, along: Sequence[int] | None = None) -> "PaddedCall":
+        """The call with `Padded.masked` applied to the tensors of these arguments, or of all."""
+        return self.with_each(lambda x: x.masked(fill, along), *names)
+
     def with_context(self, **changes: Any) -> "PaddedCall":
         return replace(self, ctx=replace(self.ctx, **changes))
 
     def with_shapes(self, *shapes: Sequence[int]) -> "PaddedCall":
         """The call with other shapes for its first results, such as those that the inputs' bounds lead to."""
-        first = [out and out.update(shape=tuple(shape)) for out, shape in zip(self.ctx.outs, shapes)]
+        first = [None if out is None else out.update(shape=tuple(shape)) for out, shape in zip(self.ctx.outs, shapes)]
         return self.with_context(outs=(*first, *self.ctx.outs[len(first) :]))
 
     def drawing(self, shape: Sequence[Dim]) -> "PaddedCall":
         """The call of a random op whose draws have these sizes. By default they have the result's."""
         return self.with_context(seed=self.ctx.seed._replace(real_sizes=list(map(real, shape))))
 
+    def indexing(self, *uses: tuple[Padded, Dim], writes: bool = False) -> "PaddedCall":
+        """The call, told of each index that its lowering checks, with the size of the dimension that it goes into."""
+        padded = [PaddedIndex(real(size), index.is_real(), bound(size) if writes else 0) for index, size in uses]
+        return self.with_context(padded_indices=iter(padded))
+
     def run(self, /, **changes: object) -> Any:
         """Runs the op's own lowering on the whole buffers, with `changes` in place of those arguments."""
-        args = map_to_lists(_at_bounds, self.with_args(**changes).args)
-        return LOWERINGS[self.ctx.name].function(self.ctx, *args)
+        return self.with_args(**changes).run_knowing()
+
+    def run_knowing(self, **real_sizes: object) -> Any:
+        """`run`, for a lowering that takes some real sizes by keyword, beside the arguments of its schema."""
+        return LOWERINGS[self.ctx.name].function(self.ctx, *map_to_lists(_at_bounds, self.args), **real_sizes)
+
+    def as_results(self, *results: Array) -> tuple[Array, ...]:
+        """Brings each result from the shape that the inputs' bounds lead to, to its own bounds."""
+        return tuple(fitted(x, out.array.shape) if out.array.size else x for x, out in zip(results, self.outs))
 
 
 def _at_bounds(arg: object) -> object:
@@ -100,7 +117,7 @@ def lower_padded(ctx: Context, args: Sequence[object], outs: Sequence[object], i
         if isinstance(arg, Variable):
             return sizes.setdefault(arg.index, Size(values[arg.index], arg.bound))
         if not isinstance(arg, PaddedSpec):
-            return jnp.asarray(arg.value) if isinstance(arg, Constant) else arg
+            return Padded(jnp.asarray(arg.value), ()) if isinstance(arg, Constant) else arg
         like: Any = jax.ShapeDtypeStruct(arg.at_bounds().shape, TO_NUMPY[arg.dtype])
         return Padded(next(arrays) if arg.is_input and not is_result else like, tuple(map(filled, arg.shape)))
 

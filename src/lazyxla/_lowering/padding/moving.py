@@ -12,12 +12,10 @@ from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.padding.values import (
     Dim,
     Padded,
-    Size,
-    bound,
     bounds,
-    count,
     is_dynamic,
     line,
+    product,
     real,
     with_length,
 )
@@ -37,29 +35,24 @@ def sliced(x: Array, axis: int, start: int | Array, length: int) -> Array:
 
 def pasted(x: Array, part: Padded, starts: Sequence[int | Array], is_skipped: Array | None = None) -> Array:
     """`x` with the real elements of `part` from `starts` on. They must fit, but their padding need not."""
-    new, is_written = part.array, part.is_real() if part.dynamic_axes() else None
+    new, is_written = part.array, part.is_real()
     corner = [cast(start, jnp.int64) for start in starts]
     for axis in part.dynamic_axes():
-        # XLA would move an update that sticks out. So it starts earlier, and its elements are shifted to make up.
         span = min(new.shape[axis], x.shape[axis])
-        shift = (
-            0
-            if isinstance(starts[axis], int) and not starts[axis]
-            else jnp.maximum(corner[axis] + span - x.shape[axis], 0)
-        )
-        assert is_written is not None
-        new, is_written = (_shifted(with_length(each, axis, span), axis, shift) for each in (new, is_written))
-        corner[axis] -= shift
+        new, is_written = with_length(new, axis, span), with_length(is_written, axis, span)
+        if isinstance(starts[axis], Array) or starts[axis]:
+            # XLA would move an update that sticks out. So it starts earlier, and its elements are shifted to make up.
+            shift = jnp.maximum(corner[axis] + span - x.shape[axis], 0)
+            new, is_written = _shifted(new, axis, shift), _shifted(is_written, axis, shift)
+            corner[axis] -= shift
     if is_skipped is not None:
-        is_written = ~is_skipped if is_written is None else is_written & ~is_skipped
-    if is_written is not None:
+        is_written &= ~is_skipped
+    if part.dynamic_axes() or is_skipped is not None:
         new = jnp.where(is_written, new, lax.dynamic_slice(x, corner, new.shape, allow_negative_indices=False))
     return lax.dynamic_update_slice(x, new, corner, allow_negative_indices=False)
 
 
-def _shifted(x: Array, axis: int, by: int | Array) -> Array:
-    if isinstance(by, int):
-        return pad_axis(x, axis, by, -by) if by else x
+def _shifted(x: Array, axis: int, by: Array) -> Array:
     length = x.shape[axis]
     return lax.dynamic_slice_in_dim(
         pad_axis(x, axis, length, 0), length - by, length, axis, allow_negative_indices=False
@@ -84,25 +77,26 @@ def _in_other_rows(places: Array, old: Sequence[int | Array], new: Sequence[int 
     moved, unit = jnp.zeros_like(places), jnp.ones((), places.dtype)
     for before, after in zip(old[:0:-1], new[:0:-1]):
         before = jnp.maximum(cast(before, places.dtype), 1)
-        moved, places, unit = (
-            moved + lax.rem(places, before) * unit,
-            lax.div(places, before),
-            unit * cast(after, unit.dtype),
-        )
+        moved += lax.rem(places, before) * unit
+        places, unit = lax.div(places, before), unit * cast(after, unit.dtype)
     return moved + places * unit
+
+
+def merged(x: Array, sizes: Sequence[Dim]) -> Array:
+    """Makes one axis of the last axes, which have these real sizes, with all the padding at its end."""
+    length = math.prod(bounds(sizes))
+    rows = x.reshape(*x.shape[: x.ndim - len(sizes)], length)
+    return taken(rows, -1, in_buffer(line(length), sizes)) if length and is_dynamic(*sizes[1:]) else rows
+
+
+def split(rows: Array, sizes: Sequence[Dim]) -> Array:
+    """The inverse of `merged`. The last axis of `rows` may have any bound."""
+    length = math.prod(bounds(sizes))
+    if length and is_dynamic(*sizes[1:]):
+        rows = taken(rows, -1, among_real(line(length), sizes, bounds(sizes)))
+    return with_length(rows, -1, length).reshape(*rows.shape[:-1], *bounds(sizes))
 
 
 def flattened(x: Padded) -> Padded:
     """The real elements in one row, with all the padding behind them."""
-    row, length = x.array.reshape(-1), math.prod(bounds(x.shape))
-    if is_dynamic(*x.shape[1:]):
-        row = taken(row, 0, in_buffer(line(length), x.shape))
-    return Padded(row, (Size(jnp.asarray(count(x.shape)), length) if is_dynamic(*x.shape) else length,))
-
-
-def unflattened(row: Array, shape: Sequence[Dim]) -> Array:
-    """The inverse of `flattened`."""
-    length = math.prod(map(bound, shape))
-    if is_dynamic(*shape[1:]):
-        row = taken(row, 0, among_real(line(length), shape, bounds(shape)))
-    return with_length(row, 0, length).reshape(bounds(shape))
+    return Padded(merged(x.array, x.shape), (product(x.shape),))

@@ -50,6 +50,12 @@ def count(shape: Iterable[Dim]) -> int | Array:
     return math.prod(map(real, shape))
 
 
+def product(sizes: Sequence[Dim]) -> Dim:
+    """The size of these dimensions when they are merged."""
+    length = math.prod(bounds(sizes))
+    return Size(jnp.asarray(count(sizes)), length) if is_dynamic(*sizes) else length
+
+
 def is_dynamic(*sizes: Dim) -> bool:
     return any(isinstance(size, Size) for size in sizes)
 

@@ -8,11 +8,9 @@ from jax import Array
 
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.loss_reduction import MEAN, NONE, SUM
-from lazyxla._lowering.ops import ctc
 from lazyxla._lowering.padding.call import PaddedCall
 from lazyxla._lowering.padding.table import padding_rule
-from lazyxla._lowering.padding.values import Padded, Shape, count, fitted, is_dynamic, real, require_fixed, with_length
-from lazyxla._lowering.registry import Unsupported
+from lazyxla._lowering.padding.values import Dim, Padded, Shape, bound, bounds, count, is_dynamic, line, real
 
 _ELEMENTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
 
@@ -41,7 +39,7 @@ def _broadcast(a: Shape, b: Shape) -> Shape:
 def elementwise(call: PaddedCall) -> Array:
     shape = _broadcast(call["self"].shape, call["target"].shape)
     if call.name == "binary_cross_entropy":  # It checks that its inputs are probabilities.
-        call, shape = call.with_each(lambda x: x.masked(0.5), "self", "target"), call["self"].shape
+        call, shape = call.masked(0.5, "self", "target"), call["self"].shape
     return _reduced(Padded(call.run(reduction=NONE), shape), call["reduction"])
 
 
@@ -50,55 +48,67 @@ def elementwise_backward(call: PaddedCall) -> Array:
     return _with_shared_gradient(call, call["self"].shape).run()
 
 
-@padding_rule("nll_loss_forward", "nll_loss2d_forward", "nll_loss_backward", "nll_loss2d_backward")
+def _check_below(call: PaddedCall, targets: Array, classes: Dim, error: type[Exception], message: str) -> None:
+    """The lowering checks its targets only against the bound."""
+    if is_dynamic(classes):
+        call.ctx.check(targets >= real(classes), targets, error, message)
+
+
+# Models for question answering ignore the index one past the end of the sequence.
+@padding_rule(
+    "nll_loss_forward", "nll_loss2d_forward", "nll_loss_backward", "nll_loss2d_backward", varying=("ignore_index",)
+)
 def nll_loss(call: PaddedCall) -> Any:
-    scores, target, ignored = call["self"], call["target"], call["ignore_index"]
-    target = Padded(cast(target.array, jnp.int64), target.shape).masked(ignored)
-    classes = scores.shape[min(scores.ndim - 1, 1)]
-    if is_dynamic(classes) and "grad_output" not in call:
-        outside = (target.array != ignored) & (target.array >= real(classes))
-        call.ctx.check(outside, target.array, IndexError, "nll_loss: Target {value} is out of bounds.")
-    return call.run(target=target)
+    scores, target, ignored = call["self"], call["target"], real(call["ignore_index"])
+    targets = Padded(cast(target.array, jnp.int64), target.shape).masked(ignored).array
+    if "grad_output" not in call:
+        counted, classes = jnp.where(targets == ignored, -1, targets), scores.shape[min(scores.ndim - 1, 1)]
+        _check_below(call, counted, classes, IndexError, "nll_loss: Target {value} is out of bounds.")
+    return call.run(target=targets, ignore_index=ignored)
+
+
+def _without_padded_classes(call: PaddedCall) -> PaddedCall:
+    """A padded class violates no margin, and a list of labels ends at the padding."""
+    no_label = -1 if call.name.startswith("multilabel") else 0
+    return call.masked(-math.inf, "self", along=[-1]).masked(no_label, "target")
+
+
+def _per_real_class(x: Array, classes: Dim) -> Array:
+    """The lowerings of hinge losses divide by the bound."""
+    return x * cast(bound(classes) / real(classes), x.dtype) if is_dynamic(classes) else x
 
 
 @padding_rule("multi_margin_loss", "multilabel_margin_loss_forward")
 def hinge(call: PaddedCall) -> Any:
-    batch = call["self"].shape[:-1]
-    require_fixed(call["self"].shape[-1])
-    results = call.with_shapes(call["self"].array.shape[:-1]).run(target=call["target"].masked(0), reduction=NONE)
-    if isinstance(results, tuple):
-        return _reduced(Padded(results[0], batch), call["reduction"]), *results[1:]
-    return _reduced(Padded(results, batch), call["reduction"])
+    call, (*batch, classes) = _without_padded_classes(call), call["self"].shape
+    _check_below(call, call["target"].array, classes, RuntimeError, f"{call.name}: target out of range: {{value}}")
+    results = call.with_shapes(bounds(batch)).run(reduction=NONE)
+    losses, *others = results if isinstance(results, tuple) else [results]
+    return _reduced(Padded(_per_real_class(losses, classes), tuple(batch)), call["reduction"]), *others
 
 
 @padding_rule("multi_margin_loss_backward", "multilabel_margin_loss_backward")
 def hinge_backward(call: PaddedCall) -> Array:
-    require_fixed(call["self"].shape[-1])
-    return _with_shared_gradient(call, call["self"].shape[:-1]).run()
+    *batch, classes = call["self"].shape
+    return _per_real_class(_with_shared_gradient(_without_padded_classes(call), tuple(batch)).run(), classes)
 
 
 def _without_padded_samples(call: PaddedCall) -> PaddedCall:
-    if call["log_probs"].dynamic_axes([2]):
-        raise Unsupported("the number of classes changes")
-    return call.with_each(lambda x: x.masked(0), "log_probs", "targets", "input_lengths", "target_lengths")
+    return call.masked(0, "log_probs", "targets", "input_lengths", "target_lengths")
 
 
 @padding_rule("_ctc_loss")
-def ctc_loss(call: PaddedCall) -> tuple[Array, Array]:
-    call = _without_padded_samples(call)
-    log_probs, targets, input_lengths, target_lengths = (x.array for x in call.tensors())
-    limits = real(call["log_probs"].shape[0]), real(call["targets"].shape[-1])
-    losses, alpha = ctc.ctc_loss(
-        call.ctx, log_probs, targets, input_lengths, target_lengths, call["blank"], real_sizes=limits
-    )
-    return losses, fitted(alpha, call.outs[1].array.shape)
+def ctc_loss(call: PaddedCall) -> tuple[Array, ...]:
+    steps, _, classes = call["log_probs"].shape
+    real_sizes = real(steps), real(classes), real(call["targets"].shape[-1])
+    return call.as_results(*_without_padded_samples(call).run_knowing(real_sizes=real_sizes))
 
 
 @padding_rule("_ctc_loss_backward")
 def ctc_loss_backward(call: PaddedCall) -> Array:
-    call, alpha = _without_padded_samples(call), call["log_alpha"]
-    states = 2 * min(call["targets"].array.shape[-1], call["log_probs"].array.shape[0]) + 1
-    widened = Padded(with_length(alpha.array, 2, max(states, alpha.array.shape[2])), alpha.shape)
+    alpha, steps = call["log_alpha"], len(call["log_probs"].array)
+    states = 2 * min(call["targets"].array.shape[-1], steps) + 1
     # No path reaches the states that the bounds add.
-    is_real = widened.is_real() & (jnp.arange(widened.array.shape[2]) < real(alpha.shape[2]))
-    return call.run(log_alpha=jnp.where(is_real, widened.array, -math.inf)[:, :, :states])
+    alpha = alpha.fitted([*alpha.array.shape[:2], states]).masked(-math.inf)
+    is_state = line(states) < real(alpha.shape[2])
+    return _without_padded_samples(call).run(log_alpha=jnp.where(is_state, alpha.array, -math.inf))

@@ -3,10 +3,21 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from lazyxla._lowering.padding.call import PaddedCall
 from lazyxla._lowering.padding.table import padding_rule
-from lazyxla._lowering.padding.values import Padded, bound, is_dynamic, line, require_fixed
+from lazyxla._lowering.padding.values import (
+    Dim,
+    Padded,
+    bound,
+    fitted,
+    is_dynamic,
+    line,
+    real,
+    require_fixed,
+    with_length,
+)
 from lazyxla._lowering.registry import Unsupported
 
 #: For each op that takes a square matrix, its name. Such an op treats the blocks of a block-diagonal matrix apart.
@@ -27,17 +38,56 @@ _SQUARE = {
 }
 
 
-def _for_each_matrix(call: PaddedCall, batch: int) -> PaddedCall:
-    """A padded matrix of the batch is a copy of the first, which passes every check that the real ones do."""
-    return call.with_each(lambda x: x.repeating_first(range(min(batch, x.ndim))))
-
-
-@padding_rule("linalg_qr", "geqrf", "linalg_householder_product", "ormqr")
-@padding_rule("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals")
+@padding_rule("_linalg_eigh", "linalg_eig", "_linalg_eigvals")
 def of_fixed_matrices(call: PaddedCall) -> Any:
+    """A padded matrix of the batch is a copy of the first, which passes every check that the real ones do."""
     batch = call.args[0].ndim - 2
     require_fixed(*(size for x in call.tensors() for size in x.shape[batch:]))
-    return _for_each_matrix(call, batch).run()
+    return call.with_each(lambda x: x.repeating_first(range(min(batch, x.ndim)))).run()
+
+
+@padding_rule("_linalg_svd")
+def svd(call: PaddedCall) -> Any:
+    if call["compute_uv"]:
+        return of_fixed_matrices(call)  # The vectors of a singular value of zero could point into the padding.
+    return call.as_results(*call.masked(0).run())
+
+
+@padding_rule("linalg_qr", "geqrf")
+def qr(call: PaddedCall) -> Any:
+    """Rows and columns of zeros change no reflection, and add only those that reflect nothing."""
+    return call.as_results(*call.masked(0).run())
+
+
+def _with_reflections(call: PaddedCall, name: str, scales_name: str, rows: int, columns: int) -> PaddedCall:
+    """LAPACK wants no more reflections than columns, and no more columns than rows, of the buffers too."""
+    call = call.masked(0)
+    reflectors, scales = call[name].array, call[scales_name].array
+    reflectors = fitted(reflectors, [*reflectors.shape[:-2], rows, columns])
+    return call.with_args(**{name: reflectors, scales_name: with_length(scales, -1, min(scales.shape[-1], columns))})
+
+
+@padding_rule("linalg_householder_product")
+def householder_product(call: PaddedCall) -> Array:
+    rows, columns = call.out.array.shape[-2:]
+    return fitted(_with_reflections(call, "input", "tau", max(rows, columns), columns).run(), call.out.array.shape)
+
+
+@padding_rule("ormqr")
+def ormqr(call: PaddedCall) -> Array:
+    rows = call["self"].array.shape[-2]
+    return _with_reflections(call, "self", "input2", rows, min(rows, call["input2"].array.shape[-1])).run()
+
+
+@padding_rule("linalg_lstsq")
+def least_squares(call: PaddedCall) -> Any:
+    """Rows of zeros add no error, and the solution of least norm has nothing for columns of zeros."""
+    a = call["self"]
+    if call["rcond"] is None:
+        call = call.with_args(rcond=jnp.finfo(a.dtype).eps * jnp.maximum(*map(real, a.shape[-2:])))
+    if (call["driver"] or "gelsy").lower() != "gelsy":
+        require_fixed(*a.shape[-2:])  # The other drivers give residuals only for a tall matrix.
+    return call.masked(0).run()
 
 
 @padding_rule(*_SQUARE)
@@ -47,21 +97,24 @@ def with_identity_in_the_padding(call: PaddedCall) -> Any:
     rows, columns = matrix.shape[-2:]
     if is_dynamic(rows, columns) and rows != columns:
         raise Unsupported("only a square matrix can be extended by the identity")
-    if call.name == "_linalg_solve_ex" and _may_be_vectors(matrix, call["B"]):
-        raise Unsupported("whether the right-hand side is a batch of vectors depends on the sizes")
-    identity = jnp.eye(bound(rows), bound(columns))
-    changes = {name: matrix.repeating_first(range(matrix.ndim - 2)).masked(identity, [-2, -1])}
-    for pivots in ("pivots", "LU_pivots"):
-        if pivots in call and call[pivots].array.size:
-            changes[pivots] = call[pivots].masked(line(call[pivots].array.shape[-1]) + 1)
-    return call.with_each(lambda x: x.masked(0)).run(**changes)
+    changes = {
+        name: matrix.repeating_first(range(matrix.ndim - 2)).masked(jnp.eye(bound(rows), bound(columns)), [-2, -1])
+    }
+    for argument in ("pivots", "LU_pivots"):
+        if argument in call and call[argument].array.size and call.get("unpack_pivots") is not False:
+            changes[argument] = _without_padded_swaps(call, call[argument], rows)
+    if call.name == "_linalg_solve_ex" and call["B"].ndim + 1 == matrix.ndim == call.out.ndim:
+        # The lowering would take matrices for a batch of vectors if their bounds happened to fit.
+        right = call["B"].masked(0)
+        changes["B"] = Padded(right.array[None], (1, *right.shape))
+    return call.masked(0).run(**changes)
 
 
-def _may_be_vectors(matrix: Padded, right: Padded) -> bool:
-    """PyTorch decides by comparing sizes, which two different variables leave open."""
-    pairs = list(zip(matrix.shape[:-1], right.shape))
-    differ = [(a, b) for a, b in pairs if a != b]
-    return 1 < right.ndim == matrix.ndim - 1 and bool(differ) and all(is_dynamic(a, b) for a, b in differ)
+def _without_padded_swaps(call: PaddedCall, pivots: Padded, rows: Dim) -> Padded:
+    if is_dynamic(rows):
+        message = f"{call.name}: pivots must be between 1 and {{size}} inclusive, but one is {{value}}"
+        call.ctx.check(pivots.masked(0).array > real(rows), pivots.array, RuntimeError, message, real(rows))
+    return pivots.masked(line(pivots.array.shape[-1]) + 1)
 
 
 @padding_rule("_fft_c2c", "_fft_r2c", "_fft_c2r")

@@ -16,7 +16,7 @@ batch_norm_update_stats native_batch_norm_backward batch_norm_backward"""
 
 def _with_zeroed_gradient(call: PaddedCall) -> PaddedCall:
     """The gradients of the weight and the bias are sums over all rows."""
-    return call.with_each(lambda x: x.masked(0), "grad_out", "input", "mean", "rstd") if "grad_out" in call else call
+    return call.masked(0, "grad_out", "input", "mean", "rstd") if "grad_out" in call else call
 
 
 @padding_rule("native_layer_norm", "native_layer_norm_backward", varying=("normalized_shape",))

@@ -13,7 +13,7 @@ from lazyxla._lowering.padding.values import Padded, require_fixed
 @padding_rule("_thnn_fused_gru_cell", "_thnn_fused_gru_cell_backward")
 def cell(call: PaddedCall) -> Any:
     require_fixed(*(x.shape[-1] for x in call.tensors()))
-    return call.with_each(lambda x: x.masked(0)).run()
+    return call.masked(0).run()
 
 
 @padding_rule("lazyxla::recurrence")
@@ -27,7 +27,7 @@ def recurrence(call: PaddedCall) -> Any:
 
 @padding_rule("lazyxla::recurrence_backward")
 def recurrence_backward(call: PaddedCall) -> Any:
-    call = call.with_each(lambda x: x.masked(0))
+    call = call.masked(0)
     # Going backwards, the last real step starts from the state of the step after it.
     states = [state.masked(initial.array, [0]) for state, initial in zip(call["states"], call["initial"])]
     return recurrence(call.with_args(states=states))

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,7 +17,7 @@ from lazyxla._lowering.ops import storage_views
 from lazyxla._lowering.padding.call import PaddedCall
 from lazyxla._lowering.padding.moving import flattened, in_buffer, pasted, sliced, taken
 from lazyxla._lowering.padding.table import Template, padding_rule
-from lazyxla._lowering.padding.values import Dim, Padded, Shape, Size, bound, bounds, count, is_dynamic, line, real
+from lazyxla._lowering.padding.values import Padded, Shape, bound, bounds, count, is_dynamic, line, product, real
 
 #: The position of the steps among the restated arguments.
 _STEPS = 2
@@ -105,7 +105,8 @@ def _axes(base: Padded, view: Shape, groups: Sequence[Group], steps: Shape, offs
     for of_base, of_view in reversed(groups):
         merged, sizes = tuple(base.shape[dim] for dim in of_base), tuple(view[dim] for dim in of_view)
         rest, start = (0, 0) if isinstance(rest, int) else divmod(rest, count(merged))
-        axes.append(_Axis(merged, sizes, tuple(steps[dim] for dim in of_view), 0 if sizes == merged else start))
+        axis = _Axis(merged, sizes, tuple(steps[dim] for dim in of_view), start)
+        axes.append(replace(axis, start=0) if axis.is_whole else axis)
     return axes[::-1]
 
 
@@ -140,16 +141,11 @@ def update_view(call: PaddedCall) -> Array:
     part = part.reshape([math.prod(bounds(axis.sizes)) for axis in axes])
     whole = _merged(base, carving.groups, axes)
     if all(axis.is_run for axis in axes):
-        sizes = tuple(_run_length(axis.sizes) for axis in axes)
+        sizes = tuple(product(axis.sizes) for axis in axes)
         whole = pasted(whole, Padded(part, sizes), [axis.start for axis in axes], call.ctx.stop)
     else:
         whole = _scattered(whole, part, axes, call.ctx.stop)
     return from_order(whole, base.array.shape, _order([group.of_base for group in carving.groups], base.ndim))
-
-
-def _run_length(sizes: Shape) -> Dim:
-    length = math.prod(bounds(sizes))
-    return Size(jnp.asarray(count(sizes)), length) if is_dynamic(*sizes) else length
 
 
 def _scattered(whole: Array, part: Array, axes: Sequence[_Axis], is_skipped: Array | None) -> Array:
