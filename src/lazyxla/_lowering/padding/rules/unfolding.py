@@ -45,9 +45,9 @@ def col2im(call: PaddedCall) -> Array:
     return call.run(self=Padded(by_window, (*by_window.shape[:-2], *counts)).masked(0))
 
 
-@padding_rule("unfold_backward", varying=("input_sizes", "size"))
+@padding_rule("unfold_backward", varying=("input_sizes", "size", "step"))
 def unfold_backward(call: PaddedCall) -> Array:
     axis = call["dim"] % call.out.ndim
     grad = jnp.moveaxis(call["grad_in"].masked(0, [axis, -1]).array, -1, axis + 1)
-    places = cast(line(grad.shape[axis], 0, 2), jnp.int64) * call["step"] + line(grad.shape[axis + 1], 1, 2)
+    places = cast(line(grad.shape[axis], 0, 2), jnp.int64) * real(call["step"]) + line(grad.shape[axis + 1], 1, 2)
     return reduce_at(jnp.zeros(call.out.array.shape, grad.dtype), on_axis(axis, places), grad, "sum")

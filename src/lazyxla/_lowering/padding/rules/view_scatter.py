@@ -22,7 +22,7 @@ def _from_the_start(place: Padded | Array | None, size: Dim) -> Array:
     return jnp.clip(jnp.where(place < 0, place + real(size), place), 0, real(size))
 
 
-@padding_rule("slice_scatter", "slice_backward", varying=("input_sizes",))
+@padding_rule("slice_scatter", "slice_backward", varying=("input_sizes", "step"))
 def slice_scatter(call: PaddedCall) -> Array:
     (whole, part), axis = _target(call), call["dim"] % call.out.ndim
     if not part.array.size:
@@ -31,7 +31,7 @@ def slice_scatter(call: PaddedCall) -> Array:
     if call["step"] == 1:
         along = tuple(size if at == axis else bound(size) for at, size in enumerate(part.shape))
         return pasted(whole, Padded(new, along), [start if at == axis else 0 for at in range(whole.ndim)])
-    index, rest = divmod(line(whole.shape[axis], axis, whole.ndim) - start, call["step"])
+    index, rest = divmod(line(whole.shape[axis], axis, whole.ndim) - start, real(call["step"]))
     is_written = (rest == 0) & (index >= 0) & (index < real(part.shape[axis]))
     return jnp.where(is_written, taken(new, axis, index.reshape(-1)), whole)
 
