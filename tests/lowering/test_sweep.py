@@ -14,12 +14,13 @@ import lazyxla
 from lazyxla import _torch_private
 from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
 from lazyxla._lowering import schemas
-from sweep import entries, judge, modes, table
+from sweep import entries, judge, modes, resizing, table
 
 CASES_FOR_A_ROW = 4
 
 
-@pytest.mark.parametrize(("mode", "dtype"), table.ROWS)
+# The rows of changing sizes are sampled in tests/padding.
+@pytest.mark.parametrize(("mode", "dtype"), [row for row in table.ROWS if row[0] not in resizing.MODES])
 def test_sample_of_ops(mode, dtype):
     names = sorted(set(entries.ENTRIES) - {"chalf"})  # XLA has no complex32.
     random.Random(f"{mode} {dtype}").shuffle(names)

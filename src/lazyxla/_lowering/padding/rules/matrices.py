@@ -40,10 +40,8 @@ _SQUARE = {
 
 @padding_rule("_linalg_eigh", "linalg_eig", "_linalg_eigvals")
 def of_fixed_matrices(call: PaddedCall) -> Any:
-    """A padded matrix of the batch is a copy of the first, which passes every check that the real ones do."""
-    batch = call.args[0].ndim - 2
-    require_fixed(*(size for x in call.tensors() for size in x.shape[batch:]))
-    return call.with_each(lambda x: x.repeating_first(range(min(batch, x.ndim)))).run()
+    require_fixed(*call.args[0].shape[-2:])
+    return call.masked(0).run()
 
 
 @padding_rule("_linalg_svd")
@@ -97,9 +95,7 @@ def with_identity_in_the_padding(call: PaddedCall) -> Any:
     rows, columns = matrix.shape[-2:]
     if is_dynamic(rows, columns) and rows != columns:
         raise Unsupported("only a square matrix can be extended by the identity")
-    changes = {
-        name: matrix.repeating_first(range(matrix.ndim - 2)).masked(jnp.eye(bound(rows), bound(columns)), [-2, -1])
-    }
+    changes = {name: matrix.masked(jnp.eye(bound(rows), bound(columns)))}
     for argument in ("pivots", "LU_pivots"):
         if argument in call and call[argument].array.size and call.get("unpack_pivots") is not False:
             changes[argument] = _without_padded_swaps(call, call[argument], rows)

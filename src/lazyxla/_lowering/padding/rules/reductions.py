@@ -35,8 +35,8 @@ def _filling_with(fill: Callable[[np.dtype], ArrayLike]) -> Callable[[PaddedCall
 padding_rule("sum", "nansum", "any", "count_nonzero", "_is_any_true", "hash_tensor")(_filling_with(lambda dtype: 0))
 padding_rule("prod", "all", "_is_all_true")(_filling_with(lambda dtype: 1))
 # Among equals the first wins, and the padding comes last.
-padding_rule("amax", "max", "max.dim")(_filling_with(lowest))
-padding_rule("amin", "min", "min.dim")(_filling_with(highest))
+padding_rule("amax", "max")(_filling_with(lowest))
+padding_rule("amin", "min")(_filling_with(highest))
 
 
 @padding_rule("argmax", "argmin")
@@ -50,9 +50,9 @@ def both_extremes(call: PaddedCall) -> Any:
     return call.run(self=call["self"].repeating_first(_axes(call)))
 
 
-@padding_rule("trace")
-def trace(call: PaddedCall) -> Array:
-    return call.run(self=call["self"].masked(0))
+@padding_rule("trace", "renorm")
+def on_zeroed_padding(call: PaddedCall) -> Array:
+    return call.masked(0).run()
 
 
 @padding_rule("logsumexp")
@@ -77,11 +77,6 @@ def _neutral_in_norm(call: PaddedCall) -> float:
 @padding_rule("linalg_vector_norm", "linalg__powsum", "norm")
 def norm(call: PaddedCall) -> Array:
     return call.masked(_neutral_in_norm(call), along=_axes(call)).run()
-
-
-@padding_rule("renorm")
-def renorm(call: PaddedCall) -> Array:
-    return call.run(self=call["self"].masked(0))
 
 
 @padding_rule("_foreach_norm", "_foreach_powsum")

@@ -11,7 +11,7 @@ from lazyxla._lowering.elementwise import promoted
 from lazyxla._lowering.padding.call import PaddedCall
 from lazyxla._lowering.padding.moving import flattened
 from lazyxla._lowering.padding.table import padding_rule
-from lazyxla._lowering.padding.values import Padded, bound, count, last_in_order, line, real, with_length
+from lazyxla._lowering.padding.values import bound, count, is_dynamic, last_in_order, line, real, with_length
 
 
 @padding_rule("sort", "kthvalue")
@@ -23,13 +23,13 @@ def sort(call: PaddedCall) -> Any:
 @padding_rule("topk", varying=("k",))
 def topk(call: PaddedCall) -> Any:
     x, dim = call["self"], call["dim"]
-    length = bound(call["k"])
-    if length > x.array.shape[dim]:
-        x = Padded(with_length(x.array, dim, length), x.shape)
-    elif not x.dynamic_axes([dim]):
+    if not is_dynamic(call["k"], x.shape[dim]):
         return call.run()
-    is_real = line(x.array.shape[dim], dim, x.ndim) < real(x.shape[dim])
-    return call.run(self=jnp.where(is_real, x.array, last_in_order(x.dtype, call["largest"])))
+    # The bound of `k` may exceed that of the dimension, which may have no padding of its own.
+    length = max(bound(call["k"]), bound(x.shape[dim]))
+    is_real = line(length, dim, x.ndim) < real(x.shape[dim])
+    last = last_in_order(x.dtype, call["largest"])
+    return call.run(self=jnp.where(is_real, with_length(x.array, dim, length), last))
 
 
 @padding_rule("median", "nanmedian")

@@ -11,7 +11,7 @@ from lazyxla._lowering.ops import unfolding
 from lazyxla._lowering.padding.call import PaddedCall
 from lazyxla._lowering.padding.moving import merged, split
 from lazyxla._lowering.padding.table import padding_rule
-from lazyxla._lowering.padding.values import Dim, Padded, Size, bound, bounds, fitted, line, with_length
+from lazyxla._lowering.padding.values import Dim, Padded, Size, bound, bounds, fitted, line, real, with_length
 
 
 def _window_counts(call: PaddedCall, image: Padded) -> list[Dim]:

@@ -17,8 +17,8 @@ def _target(call: PaddedCall) -> tuple[Array, Padded]:
     return call["self"].array, call["src"]
 
 
-def _from_the_start(place: Padded | Array | None, size: Dim) -> Array:
-    place = cast(place.array if isinstance(place, Padded) else 0 if place is None else place, jnp.int64)
+def _from_the_start(given: Padded | None, size: Dim) -> Array:
+    place = cast(0 if given is None else given.array, jnp.int64)
     return jnp.clip(jnp.where(place < 0, place + real(size), place), 0, real(size))
 
 
