@@ -1,7 +1,7 @@
 """A padded op: one that serves a range of sizes, because its tensors are padded to bounds and its sizes are inputs."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -55,17 +55,32 @@ def with_integers(
     varying: Collection[int],
     size: Callable[[int], Extent],
     integer: Callable[[int], Extent],
+    keeps_variables: bool = True,
 ) -> Padding:
-    """Passes each size of a tensor through `size`, and each integer of the arguments at `varying` through `integer`."""
+    """Passes each size of a tensor through `size`, and each integer of the arguments at `varying` through `integer`.
+
+    `args` and `outs` may be those of a `Padding`, and it is then the bounds of its variables that pass through `size`.
+    Those variables stay, under negative indices, or else give way to their bounds.
+    """
+
+    def of_size(extent: Extent) -> Extent:
+        if isinstance(extent, int):
+            return size(extent)
+        bound = None if extent.bound is None else size(extent.bound)
+        if not keeps_variables:
+            return bound or 0
+        return Variable(~extent.index, bound.bound if isinstance(bound, Variable) else bound)
 
     def of_tensor(arg: object) -> object:
+        if isinstance(arg, PaddedSpec):
+            return replace(arg, shape=tuple(map(of_size, arg.shape)))
         spec = arg.spec if isinstance(arg, Like) else arg
         if not isinstance(spec, Spec):
             return arg
         return PaddedSpec(tuple(map(size, spec.shape)), spec.dtype, spec.weak, is_input=spec is arg)
 
     def of_varying(arg: object) -> object:
-        return integer(arg) if type(arg) is int else of_tensor(arg)
+        return integer(arg) if type(arg) is int else of_size(arg) if isinstance(arg, Variable) else of_tensor(arg)
 
     mapped = [map_to_tuples(of_varying if at in varying else of_tensor, [arg])[0] for at, arg in enumerate(args)]
     return Padding(tuple(mapped), map_to_tuples(of_tensor, outs))
@@ -80,7 +95,7 @@ def padded_op(name: str, padding: Padding) -> tuple[Op, list[int]]:
 
     def renumbered(arg: Any) -> object:
         if isinstance(arg, PaddedSpec):
-            return PaddedSpec(map_to_tuples(renumbered, arg.shape), arg.dtype, arg.weak, arg.is_input)
+            return replace(arg, shape=map_to_tuples(renumbered, arg.shape))
         return Variable(indices.setdefault(arg.index, len(indices)), arg.bound) if isinstance(arg, Variable) else arg
 
     own = Padding(map_to_tuples(renumbered, padding.args), map_to_tuples(renumbered, padding.outs))

@@ -21,6 +21,15 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Carving:
+    """What a view has in common with the same view at other sizes. A padded view has this in place of its window."""
+
+    groups: tuple[Group, ...]
+    #: A view whose sizes do not change keeps its exact op, which only serves offsets that agree in this.
+    is_slice: bool = True
+
+
+@dataclass(frozen=True)
 class Window:
     """A view of a storage, given as one flat row. Its offset is an input of the op, so that it can move.
 

@@ -8,7 +8,7 @@ from lazyxla._errors import LoweringWarning
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.numbers import NumberRole, number_op
 from lazyxla._ir.op import NUMBER, Op, intern
-from lazyxla._ir.padding import VARIABLE, PaddedSpec, Padding, Variable, padded_op, padding_of
+from lazyxla._ir.padding import VARIABLE, Extent, PaddedSpec, Padding, Variable, padded_op
 from lazyxla._lowering.options import CompileOptions
 from lazyxla._lowering.registry import Unsupported
 from lazyxla._lowering.trace import traced_op
@@ -28,17 +28,23 @@ def _labelled(skeleton: Skeleton, variables: Variables) -> list[_Labelled]:
     return [(op, tuple(labels[span])) for op, span in zip(skeleton.graph.ops, skeleton.spans())]
 
 
-def _with_variables(op: Op, labels: Sequence[int], bounds: Bounds) -> Padding:
+def _with_variables(op: Op, labels: Sequence[int], bounds: Bounds, keeps_bounded: bool = True) -> Padding:
     remaining = iter(labels)
-    return map_integers(
-        op, lambda own, _: own if (label := next(remaining)) == FIXED else Variable(label, bounds[label])
-    )
+
+    def own_or_variable(own: int, is_size: bool) -> Extent:
+        return own if (label := next(remaining)) == FIXED else Variable(label, bounds[label])
+
+    return map_integers(op, own_or_variable, keeps_bounded)
 
 
 def work_of(skeleton: Skeleton, variables: Variables, platform: str) -> Work:
     """The cost of the skeleton's graphs, in terms of these variables."""
     unbounded, ops = (None,) * len(variables), Counter(_labelled(skeleton, variables))
-    return Work([(op.name, _with_variables(op, labels, unbounded), n) for (op, labels), n in ops.items()], platform)
+    # A size that the user has bounded always costs its bound.
+    types = [
+        (op.name, _with_variables(op, labels, unbounded, keeps_bounded=False), n) for (op, labels), n in ops.items()
+    ]
+    return Work(types, platform)
 
 
 class PaddedGraph:
@@ -64,12 +70,17 @@ class PaddedGraph:
         distinct = {each: _PaddedOp(*each, bounds, options) for each in set(labelled) if set(each[1]) - {FIXED}}
         ops, edges = list(exact.ops), list[int]()
         for position, instruction in enumerate(exact.instructions):
-            edges += instruction.inputs
             if position in moving:
                 ops[position] = number_op(instruction.op.spec.dtype, NumberRole.ARGUMENT)
-            elif padded := distinct.get(labelled[position]):
+            if (padded := distinct.get(labelled[position])) is None:
+                edges += instruction.inputs
+            else:
                 ops[position] = padded.op
-                edges += [self.first_variable + index for index in padded.variables]
+                # An op with bounded sizes has had inputs for those all along.
+                tensors = padded.op.arity - len(padded.variables)
+                bounded = instruction.inputs[tensors:]
+                edges += instruction.inputs[:tensors]
+                edges += [bounded[~index] if index < 0 else self.first_variable + index for index in padded.variables]
                 if padded.result:
                     self.padded[position] = padded.result
                 if padded.obstacle:
@@ -94,7 +105,7 @@ class _PaddedOp:
             self.op = intern(exact.name, exact.args, (self.result.at_bounds(),))
         else:
             self.op, self.variables = padded_op(exact.name, padding)
-            self.obstacle = "it has a bounded size already" if padding_of(exact) else _why_not(self.op, options)
+            self.obstacle = _why_not(self.op, options)
 
 
 def _why_not(op: Op, options: CompileOptions) -> str | None:

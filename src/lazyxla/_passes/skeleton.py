@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.op import Op, Spec
-from lazyxla._ir.padding import Extent, Padding, with_integers
+from lazyxla._ir.padding import Extent, Padding, padding_of, with_integers
 from lazyxla._lowering.padding.table import rule_for, varying_positions
 
 Integers: TypeAlias = npt.NDArray[np.int64]
@@ -20,19 +20,19 @@ Integers: TypeAlias = npt.NDArray[np.int64]
 _TAKEN_OUT = -1
 
 
-def map_integers(op: Op, function: Callable[[int, bool], Extent]) -> Padding:
+def map_integers(op: Op, function: Callable[[int, bool], Extent], keeps_variables: bool = True) -> Padding:
     """Passes each integer that a skeleton leaves out through `function`, which is also told whether that is a size.
 
     Sizes of 0 and 1 stay, since PyTorch takes other paths for them, and a size of 1 broadcasts.
     """
-    rule = rule_for(op.name)
-    args = rule.restate(op.args) if rule and rule.restate else op.args
+    rule, bounded = rule_for(op.name), padding_of(op)
     return with_integers(
-        args,
-        op.outs,
+        bounded.args if bounded else rule.restate(op.args) if rule and rule.restate else op.args,
+        bounded.outs if bounded else op.outs,
         varying_positions(op.name),
         size=lambda size: function(size, True) if size > 1 else size,
         integer=lambda integer: function(integer, False),
+        keeps_variables=keeps_variables,
     )
 
 

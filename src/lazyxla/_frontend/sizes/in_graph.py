@@ -8,7 +8,7 @@ from lazyxla._engine import calls
 from lazyxla._engine.node import Node
 from lazyxla._frontend import scalars
 from lazyxla._frontend.sizes import expr, on_host
-from lazyxla._frontend.sizes.expr import Dim, Dims, Expr, Monomial, Polynomial, Symbol, Value
+from lazyxla._frontend.sizes.expr import Dim, Expr, Monomial, Polynomial, Symbol, Value
 from lazyxla._frontend.sizes.memo import memoised
 from lazyxla._ir.nested import map_to_tuples
 from lazyxla._ir.op import Op, Spec, leaf_op_of
@@ -23,11 +23,6 @@ _INT64 = range(-(1 << 63), 1 << 63)
 def record(name: str, args: Sequence[object], result: Op) -> Node:
     """Records one of the engine's ops. Nodes and expressions among `args`, nested or not, are its inputs."""
     return calls.record_call(name, map_to_tuples(_as_input, args), [result])[0]
-
-
-def dynamic_only(shape: Dims) -> list[Expr | None]:
-    """The shape as the engine's ops take it, with None for each dimension that has no padding."""
-    return [size if isinstance(size, Expr) else None for size in shape]
 
 
 def _as_input(arg: object) -> object:

@@ -4,32 +4,23 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._ir.op import Spec
-from lazyxla._ir.window import Group, Window, storage_order
+from lazyxla._ir.window import Carving, Group, Window, storage_order
 from lazyxla._lowering.axes import from_order
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.ops import storage_views
 from lazyxla._lowering.padding.call import PaddedCall
 from lazyxla._lowering.padding.moving import flattened, in_buffer, pasted, sliced, taken
 from lazyxla._lowering.padding.table import Template, padding_rule
-from lazyxla._lowering.padding.values import Dim, Padded, Shape, Size, bound, bounds, count, is_dynamic, line, real
+from lazyxla._lowering.padding.values import Padded, Shape, bound, bounds, count, is_dynamic, line, product, real
 
 #: The position of the steps among the restated arguments.
 _STEPS = 2
-
-
-@dataclass(frozen=True)
-class _Carving:
-    """What a view has in common with the same view at other sizes."""
-
-    groups: tuple[Group, ...]
-    #: A view whose sizes do not change keeps its exact op, which only serves offsets that agree in this.
-    is_slice: bool
 
 
 def _restate(args: Template) -> Template:
@@ -39,7 +30,7 @@ def _restate(args: Template) -> Template:
     for group in window.groups:
         for dim in group.of_view:
             steps[dim] = window.stride[dim] // stride[group.of_base[-1]]
-    return base, _Carving(window.groups, window.extents is not None), tuple(steps), *rest
+    return base, Carving(window.groups, window.extents is not None), tuple(steps), *rest
 
 
 @dataclass(frozen=True)
@@ -105,7 +96,8 @@ def _axes(base: Padded, view: Shape, groups: Sequence[Group], steps: Shape, offs
     for of_base, of_view in reversed(groups):
         merged, sizes = tuple(base.shape[dim] for dim in of_base), tuple(view[dim] for dim in of_view)
         rest, start = (0, 0) if isinstance(rest, int) else divmod(rest, count(merged))
-        axes.append(_Axis(merged, sizes, tuple(steps[dim] for dim in of_view), 0 if sizes == merged else start))
+        axis = _Axis(merged, sizes, tuple(steps[dim] for dim in of_view), start)
+        axes.append(replace(axis, start=0) if axis.is_whole else axis)
     return axes[::-1]
 
 
@@ -140,16 +132,11 @@ def update_view(call: PaddedCall) -> Array:
     part = part.reshape([math.prod(bounds(axis.sizes)) for axis in axes])
     whole = _merged(base, carving.groups, axes)
     if all(axis.is_run for axis in axes):
-        sizes = tuple(_run_length(axis.sizes) for axis in axes)
+        sizes = tuple(product(axis.sizes) for axis in axes)
         whole = pasted(whole, Padded(part, sizes), [axis.start for axis in axes], call.ctx.stop)
     else:
         whole = _scattered(whole, part, axes, call.ctx.stop)
     return from_order(whole, base.array.shape, _order([group.of_base for group in carving.groups], base.ndim))
-
-
-def _run_length(sizes: Shape) -> Dim:
-    length = math.prod(bounds(sizes))
-    return Size(jnp.asarray(count(sizes)), length) if is_dynamic(*sizes) else length
 
 
 def _scattered(whole: Array, part: Array, axes: Sequence[_Axis], is_skipped: Array | None) -> Array:
