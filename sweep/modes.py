@@ -107,6 +107,21 @@ def _with_dynamic_rows(first: Any) -> Any:
     return rows.requires_grad_(first.requires_grad)
 
 
+def _with_selected_rows(first: Any) -> Any:
+    """`first`, whose leading size on the device comes from a mask. The rows that the mask drops are NaN."""
+    if not isinstance(first, torch.Tensor) or first.dim() == 0 or first.is_cpu:
+        return _with_dynamic_rows(first)
+    junk = torch.nan if first.is_floating_point() else 0
+    rows = torch.cat([first.new_full((3, *first.shape[1:]), junk), first])
+    with lazyxla.dynamic_shapes():
+        return rows[torch.arange(len(rows), device=first.device) >= 3]
+
+
+def selected(entry: Any, first: Any, args: Any, kwargs: Any, sample: Any) -> Any:
+    with lazyxla.dynamic_shapes():
+        return values(entry, _with_selected_rows(first), args, kwargs, sample)
+
+
 def dynamic(entry: Any, first: Any, args: Any, kwargs: Any, sample: Any) -> Any:
     return values(entry, _with_dynamic_rows(first), args, kwargs, sample)
 
@@ -121,6 +136,7 @@ MODES: dict[str, Callable[..., Any]] = {
     "in_place": in_place,
     "out": out,
     "gradients": gradients,
+    "selected": selected,
     "dynamic": dynamic,
     "dynamic_gradients": dynamic_gradients,
 }

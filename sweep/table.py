@@ -14,6 +14,7 @@ Results = dict[Case, Outcome]
 
 _TITLES = {
     "gradients": "gradients",
+    "selected": "leading size from data",
     "dynamic": "dynamic",
     "dynamic_gradients": "dynamic gradients",
     "leading": "changing leading size",

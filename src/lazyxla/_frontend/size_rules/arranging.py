@@ -34,7 +34,7 @@ def arange(end: float) -> Shape:
 
 
 @size_rule("randint.low randint.low_generator", sizes=("size",), numbers=("low", "high"))
-def randint_from(low: int, high: int, *, dtype: torch.dtype | None) -> None:
+def randint_from(low: Size, high: Size, *, dtype: torch.dtype | None) -> None:
     require(low < high)
     require(dtype in (None, torch.int64))  # Each other dtype has limits of its own.
 
@@ -67,7 +67,7 @@ def repeat(x: Shape, repeats: Ints) -> Shape:
     return tuple([size * count for size, count in zip((1,) * (len(repeats) - len(x)) + x, repeats)])
 
 
-def _pieces_of_roll(x: Shape, shifts: Ints, dims: Ints) -> Hashable:
+def _pieces_of_roll(x: Ints, shifts: Ints, dims: Ints) -> Hashable:
     """The CPU joins two slices, and one that is empty or has a size of 1 can change the memory format."""
     return tuple((min(shift % x[dim], 2), min(-shift % x[dim], 2)) for shift, dim in zip(shifts, dims))
 

@@ -1,6 +1,8 @@
 """Rules for ops that select from a tensor, or write into a part of one."""
 
-from lazyxla._frontend.size_rules.arithmetic import Shape, Size, larger, product, replaced, require, same, smaller
+import math
+
+from lazyxla._frontend.size_rules.arithmetic import Ints, Shape, Size, larger, product, replaced, require, same, smaller
 from lazyxla._frontend.size_rules.table import renames, size_rule
 from lazyxla._frontend.sizes.expr import choose
 
@@ -54,10 +56,10 @@ def repeat_interleave(repeats: Shape, output_size: Size) -> Shape:
     return (output_size,)
 
 
-def _isin_compares_all_pairs(elements: Shape | float, tests: Shape) -> bool:
+def _isin_compares_all_pairs(elements: Ints | float, tests: Ints) -> bool:
     """Otherwise the CPU sorts. Only its sorting kernel takes any strides."""
-    count = product(elements) if isinstance(elements, tuple) else 1
-    return product(tests) < int(10 * count**0.145)
+    count = math.prod(elements) if isinstance(elements, tuple) else 1
+    return math.prod(tests) < int(10 * count**0.145)
 
 
 renames("isin.Tensor_Tensor isin.Scalar_Tensor", regime=_isin_compares_all_pairs)

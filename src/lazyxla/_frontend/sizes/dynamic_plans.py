@@ -82,7 +82,7 @@ def _make(call: DynamicCall, computed: Dims, dynamic: list[Expr]) -> DynamicPlan
             plan = make_plan(call.form.op, call.form.lowered_op, (), _arguments(call, value_of), is_guess=True)
         except _REFUSALS:
             continue
-        return plan and _with_variables(call, plan, computed, dynamic, value_of)
+        return None if plan is None else _with_variables(call, plan, computed, dynamic, value_of)
     return None
 
 

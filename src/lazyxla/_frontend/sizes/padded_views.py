@@ -80,7 +80,7 @@ def _carve(base: Geometry, view: Geometry, offset: Dim) -> tuple[Carving, Dims]:
     return Carving(tuple(groups)), tuple(steps)
 
 
-def _exact_quotient(stride: Dim, unit: Dim) -> Dim | None:
+def _exact_quotient(stride: Dim, unit: Dim) -> int | Expr | None:
     quotient, rest = expr.divide(stride, unit)
     return quotient if rest == 0 else None
 

@@ -109,7 +109,7 @@ def _with_equal_sizes(call: DynamicCall) -> _Planned:
         for chosen in itertools.chain.from_iterable(
             itertools.combinations(choices, n) for n in range(len(choices) + 1)
         ):
-            as_fixed = {size: on_host.read(size) for size in dynamic if on_host.read(size) in chosen}
+            as_fixed: dict[Dim, Dim] = {size: on_host.read(size) for size in dynamic if on_host.read(size) in chosen}
             if planned := _planned(call.replacing({**among_themselves, **as_fixed}, Padded.resized)):
                 for size, length in as_fixed.items():
                     if length == 1:
