@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 SCRIPT = """
 import sys, torch, torch_xla
-for length in (2, 3, 3, 3):
+for length in (2, 3, 4, 5):
     y = torch.ones(length).to("xla").sin()  # </code><img src=x onerror="document.title='run'">
     torch_xla.sync()
 print(__name__, sys.argv[1:], y.sum().item() > 0)
@@ -52,6 +52,7 @@ def test_the_page_draws_the_steps_and_keeps_source_as_text(ran):
         assert len(heights) == 5 and min(heights[:2]) > 0 == max(heights[2:4])
         costs = page.locator("meter").evaluate_all("meters => meters.map(meter => meter.value)")
         assert costs == sorted(costs, reverse=True) and len(costs) == 4
+        assert "input 0 is [<=32]" in page.inner_text("#padding")
 
 
 @pytest.mark.optimized

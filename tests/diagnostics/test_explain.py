@@ -64,7 +64,7 @@ def kept(keeps):
 @pytest.mark.parametrize(
     ("function", "cases", "reason"),
     [
-        (shape, (41, 57), "input 0 was [32, 41], now [32, 57]; bound dimension 1"),
+        (shape, (41, 1), "input 0 was [32, 41], now [32, 1]"),
         (dtype, (torch.float32, torch.float64), "input 0 had dtype float32, now float64"),
         (constant, (3, 5), "a Python constant given to aten::linalg_vector_norm was 3, now 5"),
         (index, (1, 2), "a Python constant given to a view was 3, now 6"),
@@ -130,18 +130,18 @@ def test_the_report_is_printed_even_after_an_error_and_then_costs_nothing():
 def test_a_loop_that_keeps_compiling_gets_one_warning():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for length in range(1, 20):
-            shape(length).item()
+        for order in range(3, 22):
+            constant(order).item()
     (warning,) = caught
     assert warning.category is lazyxla.RecompileWarning and warning.filename == __file__
-    assert "input 0 was [32, 8], now [32, 9]; bound dimension 1" in str(warning.message)
+    assert "a Python constant given to aten::linalg_vector_norm was" in str(warning.message)
 
 
 def test_the_environment_turns_on_explanations_and_dumps(tmp_path):
     files = {name: str(tmp_path / name) for name in ("XLA_SAVE_TENSORS_FILE", "XLA_METRICS_FILE")}
-    program = "for n in (2, 3):\n    y = torch.ones(n).to('xla').sin()\n    lazyxla.sync()"
+    program = "for n in (2, 1):\n    y = torch.ones(n).to('xla').sin()\n    lazyxla.sync()"
     done = run_program(program, PT_XLA_DEBUG_LEVEL="2", XLA_SAVE_TENSORS_FMT="hlo", XLA_USE_BF16="1", **files)
-    assert "<string>:3\n    input 0 was [2], now [3]" in done.stderr and done.stderr.count("was launched") == 2
+    assert "<string>:3\n    input 0 was [2], now [1]" in done.stderr and done.stderr.count("was launched") == 2
     assert "XLA_USE_BF16 is set, but has no effect" in done.stderr
     graphs, reports = ((tmp_path / name).read_text() for name in files)
     assert graphs.count("HloModule") == reports.count("Metric: CompileTime") == 2

@@ -228,6 +228,24 @@ def data_parallel(rank, world):
     trains_like_one_process(rank, world, functools.partial(DistributedDataParallel, gradient_as_bucket_view=True))
 
 
+def changing_shapes(rank, world):
+    """Each rank has batches of its own sizes, and so its own bounds. A gather of all their rows is not padded."""
+    reference = network()
+    model = copy.deepcopy(reference).to("xla")
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference)]
+    for step, rows in enumerate([3, 9, 5, 8, 4, 7]):
+        compiles, batches = lazyxla.metrics.compiles(), [torch.randn(rows * (1 + 9 * each), 5) for each in range(world)]
+        [each.zero_grad() for each in optimizers]
+        model(batches[rank].to("xla")).square().mean().backward()
+        (sum(reference(batch).square().mean() for batch in batches) / world).backward()
+        xm.optimizer_step(optimizers[0]), optimizers[1].step()
+        assert step < 2 or lazyxla.metrics.compiles() == compiles, f"step {step} compiled"
+    near(model.state_dict(), reference.state_dict())
+    for rows in range(2, 8):
+        everyone = torch.randn(world, rows, 3)
+        near(xm.all_gather(everyone[rank].to("xla").cumsum(0)).softmax(0), everyone.cumsum(1).flatten(0, 1).softmax(0))
+
+
 def zero(rank, world):
     make = functools.partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.Adam, max_norm=0.1)
     model, optimizer, _ = trains_like_one_process(rank, world, lambda model: model, make, clip=0.1)

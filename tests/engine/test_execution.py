@@ -141,8 +141,8 @@ def test_dead_inputs_are_donated_and_live_ones_are_not():
 
 def test_the_compile_cache_is_bounded(monkeypatch):
     monkeypatch.setenv("XLA_COMPILATION_CACHE_SIZE", "3")
-    for size in range(101, 106):
-        assert torch.ones(size, device="xla").sum().item() == size
+    for rank in range(1, 6):
+        assert torch.ones([2] * rank, device="xla").sum().item() == 2**rank
     assert xr.get_num_cached_compilation_graph() == 3
 
 

@@ -162,6 +162,21 @@ def test_greedy_generation_gives_the_cpus_tokens_and_a_static_cache_stops_compil
     assert compiles(6, "static") >= compiles(24, "static")
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("gpt2", {}), slow("llama", {"num_beams": 2}), slow("t5", {"repetition_penalty": 1.2}), slow("mixtral", {})],
+)
+def test_generation_with_the_default_cache_stops_compiling(name, options):
+    cpu = (CONFIGS | MIXTURES)[name]().eval()
+    model, options = copy.deepcopy(cpu).to("xla"), options | {"max_new_tokens": 9, "min_new_tokens": 9}
+    for length in 5, 11, 7, 9:
+        prompt = text(1, length, is_padded=False)
+        with counting() as cost:
+            tokens = model.generate(**lazyxla.to_device(prompt), **options).tolist()
+        assert tokens == cpu.generate(**prompt, **options).tolist()
+    assert (cost.compiles, cost.fallbacks) == (0, {})
+
+
 def test_a_saved_model_keeps_tied_weights_and_changes_mode_on_the_device(tmp_path):
     model = CONFIGS["gpt2"]().to("xla")
     model.lm_head.weight.data.mul_(2)

@@ -68,6 +68,29 @@ def data_parallel(folder):
     assert set(gpt(lambda model: model.to("xla"), mesh_of(-1, 1))) == {(1, 1)}
 
 
+def changing_shapes(folder):
+    """Batches whose divided dimension changes, evenly or not, and whose whole one does too."""
+    mesh, cpu = mesh_of(2, -1), nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    model = copy.deepcopy(cpu).to("xla")
+    xs.mark_sharding(model[0].weight, mesh, ("model", None))
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, cpu)]
+    for step, shape in enumerate([(4, 5), (8, 9), (6, 3), (7, 8), (5, 6), (4, 7), (3, 4)]):
+        x = torch.randn(*shape, 4)
+        with counting() as cost:
+            on_device = x.to("xla")
+            xs.mark_sharding(on_device, mesh, ("data", None, None))
+            results = [model(on_device), cpu(x)]
+            xs.mark_sharding(results[0], mesh, ("data", None, None))
+            for result, optimizer in zip(results, optimizers):
+                optimizer.zero_grad()
+                result.flatten(0, 1).softmax(0).square().mean().backward()
+                optimizer.step()
+            torch.testing.assert_close(results[0].cpu(), results[1])
+        assert step < 2 or cost.compiles == 0, step
+    torch.testing.assert_close([p.cpu() for p in model.parameters()], list(cpu.parameters()))
+    assert share(results[0]) == 2 / 3
+
+
 def tensor_parallel(folder):
     mesh = mesh_of(2, -1)
 

@@ -22,7 +22,8 @@ def launch(processes, devices):
     return Launch(f"{processes}x{devices}", processes, functools.partial(run, devices, processes))
 
 
-ON_FOUR_DEVICES = "collectives_stay_in_order specs mistakes uneven_and_bounded dtensor checkpoints data_parallel"
+ON_FOUR_DEVICES = """collectives_stay_in_order specs mistakes uneven_and_bounded dtensor checkpoints data_parallel
+changing_shapes"""
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ ON_FOUR_DEVICES = "collectives_stay_in_order specs mistakes uneven_and_bounded d
     [
         *cases(launch(processes=1, devices=4), ON_FOUR_DEVICES),
         *cases(launch(processes=1, devices=8), "tensor_parallel fully_sharded"),
-        *cases(launch(processes=2, devices=2), "minibatch checkpoints fully_sharded"),
+        *cases(launch(processes=2, devices=2), "minibatch checkpoints fully_sharded changing_shapes"),
     ],
 )
 def test_program(case, verdicts):

@@ -105,7 +105,7 @@ class ProgramCache:
         compiler_limits.check(graph)
         program = Program(graph, options, constants, donation.choose_donors(graph, held, options))
         with events.span(events.COMPILE) as event:
-            cause = cause or self._history.note(graph, request.numbers, self.latest(), wants_cause=event is not None)
+            cause = self._history.note(graph, request.numbers, self.latest(), event is not None, cause)
             if event and cause:
                 event.reason, event.remedy = cause.reason, cause.remedy
                 if cause.position is not None:

@@ -25,22 +25,26 @@ class CompileHistory:
         self._versions: Counter[tuple[str, str]] = Counter()
 
     def note(
-        self, graph: Graph, numbers: Mapping[int, Number], latest: Sequence[Program], wants_cause: bool
+        self,
+        graph: Graph,
+        numbers: Mapping[int, Number],
+        latest: Sequence[Program],
+        wants_cause: bool,
+        known: Difference | None,
     ) -> Difference | None:
         """Counts a compile that is about to happen, and says why none of the `latest` programs will do.
 
-        Comparing graphs takes time, so the answer may be None unless the caller `wants_cause`.
+        Comparing graphs takes time, so the answer may be None unless the caller `wants_cause` or it is `known`.
         """
+        if known and known.settles:
+            return known
         place = places.current()
         caller = (place.file, place.function) if place else ("", "")
         self._compiles[caller] += 1
         if not wants_cause and (self._compiles[caller] == 1 or self._versions[caller] >= _TOO_MANY):
             return None
-        old = difference.nearest(graph, [program.graph for program in latest])
-        if old is None:
+        if (found := known or _difference(graph, numbers, latest)) is None:
             return Difference(f"a new graph of {len(graph.calls)} ops", _NEW_GRAPH_REMEDY)
-        constants = next(program.constants for program in latest if program.graph is old)
-        found = difference.between(old, graph, constants, numbers)
         self._versions[caller] += 1
         if self._versions[caller] == _TOO_MANY and place:
             message = (
@@ -49,3 +53,10 @@ class CompileHistory:
             )
             warnings.warn_explicit(message, RecompileWarning, place.file, place.line)
         return found
+
+
+def _difference(graph: Graph, numbers: Mapping[int, Number], latest: Sequence[Program]) -> Difference | None:
+    old = difference.nearest(graph, [program.graph for program in latest])
+    if old is None:
+        return None
+    return difference.between(old, graph, next(each.constants for each in latest if each.graph is old), numbers)

@@ -3,7 +3,7 @@
 from html import escape
 from statistics import median
 
-from lazyxla._diagnostics.report import PHASES, Cause, Report, duration
+from lazyxla._diagnostics.report import PHASES, Cause, PaddedProgram, Report, duration
 
 _MOST_BARS = 240
 #: One compile takes as long as hundreds of steps, so bars are cut off at this many times the median.
@@ -42,8 +42,17 @@ def render(report: Report, title: str) -> str:
 <h1>{escape(title)}</h1><p>{report.headline}</p>
 <h2>Steps</h2><p class="legend">{legend}</p>{_timeline(report.steps)}
 <h2>Causes, by cost</h2>{table if causes else "<p>Nothing compiled, was read or fell back.</p>"}
+{_padding(report.padded)}
 </html>
 """
+
+
+def _padding(programs: list[PaddedProgram]) -> str:
+    rows = "".join(
+        f"<tr><td>{each.launches}<td>{each.padding_share:.0%}<td>{escape(each.sizes)}</tr>" for each in programs
+    )
+    head = "<tr><th>Launches<th>Work spent on padding, roughly<th>Sizes and bounds</tr>"
+    return f'<h2>Sizes that became dynamic</h2><table id="padding">{head}{rows}</table>' if programs else ""
 
 
 def _timeline(steps: list[dict[str, float]]) -> str:

@@ -1,5 +1,6 @@
 """Events gathered into causes ranked by cost, and into a timeline of steps."""
 
+import functools
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -69,7 +70,6 @@ class Report:
         #: For each step, the seconds that the host spent in each of `PHASES`. "record" is all its other work.
         self.steps: list[dict[str, float]] = []
         self._causes: dict[tuple[str, Place | None, str], Cause] = {}
-        self._padded: dict[str, PaddedProgram] = {}
         self._spent: dict[str, float] = dict.fromkeys(PHASES, 0.0)
         self._start, self._has_launched, self._has_marks = time.perf_counter(), False, False
 
@@ -77,6 +77,11 @@ class Report:
     def causes(self) -> list[Cause]:
         """The dearest first."""
         return sorted(self._causes.values(), key=lambda cause: -cause.seconds)
+
+    @functools.cached_property
+    def _padded(self) -> dict[str, PaddedProgram]:
+        """Not set by `__init__`, so that a report which was pickled without it still opens."""
+        return {}
 
     @property
     def padded(self) -> list[PaddedProgram]:

@@ -15,7 +15,7 @@ from lazyxla._backend.devices import Platform
 from lazyxla._backend.program import Program
 from lazyxla._backend.program_cache import ProgramCache
 from lazyxla._diagnostics import debug_log, events
-from lazyxla._diagnostics.events import listeners
+from lazyxla._diagnostics.events import Event, listeners
 from lazyxla._diagnostics.registry import counters, metrics
 from lazyxla._engine import interrupts, pieces, recovery
 from lazyxla._engine.collector import Collector
@@ -36,7 +36,8 @@ from lazyxla._engine.tape import Tape, needed_by
 from lazyxla._ir.op import Op
 from lazyxla._lowering.options import CompileOptions, XlaFlags
 from lazyxla._passes import explaining
-from lazyxla._passes.planner import Padded, Pieces, Planner
+from lazyxla._passes.family import Unpadded
+from lazyxla._passes.planner import Exact, Padded, Pieces, Plan, Planner, Role
 
 #: A program takes its memory when it is launched, not when it starts. One this large waits for those before it.
 _TOO_LARGE_TO_QUEUE = 64 << 20
@@ -44,6 +45,7 @@ _TOO_LARGE_TO_QUEUE = 64 << 20
 _PIECES_IN_FLIGHT = 16
 #: The result of the nodes that nothing held when their graph ran.
 _DROPPED = Buffer(None)
+_AS_IT_IS = Exact()
 
 #: Gives the pending nodes to launch. It is called anew for each attempt, because a list would hold the nodes.
 Selection = Callable[[], list[Node]]
@@ -208,10 +210,13 @@ class Engine:
         options = self.options()
         if program := self.programs.find(cut.graph, options):
             cut.graph = program.graph  # Equal, and the next lookups need not compare the two again.
-        plan = self._plan(cut, options, program is not None, may_split=not (piece_of or scope.keeps_step_whole))
-        order = Order(cut, plan.choice if isinstance(plan, Padded) else None, piece_of and piece_of.cause)
-        if order.choice:
+        role = Role.PIECE if piece_of else Role.WHOLE if scope.keeps_step_whole else Role.DIVISIBLE
+        plan = self._plan(cut, options, program is not None, role)
+        if isinstance(plan, Padded):
+            order = Order(cut, plan.choice, None)
             program = self.programs.find(order.graph, options)
+        else:
+            order = Order(cut, None, plan.cause or (piece_of.cause._replace(position=None) if piece_of else None))
         if self.failures.alive:
             known += _errors_of_used_nodes(cut)
         self.runs.wait_for_fallible_inputs(cut, program)
@@ -229,14 +234,11 @@ class Engine:
             return self._launch_in_turn(parts, plan, known)
 
         with events.span(events.EXECUTE, "a program was launched") as event:
-            trouble, size = self._launch(order, options), len(cut.nodes)
-            if isinstance(plan, Padded) and isinstance(trouble, _Shortage):
-                plan.family.give_up(plan.choice.version)
-                trouble = self._launch(Order(cut, None, None), options)
-            elif isinstance(plan, Padded):
-                counters["PaddedLaunch"] += 1
-                if event:
-                    event.padding = explaining.padding_of_launch(plan.choice)
+            if isinstance(plan, Padded):
+                trouble = self._launch_padded(order, plan, options, event)
+            else:
+                trouble = self._launch(order, options)
+        size = len(cut.nodes)
         blamed = self._refusal(cut, trouble) if isinstance(trouble, _Shortage) else {}
         del cut, order
         if blamed:
@@ -246,12 +248,24 @@ class Engine:
             self.raise_unreported()
         return True
 
-    def _plan(self, cut: Cut, options: CompileOptions, is_compiled: bool, may_split: bool) -> Padded | Pieces | None:
+    def _plan(self, cut: Cut, options: CompileOptions, is_compiled: bool, role: Role) -> Plan:
         if is_compiled and not cut.padded_shapes():
-            self.planner.note_exact(cut.graph)
+            self.planner.note_exact(cut.graph, role)
         elif _settings.auto_padding.get():
-            return self.planner.plan(cut.graph, cut.numbers, cut.shapes_of_results(), options, is_compiled, may_split)
-        return None
+            return self.planner.plan(cut.graph, cut.numbers, cut.shapes_of_results(), options, is_compiled, role)
+        return _AS_IT_IS
+
+    def _launch_padded(
+        self, order: Order, plan: Padded, options: CompileOptions, event: Event | None
+    ) -> _Shortage | Failure | None:
+        """If the padded graph does not fit in memory, the exact one runs."""
+        if isinstance(trouble := self._launch(order, options), _Shortage):
+            plan.family.give_up(plan.choice.version)
+            return self._launch(Order(order.cut, None, explaining.CAUSES_OF_EXACT[Unpadded.TOO_LARGE]), options)
+        counters["PaddedLaunch"] += 1
+        if event:
+            event.padding = explaining.padding_of_launch(plan.choice)
+        return trouble
 
     def _launch_in_turn(self, parts: Sequence[Piece], plan: Pieces, known: list[Failure]) -> bool:
         def launch(piece: Piece) -> None:

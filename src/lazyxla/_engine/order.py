@@ -22,11 +22,11 @@ class Order:
 
     Args:
         choice: the padded graph to run, if any.
-        cause_of_piece: why the cut is only a piece of a larger one, if it is.
+        cause: why the graph would need a program although it is like one that has run, if that is known.
     """
 
-    def __init__(self, cut: Cut, choice: Choice | None, cause_of_piece: Difference | None) -> None:
-        self.cut, self.choice, self._cause_of_piece = cut, choice, cause_of_piece
+    def __init__(self, cut: Cut, choice: Choice | None, cause: Difference | None) -> None:
+        self.cut, self.choice, self._cause = cut, choice, cause
         self.graph = cut.graph
         self.numbers: Mapping[int, Number] = cut.numbers
         self.held_inputs = cut.held_inputs
@@ -50,9 +50,7 @@ class Order:
         return self.cut.place_of(position)
 
     def cause(self) -> Difference | None:
-        if self.choice:
-            return explaining.cause_of_compile(self.choice)
-        return self._cause_of_piece and self._cause_of_piece._replace(position=self.graph.calls[0])
+        return explaining.cause_of_compile(self.choice) if self.choice else self._cause
 
     def input_arrays(self, program: Program) -> list[jax.Array]:
         """The program's arrays. A donor that is still needed is copied, which costs less than another compile."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lazyxla._ir.op import Op
 from lazyxla._tables import remember
 
-_OPS_REMEMBERED = 100_000
+_OPS_REMEMBERED = 20_000
 
 
 class Anchor(NamedTuple):

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from lazyxla import _settings
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.nested import flatten
 from lazyxla._ir.op import DATA, NUMBER, Like, Number, Op, Spec
+from lazyxla._ir.padding import padding_of
 
 #: Graphs that share less than this much at their starts and ends are not versions of one another.
 _LEAST_LIKENESS = 0.3
-_BUCKETS = "Keep the size fixed, by padding or by a few buckets, or bound it with lazyxla.bounded."
 
 
 class Difference(NamedTuple):
@@ -19,12 +20,15 @@ class Difference(NamedTuple):
     remedy: str
     #: The position of the new graph's op at which the difference shows, if any.
     position: int | None = None
+    #: The compile is a step towards no more of them, and so no reason for a warning.
+    settles: bool = False
 
 
 #: For a graph that is the same as before, when other references to its inputs have come or gone.
 OTHER_DONORS = Difference(
     "the program now keeps other inputs alive, so other buffers can be reused",
     "None is needed: it happens at most once for a graph.",
+    settles=True,
 )
 
 
@@ -120,6 +124,15 @@ def _number_difference(before: Op, op: Op, constant: Number | None, number: Numb
     return None
 
 
+def _for_other_sizes(before: Sequence[int], now: Sequence[int]) -> str:
+    """The remedy for sizes that have changed, and yet have not been padded."""
+    if not _settings.auto_padding.get():
+        return f"Unset {_settings.auto_padding.variable}, so that one program serves a range of sizes."
+    if any(a != b and min(a, b) < 2 for a, b in zip(before, now)):
+        return "None is needed: sizes of 0 and 1 have programs of their own."
+    return "More than the sizes must differ, or they would be padded. Keep the ops and the model the same."
+
+
 def _array_difference(before: Op, op: Op, new: Graph, position: int) -> Difference | None:
     if before.name != DATA or op.name != DATA or before is op:
         return None
@@ -128,10 +141,7 @@ def _array_difference(before: Op, op: Op, new: Graph, position: int) -> Differen
         reason = f"{label} was {list(before.spec.shape)}, now {list(op.spec.shape)}"
         if len(before.spec.shape) != len(op.spec.shape):
             return Difference(reason, "Give it the same number of dimensions each time.")
-        dims = [dim for dim, (a, b) in enumerate(zip(before.spec.shape, op.spec.shape)) if a != b]
-        named = f"dimension {dims[0]}" if len(dims) == 1 else f"dimensions {' and '.join(map(str, dims))}"
-        call = f"lazyxla.bounded(x, {dims[0]}, limit)" if len(dims) == 1 else f"lazyxla.bounded(x, {dims}, limits)"
-        return Difference(f"{reason}; bound {named}", f"Upload it with {call}, or pad it to a fixed shape.")
+        return Difference(reason, _for_other_sizes(before.spec.shape, op.spec.shape))
     if before.spec.dtype != op.spec.dtype:
         reason = f"{label} had dtype {_dtype(before.spec)}, now {_dtype(op.spec)}"
         return Difference(reason, "Convert it to one dtype on the CPU.")
@@ -146,6 +156,8 @@ def _argument_difference(before: Op, op: Op) -> Difference:
         return str(list(arg) if type(arg) is tuple else arg).removeprefix("torch.")
 
     changed = [(a, b) for a, b in zip(constants(before), constants(op)) if repr(a) != repr(b)]
+    if padding_of(before) or padding_of(op):
+        changed = []  # Their sizes and bounds are among the constants.
     if changed and op.name.startswith("xla::call"):
         reason = f"the traced function {changed[0][1]} is not the one of before"
         return Difference(reason, "Keep its constants and shapes fixed.")
@@ -154,7 +166,9 @@ def _argument_difference(before: Op, op: Op) -> Difference:
         return Difference(reason, "Each value has its own program. Keep it fixed, or limit it to a few values.")
     for a, b in zip(flatten(before.outs), flatten(op.outs)):
         if a.shape != b.shape:
-            return Difference(f"the shape of {_name(op)} was {list(a.shape)}, now {list(b.shape)}", _BUCKETS)
+            return Difference(
+                f"the shape of {_name(op)} was {list(a.shape)}, now {list(b.shape)}", _for_other_sizes(a.shape, b.shape)
+            )
         if a.dtype != b.dtype:
             return Difference(f"{_name(op)} gave dtype {_dtype(a)}, now {_dtype(b)}", "Use one dtype in every step.")
     return Difference(f"{_name(op)} has other operands or strides than before", "Give it the same ones in every step.")

@@ -6,15 +6,31 @@ from lazyxla._diagnostics.events import PaddingUse
 from lazyxla._ir.difference import Difference
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.padding import PaddedSpec, Variable
-from lazyxla._passes.family import Choice
+from lazyxla._passes.family import Choice, Unpadded
 from lazyxla._passes.padding import PaddedGraph
 
 _MOST_SHOWN = 3
+_IT_PAYS = "None is needed: the program saves more than it costs."
 
 NEVER_REPEATS = Difference(
     "this line launches a graph of another structure each time, so its graphs run op by op",
     "None is needed for the compiles to stop. For speed, make the steps alike, as by padding a loop to one length.",
+    settles=True,
 )
+
+#: Why a graph whose skeleton is known gets a program for its exact sizes.
+CAUSES_OF_EXACT = {
+    Unpadded.STEADY: Difference(
+        "the sizes have stopped changing, so they get a program with no padding", _IT_PAYS, settles=True
+    ),
+    Unpadded.FREQUENT: Difference(
+        "these sizes keep coming back, so they get a program with no padding", _IT_PAYS, settles=True
+    ),
+    Unpadded.TOO_LARGE: Difference(
+        "the graph does not fit in memory when it is padded, so it is compiled for its exact sizes",
+        "Make the batch smaller, or pad it yourself to a few sizes that fit.",
+    ),
+}
 
 
 def _shape(spec: PaddedSpec) -> str:
@@ -56,12 +72,14 @@ def cause_of_compile(choice: Choice) -> Difference:
     share = f"; at the present sizes {choice.padding_share:.0%} of the work is padding" * bool(padded.padded)
     reason = f"the graph came back with other integers, and is compiled for a range: {dynamic_sizes(padded)}{share}"
     remedy = "None is needed: the program serves every size up to its bounds."
-    return Difference(reason, remedy, _users_of_variables(padded)[0] if _users_of_variables(padded) else None)
+    return Difference(
+        reason, remedy, _users_of_variables(padded)[0] if _users_of_variables(padded) else None, settles=True
+    )
 
 
-def cause_of_split(graph: Graph, obstacles: Mapping[int, str]) -> Difference:
+def cause_of_obstacle(graph: Graph, obstacles: Mapping[int, str]) -> Difference:
     position = min(obstacles)
-    reason = f"{graph.ops[position].name} runs apart at its exact sizes, because {obstacles[position]}"
+    reason = f"{graph.ops[position].name} runs at its exact sizes, because {obstacles[position]}"
     return Difference(reason, "It compiles for each new size. Give it operands of a few fixed sizes.", position)
 
 

@@ -1,5 +1,6 @@
 """The graphs that share a skeleton, and the choice of a program for each of them."""
 
+import enum
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -27,6 +28,17 @@ _EXACT_BEFORE_SPLITTING = 2
 _TO_REFIT = 200_000
 
 
+class Unpadded(enum.Enum):
+    """Why a graph runs at its exact sizes."""
+
+    #: It has a program, or has had one.
+    KNOWN = enum.auto()
+    STEADY = enum.auto()
+    #: Its padding has wasted a compile's worth.
+    FREQUENT = enum.auto()
+    TOO_LARGE = enum.auto()
+
+
 class Version(NamedTuple):
     """One padded graph of a family."""
 
@@ -49,7 +61,7 @@ class Choice(NamedTuple):
 
 
 class Family:
-    """Chooses between the exact graph, which is None here, and the padded versions.
+    """Chooses between the exact graph and the padded versions.
 
     A program is compiled once the work that was wasted for lack of it outweighs the compile.
     """
@@ -64,7 +76,7 @@ class Family:
         self._first_numbers = {at: x for at, x in numbers.items() if _may_be_compiled_in(first.graph, at)}
         self._moving: set[int] = set()
         self._versions: deque[Version] = deque(maxlen=_VERSIONS_KEPT)
-        #: Bounds at which a program did not fit in memory, or did not compile.
+        #: Bounds at which a program did not fit in memory.
         self._too_large: list[tuple[Variables, Bounds]] = []
         #: The work that exact programs would have saved, by the values of the variables.
         self._waste: dict[tuple[int, ...], int] = {}
@@ -75,9 +87,9 @@ class Family:
         self._latest = first.graph
         self._run_length, self._patience, self._run_has_compiled = 1, _FIRST_PATIENCE, False
 
-    def note(self, graph: Graph) -> None:
-        """Takes note of a launch."""
-        if graph == self._latest:
+    def note(self, graph: Graph, is_piece: bool = False) -> None:
+        """Takes note of a launch. The pieces of one step may be alike, but are no steady loop."""
+        if graph == self._latest and not is_piece:
             self._run_length += 1
             return
         if self._run_has_compiled:
@@ -90,7 +102,7 @@ class Family:
         numbers: Mapping[int, Number],
         results: Mapping[int, Sequence[int]],
         is_compiled: bool,
-    ) -> Choice | None:
+    ) -> Choice | Unpadded:
         """The version to run a graph as, after `note`.
 
         Args:
@@ -99,27 +111,28 @@ class Family:
         """
         if self._run_length >= self._patience:
             self._run_has_compiled |= not is_compiled
-            return None
+            return Unpadded.STEADY
         choices = [choice for version in self._versions if (choice := _as_choice(version, skeleton))]
         best = min(choices, key=lambda each: each.version.cost + _cost_to_refit(each.version, results), default=None)
         if is_compiled:
-            return (
-                best if best and not (best.version.padded.obstacles or _cost_to_refit(best.version, results)) else None
-            )
+            is_ready = best and not (best.version.padded.obstacles or _cost_to_refit(best.version, results))
+            return best if best and is_ready else Unpadded.KNOWN
         values = self._learn(skeleton, numbers, is_served=best is not None)
         if not values:
-            return None  # The first graph again, whose program has been dropped.
+            return Unpadded.KNOWN
         assert self._work and self._chooser
         bounds = None if best else self._generous_bounds(results, skeleton)
         cost = best.version.cost if best else self._work(bounds or ())
         if self._has_earned_exact(values, cost):
-            return None
+            return Unpadded.FREQUENT
         if bounds := self._earned_bounds(values, cost) or bounds:
-            best = self._add(skeleton, bounds, values)
-        if best and best.version.padded.obstacles:
-            self._obstructed += 1
-            return best if self._obstructed > _EXACT_BEFORE_SPLITTING else None
-        return best
+            best = self._add(skeleton, bounds, values) or best
+        return best or Unpadded.TOO_LARGE
+
+    def is_worth_splitting(self) -> bool:
+        """Takes note of a graph whose version has obstacles."""
+        self._obstructed += 1
+        return self._obstructed > _EXACT_BEFORE_SPLITTING
 
     def give_up(self, version: Version) -> None:
         """Neither this version nor a larger one is to be tried again."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from lazyxla._errors import LoweringWarning
 from lazyxla._ir.graph import Graph
+from lazyxla._ir.nested import flatten
 from lazyxla._ir.numbers import NumberRole, number_op
 from lazyxla._ir.op import NUMBER, Op, intern
 from lazyxla._ir.padding import VARIABLE, Extent, PaddedSpec, Padding, Variable, padded_op
@@ -98,8 +99,9 @@ class _PaddedOp:
         self.result: PaddedSpec | None = None
         self.obstacle: str | None = None
         self.variables: list[int] = []
-        if isinstance(first := padding.outs[0] if exact.has_one_result else None, PaddedSpec):
-            self.result = first if Variable in map(type, first.shape) else None
+        if exact.has_one_result:
+            (only,) = flatten(padding.outs)
+            self.result = only if Variable in map(type, only.shape) else None
         if not exact.is_call:
             assert self.result is not None
             self.op = intern(exact.name, exact.args, (self.result.at_bounds(),))

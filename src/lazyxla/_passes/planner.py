@@ -1,22 +1,40 @@
 """Decides how a graph is to run: as it is, padded, or in pieces."""
 
+import enum
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from lazyxla._diagnostics import places
 from lazyxla._ir.difference import Difference
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.op import Number
 from lazyxla._lowering.options import CompileOptions
-from lazyxla._passes.explaining import NEVER_REPEATS, cause_of_split
-from lazyxla._passes.family import Choice, Family
+from lazyxla._passes.explaining import CAUSES_OF_EXACT, NEVER_REPEATS, cause_of_obstacle
+from lazyxla._passes.family import Choice, Family, Unpadded
 from lazyxla._passes.skeleton import Skeleton
 from lazyxla._passes.structure import Habit, Habits
 
 _FAMILIES_KEPT = 1024
+
+
+class Role(enum.Enum):
+    """What a graph is to the launch that it belongs to."""
+
+    #: All of it, and it may be split.
+    DIVISIBLE = enum.auto()
+    #: All of it, and it must stay one program, as under `full_graph=True`.
+    WHOLE = enum.auto()
+    PIECE = enum.auto()
+
+
+class Exact(NamedTuple):
+    """The graph runs as it is."""
+
+    #: Why it is not padded, if it could have been.
+    cause: Difference | None = None
 
 
 class Padded(NamedTuple):
@@ -32,6 +50,9 @@ class Pieces(NamedTuple):
     #: The positions of the ops that run alone. Those between two of them run together.
     alone: frozenset[int]
     cause: Difference
+
+
+Plan: TypeAlias = Exact | Padded | Pieces
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +71,10 @@ class Planner:
         self._of_exact: weakref.WeakKeyDictionary[Graph, weakref.ref[_Entry]] = weakref.WeakKeyDictionary()
         self._habits = Habits()
 
-    def note_exact(self, graph: Graph) -> None:
+    def note_exact(self, graph: Graph, role: Role) -> None:
         """Takes note of a graph that runs by a program of its own, which it already has."""
         if (found := self._of_exact.get(graph)) and (entry := found()):
-            _note(entry, graph)
+            _note(entry, graph, role)
 
     def plan(
         self,
@@ -62,11 +83,11 @@ class Planner:
         results: Mapping[int, Sequence[int]],
         options: CompileOptions,
         is_compiled: bool,
-        may_split: bool,
-    ) -> Padded | Pieces | None:
-        """None if the graph is to run as it is. `results` and `is_compiled` are as for `Family.choose`."""
+        role: Role,
+    ) -> Plan:
+        """`results` and `is_compiled` are as for `Family.choose`."""
         skeleton = Skeleton(graph)
-        key = skeleton.key, options
+        key, may_split = (skeleton.key, options), role is Role.DIVISIBLE
         if (entry := self._families.get(key)) is None:
             habit = self._habits.of(skeleton, places.current()) if may_split and not is_compiled else None
             if habit and not habit.deserves_a_program(skeleton.key):
@@ -75,20 +96,23 @@ class Planner:
             self._of_exact[graph] = weakref.ref(self._families[key])
             if len(self._families) > _FAMILIES_KEPT:
                 self._families.popitem(last=False)
-            return None
+            return Exact()
         self._families.move_to_end(key)
-        _note(entry, graph)
+        _note(entry, graph, role)
         choice = entry.family.choose(skeleton, numbers, results, is_compiled)
-        obstacles = choice and choice.version.padded.obstacles
-        if choice and not obstacles:
+        if isinstance(choice, Unpadded):
+            cause = CAUSES_OF_EXACT.get(choice)
+        elif obstacles := choice.version.padded.obstacles:
+            cause = cause_of_obstacle(graph, obstacles)
+            if may_split and len(graph.calls) > len(obstacles) and entry.family.is_worth_splitting():
+                return Pieces(frozenset(obstacles), cause)
+        else:
             return Padded(entry.family, choice)
-        if obstacles and may_split:
-            return Pieces(frozenset(obstacles), cause_of_split(graph, obstacles))
         self._of_exact.setdefault(graph, weakref.ref(entry))
-        return None
+        return Exact(cause)
 
 
-def _note(entry: _Entry, graph: Graph) -> None:
-    entry.family.note(graph)
+def _note(entry: _Entry, graph: Graph, role: Role) -> None:
+    entry.family.note(graph, is_piece=role is Role.PIECE)
     if entry.habit:
         entry.habit.note_reuse()
