@@ -3,12 +3,17 @@
 import argparse
 from pathlib import Path
 
+import torch
+
 from benchmarks import comparison
 from benchmarks.models import WORKLOADS
-from benchmarks.running import ROOT, interleaved, run, worker
+from benchmarks.running import ROOT, interleaved, peer_options, run, worker
 from benchmarks.tables import Results, header, median, ratio, row
 
 _LAUNCHES = 3
+#: PyTorch/XLA compiles for every new shape, and would take hours over some jobs.
+_PEER_SECONDS = 120
+_JOBS = ("generate", "trainer", "pipeline", "graphs")
 
 
 def overhead(options: argparse.Namespace) -> None:
@@ -33,13 +38,21 @@ def scan(options: argparse.Namespace) -> None:
     row(median(few, "seconds"), median(many, "seconds"), ratio(many, few, "seconds"))
 
 
-def generation(options: argparse.Namespace) -> None:
-    header("distilgpt2, cache", "tokens", "cold, s", "compiles", "warm token, ms", "eager, ms", "ratio")
-    for cache, count in ("static", 32), ("dynamic", 12):
-        found = run("generation", cache, str(count))
-        warm = found["rounds"]
-        times = median(warm, "ours_ms"), median(warm, "eager_ms"), ratio(warm, warm, "ours_ms", "eager_ms")
-        row(cache, count, f"{found['cold_s']:.1f}", found["compiles"], *times)
+def changing(options: argparse.Namespace) -> None:
+    peer = peer_options(options.peer)
+    header("job", "compiles", "cold, s", "eager, s", "warm, over eager", "compiles once warm", "torch_xla")
+    for name in options.jobs:
+        with worker("changing_jobs", "xla", name) as ours, worker("changing_jobs", "cpu", name) as eager:
+            cold, reference = ours(), eager()
+            warm, warm_eager = interleaved(options.rounds, {"ours": ours, "eager": eager}).values()
+        if name != "trainer":  # Its dropout draws other numbers on the CPU.
+            torch.testing.assert_close(cold["results"], reference["results"], rtol=1e-3, atol=1e-4)
+        theirs = run("changing_jobs", "xla", name, str(_PEER_SECONDS), PJRT_DEVICE="CPU", **peer)
+        outcome = f"{theirs['compiles']} compiles in {theirs['seconds']:.0f} s" + ", unfinished" * (
+            not theirs["is_whole"]
+        )
+        times = f"{cold['seconds']:.0f}", f"{reference['seconds']:.0f}", ratio(warm, warm_eager, "seconds")
+        row(f"`{name}`", cold["compiles"], *times, sum(turn["compiles"] for turn in warm), outcome)
 
 
 def memory(options: argparse.Namespace) -> None:
@@ -95,22 +108,24 @@ def against(options: argparse.Namespace) -> None:
 
 def main() -> None:
     tables = {each.__name__: each for each in (comparison.training, comparison.second, comparison.inference)}
-    tables |= {each.__name__: each for each in (overhead, scan, generation, memory, encoder, parallel)}
+    tables |= {each.__name__: each for each in (overhead, scan, changing, memory, encoder, parallel)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join([*tables, *WORKLOADS])}; by default all")
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join([*tables, *WORKLOADS, *_JOBS])}; by default all")
     parser.add_argument("--rounds", type=int, default=5, help="how often each contender is timed")
     parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="PyTorch/XLA's environment")
     parser.add_argument("--chart", type=Path, default=ROOT / "speed.svg", help="where to draw the training figures")
     parser.add_argument("--against", type=Path, help="another checkout, to time beside this one instead")
     options = parser.parse_args()
-    if unknown := set(options.names) - {*WORKLOADS, *tables}:
+    if unknown := set(options.names) - {*WORKLOADS, *_JOBS, *tables}:
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
     options.workloads = [name for name in options.names if name in WORKLOADS] or list(WORKLOADS)
+    options.jobs = [name for name in options.names if name in _JOBS] or list(_JOBS)
     if options.against:
         if not (options.against / "src" / "lazyxla").is_dir():
             parser.error(f"{options.against} is not a checkout of lazyxla")
         return against(options)
-    for name in [name for name in options.names if name in tables] or (["training"] if options.names else tables):
+    chosen = [name if name in tables else "changing" if name in _JOBS else "training" for name in options.names]
+    for name in dict.fromkeys(chosen or tables):
         tables[name](options)
 
 

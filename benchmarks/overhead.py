@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.changing_sizes import MODELS
 from benchmarks.models import deep
+from benchmarks.small_models import MODELS
 
 OPS, REPEATS = 600, 30
 

@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.tables import Results
 
 ROOT = Path(__file__).parent.parent
-PEER_PACKAGES = ["torch==2.9.0", "torch_xla==2.9.0", "numpy"]
+PEER_PACKAGES = ["torch==2.9.0", "torch_xla==2.9.0", "numpy", "transformers", "accelerate"]
 #: For the threads of the contender before to stop spinning.
 _SECONDS_BETWEEN_TURNS = 0.25
 
@@ -62,7 +62,7 @@ def peer_options(folder: Path) -> dict[str, str]:
     if not python.exists():
         print(f"Installing PyTorch/XLA in {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    if subprocess.run([python, "-m", "pip", "show", "-q", "torch_xla"], capture_output=True).returncode:
+    if subprocess.run([python, "-m", "pip", "show", "-q", "accelerate"], capture_output=True).returncode:
         subprocess.run([python, "-m", "pip", "install", "-q", *PEER_PACKAGES], check=True)
     libraries = os.pathsep.join(filter(None, [sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH")]))
     return {"python": str(python), "LD_LIBRARY_PATH": libraries}

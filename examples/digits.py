@@ -1,5 +1,6 @@
-"""Trains a small convolutional network on scikit-learn's digits, then shows what bounded shapes save."""
+"""Trains a small convolutional network on scikit-learn's digits, then shows what automatic padding saves."""
 
+import os
 import time
 
 import torch
@@ -40,7 +41,7 @@ def train() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
     for _ in (progress := trange(EPOCHS, desc="training on xla", unit="epoch")):
-        for rows in torch.randperm(len(images)).split(BATCH)[:-1]:
+        for rows in torch.randperm(len(images)).split(BATCH):
             optimizer.zero_grad()
             loss = F.cross_entropy(model(images[rows].to("xla")), labels[rows].to("xla"))
             loss.backward()
@@ -52,27 +53,27 @@ def train() -> None:
     print(f"fallbacks to the CPU: {lazyxla.metrics.fallbacks() or 'none'}")
 
 
-def train_on_selected_rows(bounded: bool, steps: int = 20) -> None:
+def train_on_selected_rows(label: str, width: int, steps: int = 20) -> None:
     images, _, labels, _ = digits()
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)).to("xla")
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10)).to("xla")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     compiles, start = lazyxla.metrics.compiles(), time.perf_counter()
-    with lazyxla.dynamic_shapes(bounded):
-        for _ in range(steps):
-            rows = torch.randint(len(images), (256,))
-            x, y = images[rows].to("xla"), labels[rows].to("xla")
-            inked = x.mean((1, 2, 3)) > 0.3
-            optimizer.zero_grad()
-            F.cross_entropy(model(x[inked]), y[inked]).backward()
-            optimizer.step()
+    for _ in range(steps):
+        rows = torch.randint(len(images), (256,))
+        x, y = images[rows].to("xla"), labels[rows].to("xla")
+        inked = x.mean((1, 2, 3)) > 0.3
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[inked]), y[inked]).backward()
+        optimizer.step()
     lazyxla.wait()
     seconds, compiles = time.perf_counter() - start, lazyxla.metrics.compiles() - compiles
-    print(f"  {'with' if bounded else 'without':7} bounded shapes: {compiles:2} compiles, {seconds:.1f} s")
+    print(f"  {label:27} {compiles:2} compiles, {seconds:.1f} s")
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     train()
     print("\n20 steps on the images that a mask selects, so that each batch has its own size:")
-    train_on_selected_rows(bounded=False)
-    train_on_selected_rows(bounded=True)
+    train_on_selected_rows("as it is:", width=64)
+    os.environ["LAZYXLA_AUTO_PADDING"] = "0"
+    train_on_selected_rows("with automatic padding off:", width=65)  # Another width, to share no program.

@@ -21,9 +21,8 @@ VERDICTS = [
 
 name = sys.argv[1] if len(sys.argv) > 1 else "distilbert/distilbert-base-uncased"
 tokenizer = AutoTokenizer.from_pretrained(name)
-# One length for every batch means one program.
 rows = [
-    {**tokenizer(f"The {thing} was {verdict}.", padding="max_length", max_length=12), "labels": label}
+    {**tokenizer(f"The {thing} was {verdict}."), "labels": label}
     for label, verdicts in enumerate(VERDICTS)
     for thing, verdict in itertools.product(THINGS, verdicts)
 ]
@@ -33,6 +32,7 @@ with tempfile.TemporaryDirectory() as folder:
     trainer = Trainer(
         model_init=lambda: AutoModelForSequenceClassification.from_pretrained(name),
         args=TrainingArguments(folder, num_train_epochs=3, learning_rate=1e-4, save_strategy="no", report_to=[]),
+        processing_class=tokenizer,  # It pads each batch to its longest row.
         train_dataset=rows[:80],
         eval_dataset=rows[80:],
         compute_metrics=lambda result: {"accuracy": (result.predictions.argmax(1) == result.label_ids).mean()},

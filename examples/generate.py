@@ -1,7 +1,7 @@
 """Generates text on the xla device.
 
 pip install transformers
-python examples/generate.py [PROMPT]
+python examples/generate.py [PROMPT...]
 """
 
 import sys
@@ -14,10 +14,15 @@ import lazyxla
 NAME = "distilbert/distilgpt2"
 
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME).to("xla")
-prompt = tokenizer(" ".join(sys.argv[1:]) or "The best way to learn a language is", return_tensors="pt").to("xla")
-for attempt in ("cold", "warm"):
+prompts = sys.argv[1:] or [
+    "The best way to learn a language is",
+    "My cat",
+    "Once upon a time",
+    "The compiler said that",
+]
+for text in prompts:
     start, compiles = time.perf_counter(), lazyxla.metrics.compiles()
-    # The default cache grows with each token, and each size would compile.
-    tokens = model.generate(**prompt, max_new_tokens=32, do_sample=False, cache_implementation="static")
+    # The cache grows with each token, and each prompt has its own length. The compiles stop all the same.
+    tokens = model.generate(**tokenizer(text, return_tensors="pt").to("xla"), max_new_tokens=32, do_sample=False)
     print(tokenizer.decode(tokens[0]))
-    print(f"{attempt}: {time.perf_counter() - start:.1f} s, {lazyxla.metrics.compiles() - compiles} compiles\n")
+    print(f"{time.perf_counter() - start:.1f} s, {lazyxla.metrics.compiles() - compiles} compiles\n")

@@ -24,8 +24,8 @@ def accuracy_of(example):
 def test_the_demo_learns_the_digits_on_the_device():
     accuracy, output = accuracy_of("digits.py")
     assert accuracy >= 97 and "fallbacks to the CPU: none" in output
-    without, bounded = map(int, re.findall(r"bounded shapes: +(\d+) compiles", output))
-    assert bounded == 1 and without > 5
+    automatic, without = map(int, re.findall(r": +(\d+) compiles", output))
+    assert automatic <= 4 and without > 10
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from harness import matches_cpu
 
 import lazyxla
-from benchmarks.changing_sizes import MODELS
+from benchmarks.small_models import MODELS
 from lazyxla._frontend import inference, layout, planner, plans
 from lazyxla._frontend.slot import slot_of
 from lazyxla._ir import op

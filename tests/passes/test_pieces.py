@@ -49,7 +49,7 @@ def test_a_list_of_changing_length_is_joined_in_chunks(join):
             got = join(lazyxla.to_device(parts), 1).cpu()
         assert torch.equal(got, join(parts, 1))
         compiles.append(cost.compiles)
-    assert sum(compiles[12:]) == 0, compiles
+    assert sum(compiles[8:]) <= 1, "only a size that had not changed before may still compile"
 
 
 def test_a_bad_index_in_a_piece_is_raised_and_skips_the_step():
