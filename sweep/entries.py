@@ -153,7 +153,7 @@ def _run_sizes(entry: Any, mode: str, calls: list[tuple[Any, Any]]) -> Outcome:
     metrics = lazyxla.metrics
     lazyxla.sync()
     engine.forget_programs()
-    fallbacks = metrics.fallbacks()
+    fallbacks, padded = metrics.fallbacks(), metrics.counters().get("PaddedLaunch")
     for sample, want in calls:
         compiles, draws = metrics.compiles(), metrics.counters().get("RandomDraw")
         try:
@@ -170,7 +170,10 @@ def _run_sizes(entry: Any, mode: str, calls: list[tuple[Any, Any]]) -> Outcome:
             return Outcome("wrong", f"{_summary(error)} on {_describe(sample)}")
     if on_cpu := [name for name, count in metrics.fallbacks().items() if count > fallbacks.get(name, 0)]:
         return Outcome("slow", ", ".join(on_cpu))
-    return Outcome("slow", f"Compile on {_describe(sample)}") if metrics.compiles() > compiles else Outcome("device")
+    if metrics.compiles() > compiles:
+        return Outcome("slow", f"Compile on {_describe(sample)}")
+    # A view, for one, needs no program, and a result need not depend on the size.
+    return Outcome("device", "" if metrics.counters().get("PaddedLaunch") != padded else "nothing was padded")
 
 
 def _run_exports(entry: Any, mode: str, samples: list[Any]) -> Outcome:
