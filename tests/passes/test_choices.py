@@ -58,7 +58,7 @@ def test_other_dimensions_and_sizes_of_one_are_other_skeletons():
 
 
 def test_wasted_work_earns_tighter_bounds_and_then_an_exact_program(monkeypatch):
-    monkeypatch.setattr(work, "_TO_COMPILE", 6000)
+    monkeypatch.setattr(work, "_TO_COMPILE", 4000)
     monkeypatch.setattr(work, "_TO_RECORD", 150)
     run(2**13), run(2**13 - 9)
     sizes = random.Random(0).sample(range(2**11 + 1, 2**11 + 99), 12)

@@ -25,9 +25,11 @@ class _Ladder(NamedTuple):
 
 #: From the most generous down. Headroom keeps a size that creeps upwards from compiling at every new maximum.
 _LADDERS = (_Ladder(8, 1), _Ladder(4, 1), _Ladder(2, 1), _Ladder(1.5, 2), _Ladder(1.25, 4), _Ladder(1.1, 4))
+#: So many of the last of those are for graphs whose padding is costly.
+_COSTLY_LADDERS = 3
 _TIGHT = _Ladder(1, 4)
-#: The share by which a generous bound may add to a step at the largest sizes so far.
-_TOLERANCE = 0.25
+#: What generous bounds may add at the largest sizes so far, as shares of the device's work and of Python's.
+_OF_THE_DEVICE, _OF_PYTHON = 0.03, 0.25
 #: Sizes that always lie at most this far apart get one bound.
 _NEAR = 8
 #: Products are looked for only among this many of the smallest sizes.
@@ -69,18 +71,20 @@ class BoundChooser:
         """Bounds that waste little at these sizes."""
         return self._on(_TIGHT, sizes, {})
 
-    def generous(self, sizes: Sequence[int], of_inputs: Mapping[int, int]) -> Bounds:
+    def generous(self, sizes: Sequence[int], of_inputs: Mapping[int, int], outgrown: int) -> Bounds:
         """Bounds with as much room above these sizes as costs little.
 
         `of_inputs` has the lengths to which other programs have padded some variables. Those are kept if they will do.
+        Each time that earlier bounds have been `outgrown`, the least headroom rises, until a bound doubles.
         """
         at_sizes = self._work(sizes)
-        allowed = at_sizes + _TOLERANCE * (at_sizes + self._work.to_record) + self._work.negligible
-        for ladder in _LADDERS:
+        allowed = (1 + _OF_THE_DEVICE) * at_sizes + _OF_PYTHON * self._work.to_record + self._work.negligible
+        ladders = _LADDERS[: len(_LADDERS) - min(outgrown, _COSTLY_LADDERS - 1)]
+        for ladder in ladders:
             for bounds in (self._on(ladder, sizes, of_inputs), self._on(ladder, sizes, {})):
                 if self._work(bounds) <= allowed:
                     return bounds
-        return self._on(_LADDERS[-1], sizes, {})
+        return self._on(ladders[-1], sizes, {})
 
     def _on(self, ladder: _Ladder, sizes: Sequence[int], of_inputs: Mapping[int, int]) -> Bounds:
         bounds: dict[int, int] = {}

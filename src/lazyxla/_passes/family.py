@@ -24,6 +24,7 @@ _LONGEST_RUN_TO_OUTWAIT = 256
 _SAMPLES_KEPT, _VERSIONS_KEPT, _TALLIES_KEPT = 6, 16, 256
 #: A graph with an op that cannot be padded is compiled whole at this many more sizes, before it is split at that op.
 _EXACT_BEFORE_SPLITTING = 2
+_RISE_IN_PRICE = 1.5
 #: Changing the padding of another program's result makes the host wait for that program.
 _TO_REFIT = 200_000
 
@@ -83,6 +84,8 @@ class Family:
         #: By their tight bounds, how many launches there were, and at what cost.
         self._launches: dict[Bounds, Counter[int]] = {}
         self._obstructed = 0
+        #: How often sizes have passed all bounds, and how many programs wasted work has earned.
+        self._outgrown = self._earned = 0
         # It also keeps alive the functions and subgraphs that the skeleton's key has only the names of.
         self._latest = first.graph
         self._run_length, self._patience, self._run_has_compiled = 1, _FIRST_PATIENCE, False
@@ -163,14 +166,22 @@ class Family:
             sizes = skeleton.graph.ops[position].spec.shape
             labels = self._variables.labels[spans[position]].tolist()
             of_inputs |= dict(zip(labels, (length for length, size in zip(lengths, sizes) if size > 1)))
-        return self._chooser.generous(self._largest[self._variables.firsts].tolist(), of_inputs)
+        self._outgrown += any(each.padded.variables is self._variables for each in self._versions)
+        return self._chooser.generous(self._largest[self._variables.firsts].tolist(), of_inputs, self._outgrown)
+
+    def _pays_for_a_compile(self, savings: int) -> bool:
+        """Each such compile raises the price of the next, so that they come to an end."""
+        assert self._work
+        is_earned: bool = savings >= self._work.to_compile * _RISE_IN_PRICE**self._earned
+        self._earned += is_earned
+        return is_earned
 
     def _has_earned_exact(self, values: Sequence[int], cost: int) -> bool:
         assert self._work
         key = tuple(value for value, is_size in zip(values, self._variables.is_size) if is_size)
         waste = self._waste.pop(key, 0) + cost - self._work(values)
         # One launch that wastes a compile's worth is better served by tight bounds, which its neighbours can use too.
-        if waste >= self._work.to_compile and waste > cost - self._work(values):
+        if waste > cost - self._work(values) and self._pays_for_a_compile(waste):
             return True
         remember(self._waste, key, waste, _TALLIES_KEPT)
         return False
@@ -185,7 +196,7 @@ class Family:
         served = [key for key in self._launches if fits([size or 0 for size in key], tight)]
         lower = self._work(tight)
         savings = sum(max(paid - lower, 0) * times for key in served for paid, times in self._launches[key].items())
-        if savings < self._work.to_compile or lower >= cost:
+        if lower >= cost or not self._pays_for_a_compile(savings):
             return None
         for key in served:
             self._launches[key] = Counter({lower: self._launches[key].total()})

@@ -12,7 +12,7 @@ from lazyxla._ir.op import DATA
 from lazyxla._ir.padding import Extent, PaddedSpec, Padding, Variable
 
 #: What Python spends on recording an op, and what XLA spends on compiling one, on the CPU platform.
-_TO_RECORD, _TO_COMPILE = 15_000, 3_000_000
+_TO_RECORD, _TO_COMPILE = 15_000, 12_000_000
 #: A compile costs as much as this many ops more than it has.
 _COMPILE_OVERHEAD = 20
 #: An accelerator gets through about this many more elements while the host does the same.
@@ -20,6 +20,10 @@ _ACCELERATION = 100
 _PRODUCTS_AN_ELEMENT = 24
 #: These mostly become part of the kernel that reads them.
 _FREE = ("xla::view", "xla::pick", "xla::convert", "xla::zeros")
+#: What an element costs on top when it is read or written at an index.
+_TO_INDEX = 2
+_GATHERS = ("aten::index.", "aten::index_select", "aten::gather")
+_SCATTERS = ("aten::index_add", "aten::index_put", "aten::_index_put", "aten::scatter", "aten::embedding_dense")
 
 Term = tuple[float, Sequence[Extent]]
 
@@ -53,6 +57,10 @@ def _terms(name: str, padding: Padding) -> Iterator[Term]:
     if name not in _FREE:
         yield from ((1, result.shape) for result in results)
     operands = [arg for arg in flatten(padding.args) if isinstance(arg, PaddedSpec) and arg.shape]
+    if name.startswith(_GATHERS):
+        yield _TO_INDEX, results[0].shape
+    elif name.startswith(_SCATTERS) and operands:
+        yield _TO_INDEX, operands[0 if name.endswith("_backward") else -1].shape
     if results and (products := _products(name.partition("::")[2], operands, results[0].shape)):
         yield (2 if name.endswith("_backward") else 1) / _PRODUCTS_AN_ELEMENT, products
 
