@@ -4,8 +4,8 @@
 that need no rule. The other modules have the rules. An op that is not declared is asked of PyTorch at every new size.
 """
 
-from lazyxla._frontend.size_rules import arranging, indexing, layers, renaming, windows  # noqa: F401
-from lazyxla._frontend.size_rules.arithmetic import REFUSALS, Refused
-from lazyxla._frontend.size_rules.table import DECLARATIONS, apply, declaration_of
+from lazyxla._frontend.size_rules import arranging, indexing, layers, matrices, renaming, windows  # noqa: F401
+from lazyxla._frontend.size_rules.arithmetic import REFUSALS, Refused, Requirement
+from lazyxla._frontend.size_rules.table import DECLARATIONS, apply, apply_to_dynamic, declaration_of
 
-__all__ = ["DECLARATIONS", "REFUSALS", "Refused", "apply", "declaration_of"]
+__all__ = ["DECLARATIONS", "REFUSALS", "Refused", "Requirement", "apply", "apply_to_dynamic", "declaration_of"]

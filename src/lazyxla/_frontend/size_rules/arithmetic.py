@@ -1,10 +1,11 @@
 """All that a rule does with sizes beyond `+ - * //`. A rule branches on no size, except on whether it is 0 or 1."""
 
 import math
+import threading
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from lazyxla._frontend.sizes import expr, in_graph
+from lazyxla._frontend.sizes import expr
 from lazyxla._frontend.sizes.expr import Expr, Value
 
 Size: TypeAlias = int | Expr
@@ -21,12 +22,32 @@ class Refused(Exception):
 REFUSALS = (Refused, LookupError, ValueError, ArithmeticError)
 
 
+class Requirement(NamedTuple):
+    """What a rule needs of dynamic sizes."""
+
+    condition: Expr
+    complaint: str
+
+
+class _ThreadState(threading.local):
+    #: Those of the rule that is running on dynamic sizes.
+    requirements: list[Requirement]
+
+
+thread = _ThreadState()
+
+
 def require(condition: Value, complaint: str = "A dynamic size is not valid for an op") -> None:
     """If the condition depends on a size from data, the program checks it, and `complaint` words the error."""
     if isinstance(condition, Expr):
-        in_graph.require(condition, RuntimeError, f"{complaint}, at a size of {{value}}", expr.symbols(condition)[0])
+        thread.requirements.append(Requirement(condition, complaint))
     elif not condition:
         raise Refused
+
+
+def fixed(*sizes: Size) -> None:
+    """Refuses dynamic sizes, so that they are read."""
+    require(not expr.has_dynamic(sizes))
 
 
 def same(a: Size | Shape, b: Size | Shape) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from lazyxla import _torch_private
-from lazyxla._frontend.size_rules.arithmetic import Shape
+from lazyxla._frontend.size_rules.arithmetic import Requirement, Shape, thread
 from lazyxla._lowering.registry import qualify
 
 Rule = TypeVar("Rule", bound=Callable[..., Shape | None])
@@ -99,3 +99,14 @@ def apply(function: Callable[..., Any] | None, names: Iterable[str], values: Seq
     return function(
         *values[:count], **{name: named[name] for name in code.co_varnames[count:][: code.co_kwonlyargcount]}
     )
+
+
+def apply_to_dynamic(
+    rule: Callable[..., Shape | None], names: Iterable[str], values: Sequence[object]
+) -> tuple[Shape, list[Requirement]]:
+    """The sizes that the rule computes, and what it requires, which only counts if the call is then recorded."""
+    thread.requirements = []
+    try:
+        return apply(rule, names, values) or (), thread.requirements
+    finally:
+        del thread.requirements  # They would keep the sizes' nodes alive.

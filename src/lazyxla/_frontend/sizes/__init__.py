@@ -9,6 +9,7 @@ What a size is: `expr`, with `intervals` and `memo`. Its value is either `in_gra
 How PyTorch sees a size: `sym_node` and `shortcuts`, and the patches in `python_numbers` and `cpu_operands`.
 What a tensor is: `geometry` and `strides` (its layout), `padded` (its value), and `padded_views`.
 How an op runs: `interception` or a kernel sees a dynamic size, and calls `dispatch`. An op with a lowering goes to
-`recording`, with `dynamic_call` and `dynamic_plans`, and gets the padded op that automatic padding would. Other ops
-have rules in `memory`, `view_ops` and `composites`, which `rule_table` declares. An op with no rule goes to `exact`.
+`recording`, with `dynamic_call`, `dynamic_plans` and `matching`, and gets the padded op that automatic padding would.
+Other ops have rules in `memory`, `view_ops` and `composites`, which `rule_table` declares. An op with no rule goes to
+`exact`.
 """

@@ -1,7 +1,7 @@
 """A call of an op that has a lowering, with dynamic sizes in its tensors or among its arguments."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,7 @@ class Form:
     def __init__(self, op: OpOverload, name: str) -> None:
         self.op, self.name, self.lowered_op = op, name, _torch_private.find_op(name)
         self.declaration = declared = size_rules.declaration_of(name)
+        self.size_rule = declared.rule if declared else None
         lowering, sizes = LOWERINGS[name], declared.sizes if declared else ()
         vouched = (*sizes, *declared.numbers) if declared else ()
         self.parameters: dict[str, _Parameter] = {}
@@ -68,8 +69,7 @@ class DynamicCall:
         self.form, self.arguments = form, arguments
 
     @classmethod
-    def of(cls, form: Form, args: tuple[object, ...], kwargs: dict[str, object]) -> "DynamicCall":
-        given = dict(zip(form.parameters, args), **kwargs)
+    def of(cls, form: Form, given: dict[str, object]) -> "DynamicCall":
         arguments = {name: _described(given[name]) for name in form.parameters if name in given}
         for name, value in arguments.items():
             parameter = form.parameters[name]
@@ -93,6 +93,9 @@ class DynamicCall:
                 elif parameter.numbers is None and parameter.may_vary:
                     yield item, parameter.is_size
 
+    def dynamic_sizes(self) -> list[Expr]:
+        return [size for size in dict(self.integers()) if isinstance(size, Expr)]
+
     def replacing(self, sizes: Mapping[Dim, Dim], resize: Callable[[Padded, Dims], Padded]) -> "DynamicCall":
         """The call with other expressions, or plain integers, for some dynamic sizes."""
 
@@ -103,12 +106,12 @@ class DynamicCall:
 
         return DynamicCall(self.form, dict(zip(self.arguments, map_to_lists(replaced, self.arguments.values()))))
 
-    def computed_sizes(self) -> Dims:
-        """What the op's size rule gives. The rule's requirements become checks of the program."""
-        if not (self.form.declaration and self.form.declaration.rule):
-            return ()
+    def apply_size_rule(self) -> tuple[Dims, Sequence[size_rules.Requirement]]:
+        """The sizes that the op's size rule computes, and what it requires of the dynamic ones."""
+        if self.form.size_rule is None:
+            return (), ()
         bound = schemas.bind(self.form.op, (), self.arguments)
-        return size_rules.apply(self.form.declaration.rule, bound, list(map(_as_shapes, bound.values()))) or ()
+        return size_rules.apply_to_dynamic(self.form.size_rule, bound, list(map(_as_shapes, bound.values())))
 
     def signature(self, computed: Dims) -> tuple[tuple[object, ...], list[Expr]]:
         """What all calls with one plan have in common, and this call's distinct dynamic sizes."""

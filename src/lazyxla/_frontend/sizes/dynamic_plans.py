@@ -12,8 +12,8 @@ import torch
 
 from lazyxla._engine import interrupts
 from lazyxla._engine.engine import engine
-from lazyxla._frontend import inference
-from lazyxla._frontend.layout import Layout, layout_of
+from lazyxla._frontend import inference, size_rules
+from lazyxla._frontend.layout import Layout, Layouts, layout_of
 from lazyxla._frontend.plans import Plan, make_plan
 from lazyxla._frontend.sizes import expr, padded
 from lazyxla._frontend.sizes.dynamic_call import DynamicCall
@@ -31,8 +31,8 @@ from lazyxla._tables import remember
 #: How far from their bounds the symbols are tried, for an op whose sizes depend on one another.
 _DISTANCES = (0, -1, -2, -3, *range(1, 13), 29, 101)
 _PLANS_KEPT = 2048
-#: What PyTorch raises for a bad call.
-_REFUSALS = (RuntimeError, IndexError, ValueError, TypeError)
+#: What PyTorch raises for a bad call. Some of its meta kernels assert.
+_REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 StandIns = Callable[[Expr], Any]
 
@@ -61,23 +61,51 @@ class DynamicPlan(NamedTuple):
         return tuple([dynamic[self.sizes[size]] if size in self.sizes else size for size in layout.shape])
 
 
+class Planned(NamedTuple):
+    """A call that is ready to be recorded."""
+
+    call: DynamicCall
+    plan: DynamicPlan
+    dynamic: list[Expr]
+    requirements: Sequence[size_rules.Requirement]
+
+
 _plans: dict[tuple[object, ...], DynamicPlan | None] = {}
 
 
-def find(call: DynamicCall, computed: Dims) -> tuple[DynamicPlan | None, list[Expr]]:
-    """The plan, or None if the call cannot be recorded with these expressions for sizes, and its dynamic sizes."""
+def find(call: DynamicCall) -> Planned | None:
+    """None if the call cannot be recorded with these expressions for sizes."""
+    try:
+        computed, requirements = call.apply_size_rule()
+    except size_rules.REFUSALS:
+        return None
     signature, dynamic = call.signature(computed)
     try:
-        return _plans[signature], dynamic
+        plan = _plans[signature]
     except KeyError:
         with interrupts.deferred():
-            return remember(_plans, signature, _make(call, computed, dynamic), _PLANS_KEPT), dynamic
+            plan = remember(_plans, signature, _make(call, computed, dynamic, requirements), _PLANS_KEPT)
+    return plan and Planned(call, plan, dynamic, requirements)
 
 
-def _make(call: DynamicCall, computed: Dims, dynamic: list[Expr]) -> DynamicPlan | None:
+def ask_pytorch(call: DynamicCall, value_of: StandIns) -> tuple[Layouts, ...] | Exception:
+    """What the call returns or raises at these values of its dynamic sizes."""
+    bound = schemas.bind(call.form.op, (), _arguments(call, value_of))
+    layouts = map_to_lists(lambda x: layout_of(x) if isinstance(x, torch.Tensor) else x, bound.values())
+    try:
+        return inference.infer(call.form.op, dict(zip(bound, layouts)))
+    except _REFUSALS as error:
+        return error
+
+
+def _make(
+    call: DynamicCall, computed: Dims, dynamic: list[Expr], requirements: Sequence[size_rules.Requirement]
+) -> DynamicPlan | None:
     if dynamic and not (call.form.declaration and rule_for(call.form.name)):
         return None
     for value_of in _stand_ins(call, computed, dynamic):
+        if not all(value_of(condition) for condition, _ in requirements):
+            continue
         try:
             plan = make_plan(call.form.op, call.form.lowered_op, (), _arguments(call, value_of), is_guess=True)
         except _REFUSALS:
@@ -88,7 +116,7 @@ def _make(call: DynamicCall, computed: Dims, dynamic: list[Expr]) -> DynamicPlan
 
 def _stand_ins(call: DynamicCall, computed: Dims, dynamic: list[Expr]) -> Iterator[StandIns]:
     fixed = {0, 1, *(size for size in (*computed, *dict(call.integers())) if isinstance(size, int))}
-    if not (call.form.declaration and call.form.declaration.rule):
+    if call.form.size_rule is None:
         values: dict[Expr, int] = {}
         for size in dynamic:
             values[size] = next(n for n in itertools.count(_bound(size)) if n not in (*fixed, *values.values()))
@@ -151,14 +179,12 @@ def _with_variables(
 
 def _emptiness(call: DynamicCall, dynamic: list[Expr], value_of: StandIns) -> Iterator[Emptiness]:
     """Ops of several tensors are left out. Their lowerings check indices, and their size rules all else."""
-    if len(call.tensors()) != 1 or (call.form.declaration and call.form.declaration.rule):
+    if len(call.tensors()) != 1 or call.form.size_rule:
         return
     for index, empty in enumerate(dynamic):
-        if empty.low <= 0:
-            arguments = _arguments(call, lambda size, empty=empty: 0 if size is empty else value_of(size))  # type: ignore[misc]
-            bound = schemas.bind(call.form.op, (), arguments)
-            layouts = map_to_lists(lambda x: layout_of(x) if isinstance(x, torch.Tensor) else x, bound.values())
-            try:
-                inference.infer(call.form.op, dict(zip(bound, layouts)))
-            except _REFUSALS as error:
-                yield Emptiness(index, type(error), str(error))
+        if empty.low <= 0 and isinstance(error := ask_pytorch(call, _with_zero(empty, value_of)), Exception):
+            yield Emptiness(index, type(error), str(error))
+
+
+def _with_zero(empty: Expr, value_of: StandIns) -> StandIns:
+    return lambda size: 0 if size is empty else value_of(size)

@@ -1,23 +1,21 @@
 """Records a call with dynamic sizes as one padded op, whose rule in `_lowering/padding` keeps the padding out."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
-from lazyxla._frontend import rng, scalars, size_rules, storage
+from lazyxla._frontend import rng, scalars, storage
 from lazyxla._frontend.layout import Layout, Layouts, contiguous
-from lazyxla._frontend.sizes import dynamic_plans, expr, in_graph, on_host, padded, shape_checks
+from lazyxla._frontend.sizes import dynamic_plans, expr, in_graph, matching, padded
 from lazyxla._frontend.sizes.dynamic_call import DynamicCall, form_of
-from lazyxla._frontend.sizes.dynamic_plans import DynamicPlan
-from lazyxla._frontend.sizes.expr import Dim, Dims, Expr
+from lazyxla._frontend.sizes.dynamic_plans import DynamicPlan, Planned
+from lazyxla._frontend.sizes.expr import Dims, Expr
 from lazyxla._frontend.sizes.padded import NoRule, Padded
 from lazyxla._frontend.sizes.rule_table import rule_name
 from lazyxla._ir.nested import flatten
@@ -25,8 +23,6 @@ from lazyxla._ir.window import storage_order
 from lazyxla._lowering import schemas
 from lazyxla._lowering.registry import LOWERINGS
 from lazyxla._torch_private import OpOverload
-
-_Planned = tuple[DynamicCall, DynamicPlan, list[Expr]]
 
 
 def record(op: OpOverload, lowering_name: str, args: tuple[object, ...], kwargs: dict[str, Any]) -> object:
@@ -36,9 +32,9 @@ def record(op: OpOverload, lowering_name: str, args: tuple[object, ...], kwargs:
     form = form_of(op, lowering_name)
     given = dict(zip(form.parameters, args), **kwargs)
     with engine.lock if schemas.written_by(op) else contextlib.nullcontext():
-        call = DynamicCall.of(form, args, kwargs)
-        call, plan, dynamic = _planned(call) or _with_fixed_size(call, given) or _with_equal_sizes(call)
-        nodes = _record(call, plan, dynamic)
+        call = DynamicCall.of(form, given)
+        planned = dynamic_plans.find(call) or _with_matched_sizes(call, given)
+        plan, dynamic, nodes = planned.plan, planned.dynamic, _record(planned)
         new = [_new_tensor(entry, plan, dynamic, nodes, op) for entry in plan.at_stand_ins.new]
         for name, entry in plan.at_stand_ins.writes:
             if isinstance(entry, Layout) and (node := next(nodes, None)):
@@ -48,77 +44,16 @@ def record(op: OpOverload, lowering_name: str, args: tuple[object, ...], kwargs:
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def _planned(call: DynamicCall) -> _Planned | None:
-    try:
-        plan, dynamic = dynamic_plans.find(call, call.computed_sizes())
-    except size_rules.REFUSALS:
-        return None
-    return plan and (call, plan, dynamic)
-
-
-def _dynamic_sizes(call: DynamicCall) -> list[Expr]:
-    return [size for size in dict(call.integers()) if isinstance(size, Expr)]
-
-
-def _with_fixed_size(call: DynamicCall, given: dict[str, object]) -> _Planned | None:
-    """For a size from data that only one fixed size of the call could match. The program checks that it does.
-
-    Autograd would have to compare the two sizes after all, and a size rule may have requirements of its own.
-    """
-    dynamic, declared = _dynamic_sizes(call), call.form.declaration
+def _with_matched_sizes(call: DynamicCall, given: dict[str, object]) -> Planned:
+    # Autograd would compare a gradient's sizes with its tensor's, and so read them after all.
     has_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in flatten(given.values()))
-    if len(dynamic) != 1 or on_host.is_known(size := dynamic[0]) or has_gradient or not declared or declared.rule:
-        return None
-
-    def at(length: int) -> _Planned | None:
-        return _planned(call.replacing({size: length}, Padded.resized))
-
-    lengths = [n for n in dict(call.integers()) if isinstance(n, int) and max(size.low, 2) <= n <= size.high]
-    matches = [length for length in lengths if at(length)]
-    broadcasts = torch.Tag.pointwise in call.form.lowered_op.tags
-    if len(matches) != 1 or at(0) or (at(1) and not broadcasts):
-        return None
-    (length,), is_broadcast = matches, bool(at(1))
-    holds = expr.compare("eq", (size - length) * (size - 1) if is_broadcast else size - length, 0)
-    message = f"{call.form.op.name()}: a tensor of size {{value}} must match one of size {length}"
-    in_graph.require(holds, RuntimeError, message, size)
-    return _planned(call.replacing({size: length}, _stretched if is_broadcast else Padded.resized))
+    return (None if has_gradient else matching.with_fixed_size(call)) or matching.with_equal_sizes(call)
 
 
-def _stretched(x: Padded, shape: Dims) -> Padded:
-    """`x` at fixed sizes, each of which its dynamic size either equals, or broadcasts to from 1."""
-    tensor = x.resized(shape).to_buffer()
-    for dim, size in enumerate(x.shape):
-        if isinstance(size, Expr):
-            last = storage.from_node(in_graph.node_of(size)) - 1
-            tensor = tensor.index_select(
-                dim, torch.arange(tensor.shape[dim], device=tensor.device).minimum(last).relu()
-            )
-    return padded.from_buffer(tensor, shape)
-
-
-def _with_equal_sizes(call: DynamicCall) -> _Planned:
-    """Reads the sizes, and gives those that are equal one expression, as few of them as the op needs."""
-    dynamic = _dynamic_sizes(call)
-    on_host.read_all(dynamic)
-    firsts: dict[int, Dim] = {}
-    among_themselves: dict[Dim, Dim] = {size: firsts.setdefault(on_host.read(size), size) for size in dynamic}
-    fixed = {size for size in dict(call.integers()) if isinstance(size, int)} - {1}
-    for lengths in ((), fixed, {*fixed, 1}):
-        choices = [value for value in firsts if value in lengths]
-        for chosen in itertools.chain.from_iterable(
-            itertools.combinations(choices, n) for n in range(len(choices) + 1)
-        ):
-            as_fixed: dict[Dim, Dim] = {size: on_host.read(size) for size in dynamic if on_host.read(size) in chosen}
-            if planned := _planned(call.replacing({**among_themselves, **as_fixed}, Padded.resized)):
-                for size, length in as_fixed.items():
-                    if length == 1:
-                        shape_checks.pin(size)
-                return planned
-    raise NoRule
-
-
-def _record(call: DynamicCall, plan: DynamicPlan, dynamic: Sequence[Expr]) -> Iterator[Node]:
+def _record(planned: Planned) -> Iterator[Node]:
+    call, plan, dynamic, requirements = planned
+    for condition, complaint in requirements:
+        in_graph.require(condition, RuntimeError, f"{complaint}, at a size of {{value}}", expr.symbols(condition)[0])
     for index, error, message in plan.emptiness:
         in_graph.require(expr.compare("gt", dynamic[index], 0), error, message)
     counters[f"xla::{_torch_private.schema(call.form.op).name.removeprefix('aten::')}"] += 1

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from lazyxla._frontend.sizes import expr, on_host
+from lazyxla._frontend.sizes import expr, in_graph, on_host
 from lazyxla._frontend.sizes.expr import Dim, Dims
 from lazyxla._frontend.sizes.padded import NoRule, Padded
 
@@ -17,6 +17,16 @@ def unify(a: Dim, b: Dim) -> Dim:
     if not on_host.are_equal(a, b):
         raise NoRule
     return b if isinstance(b, int) else a
+
+
+def require_equal(a: Dim, b: Dim, complaint: str) -> None:
+    """The program checks a size from data against a fixed one. Two dynamic sizes are read."""
+    condition = expr.compare("eq", a, b)
+    if (isinstance(a, int) or isinstance(b, int)) and not on_host.is_known(condition):
+        size = b if isinstance(a, int) else a
+        in_graph.require(condition, RuntimeError, f"{complaint}, at a size of {{value}}", size)
+    elif not on_host.holds(condition):
+        raise NoRule
 
 
 def is_one(size: Dim) -> bool:

@@ -24,6 +24,12 @@ Integer = int | SymInt
 
 SYMBOLIC = (SymInt, SymFloat, SymBool)
 _WRAPPERS: dict[type, type[Symbolic]] = {int: SymInt, float: SymFloat, bool: SymBool}
+#: The files of PyTorch that expect an equality only where the op needs it, with their errors. Others also expect one
+#: after they have assumed that a size is not 1, and a size that does broadcast would then fail the check.
+_NEEDED_EQUALITIES: dict[str, tuple[type[Exception], str]] = {
+    "LossNLL.cpp": (ValueError, "Expected input batch_size to match target batch_size, at a size of {value}"),
+    "ReduceOps.cpp": (RuntimeError, "diff expects prepend and append to match the input, at a size of {value}"),
+}
 
 
 @overload
@@ -185,10 +191,12 @@ class SizeNode(_torch_private.SymNode):  # type: ignore[misc]
     statically_known_true = guard_or_false
 
     def expect_true(self, file: str, line: int) -> bool:
-        """Equality decides shapes, so it is asked. A range can wait for the program's checks."""
-        has_equality = isinstance(self.value, Expr) and "eq(" in self.value.key
-        if has_equality or on_host.is_known(self.value):
+        """A range can wait for the program's checks. Equality decides shapes, and is asked but in a few places."""
+        if on_host.is_known(self.value):
             return self.bool_()
+        assert isinstance(self.value, Expr)
+        if "eq(" in self.value.key:
+            return _expect_equality(self.value, file) or self.bool_()
         size = expr.symbols(self.value)[0]
         if "Indexing" in file:
             in_graph.require(self.value, IndexError, "index is out of bounds for a dimension with size {value}", size)
@@ -207,6 +215,15 @@ class SizeNode(_torch_private.SymNode):  # type: ignore[misc]
 
     # Last, because it hides the type `str` from the annotations after it.
     str = _graph_repr = __str__ = __repr__
+
+
+def _expect_equality(condition: Expr, file: str) -> bool:
+    """Lets the program check that a size from data equals a fixed number, and says whether it does."""
+    error, sizes = _NEEDED_EQUALITIES.get(os.path.basename(file)), expr.symbols(condition)
+    if error is None or condition.op != "eq" or len(sizes) != 1:
+        return False
+    in_graph.require(condition, *error, sizes[0])
+    return True
 
 
 def _reveal(comparison: Expr) -> None:

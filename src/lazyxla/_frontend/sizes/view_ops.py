@@ -8,7 +8,7 @@ from lazyxla._frontend.sizes import exact, expr, in_graph, on_host, strides
 from lazyxla._frontend.sizes.expr import Dim
 from lazyxla._frontend.sizes.padded import NoRule, alias, strided_parts
 from lazyxla._frontend.sizes.rule_table import view_rule
-from lazyxla._frontend.sizes.shape_checks import is_one, valid_size, with_size, wrap_dim
+from lazyxla._frontend.sizes.shape_checks import is_one, require_equal, valid_size, with_size, wrap_dim
 from lazyxla._frontend.sizes.sym_node import Integer, dims, from_torch
 
 
@@ -26,7 +26,11 @@ def view(x: Tensor, size: Sequence[Integer]) -> Tensor:
         message = f"view: a shape with -1 is invalid for input of size {{value}}: {list(new)}"
         in_graph.require(expr.compare("eq", expr.modulo(total, known), 0), RuntimeError, message, total)
         new = with_size(new, new.index(-1), total // known)
-    elif -1 in new or not on_host.are_equal(known, total):
+    elif -1 in new:
+        raise NoRule
+    elif known != total and strides.is_contiguous(shape, stride):
+        require_equal(known, total, f"view: shape {list(new)} is invalid for input of size {total}")
+    elif not on_host.are_equal(known, total):
         raise NoRule
     new_stride = strides.for_view(shape, stride, new)
     if new_stride is None:
@@ -124,8 +128,9 @@ def split_with_sizes(x: Tensor, lengths: Sequence[Integer], dim: int = 0) -> lis
     shape, stride, offset = strided_parts(x)
     dim = wrap_dim(dim, x.dim())
     parts = list(map(valid_size, dims(lengths)))
-    if not shape or not on_host.are_equal(sum(parts), shape[dim]):
+    if not shape:
         raise NoRule
+    require_equal(sum(parts), shape[dim], f"split_with_sizes expects {parts} to sum exactly to {shape[dim]}")
     starts = [sum(parts[:index]) for index in range(len(parts))]
     return [alias(x, with_size(shape, dim, n), stride, offset + at * stride[dim]) for at, n in zip(starts, parts)]
 
