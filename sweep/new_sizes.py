@@ -30,8 +30,8 @@ from lazyxla._lowering.trace import LoweredOp
 
 #: Small sizes are often equal by chance, and cross the constants of a call. Some kernels change at the larger ones.
 SIZES = (2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 17, 27)
-#: The CPU's kernel crashes on some strides of an input without a batch.
-_CRASHING = ("aten::adaptive_max_pool3d_backward",)
+#: The CPU's kernels crash on some strides: those of an input without a batch, and those of expanded offsets.
+_CRASHING = ("aten::adaptive_max_pool3d_backward", "aten::_embedding_bag", "aten::_embedding_bag_forward_only")
 
 
 class Call(NamedTuple):

@@ -90,6 +90,10 @@ CASES = {
     "replication": lambda t, a, b, c: F.pad(t(11, a, b), (-c, 1), mode="replicate"),
     "nearest": lambda t, a, b, c: F.interpolate(t(11, 10, a, b), scale_factor=(2.3, 1.3)),
     "bilinear": lambda t, a, b, c: F.interpolate(t(11, 10, a, b), (c, 2 * b), mode="bilinear"),
+    "unpool": lambda t, a, b, c: torch.ops.aten.max_unpool2d(t(11, a, 2), t(11, a, 2, dtype=INDEX), (b, c)),
+    "factors": lambda t, a, b, c: (*torch.linalg.qr(t(c, a, b).detach()), *torch.linalg.lu(t(b, c).detach())),
+    "fft": lambda t, a, b, c: torch.fft.irfft(torch.fft.rfft(t(a, b).detach()), c),
+    "pdist": lambda t, a, b, c: F.pdist(t(c, b)),
     "patches": lambda t, a, b, c: F.fold(F.unfold(t(11, c, a, b), 3, stride=2), (a, b), 3, stride=2),
 }
 

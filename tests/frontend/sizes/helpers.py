@@ -22,12 +22,12 @@ def selected(x, device, extra=3, dims=(0,)):
         return x.clone()
 
 
-def matches_cpu_lazily(function, x, dims=(0,), other_strides=(), **tolerance):
+def matches_cpu_lazily(function, x, dims=(0,), extra=3, other_strides=(), **tolerance):
     """Asserts that values, gradients and strides are the CPU's, and that nothing ran before they were read."""
 
     def run(device):
         torch.manual_seed(0)
-        leaf = selected(x, device, dims=dims).requires_grad_(x.is_floating_point())
+        leaf = selected(x, device, extra, dims).requires_grad_(x.is_floating_point())
         results = function(leaf)
         results = [results] if isinstance(results, torch.Tensor) else list(results)
         if losses := [result.sin().sum() for result in results if result.requires_grad]:

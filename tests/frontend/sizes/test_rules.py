@@ -188,7 +188,7 @@ def test_an_op_without_a_rule_runs_on_the_exact_shape_with_its_gradient():
         torch.manual_seed(0)
         lstm, x = nn.LSTM(6, 3, batch_first=True).to(device), selected(torch.randn(4, 2, 3), device).requires_grad_()
         out, _ = lstm(F.interpolate(x, scale_factor=2, mode="linear"))
-        return out, torch.autograd.grad(out.sum() + torch.kron(x, x).sum(), x)
+        return out, torch.autograd.grad(out.sum() + torch.block_diag(x[:, 0], x[:, 1]).sum(), x)
 
     with counting() as cost:
         matches_cpu(run, rtol=1e-4, atol=1e-4)

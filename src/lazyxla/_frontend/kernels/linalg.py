@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from lazyxla._frontend.kernel_table import composite, decomposition
+from lazyxla._frontend.sizes.rule_table import tensor_rule
 
 
 @composite("linalg_cholesky")
 @decomposition("cholesky")
+@tensor_rule("cholesky")
 def cholesky(a: Tensor, upper: bool = False) -> Tensor:
     return torch.linalg.cholesky_ex(a, upper=upper, check_errors=True)[0]
 
@@ -48,12 +50,14 @@ def _determinant_factors(a: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor, 
 
 
 @decomposition("_linalg_det")
+@tensor_rule("_linalg_det")
 def det(a: Tensor) -> tuple[Tensor, ...]:
     sign, diagonal, *factors = _determinant_factors(a, "linalg.det")
     return sign * diagonal.prod(-1), *factors
 
 
 @decomposition("_linalg_slogdet")
+@tensor_rule("_linalg_slogdet")
 def slogdet(a: Tensor) -> tuple[Tensor, ...]:
     sign, diagonal, *factors = _determinant_factors(a, "linalg.slogdet")
     return sign * diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1), *factors

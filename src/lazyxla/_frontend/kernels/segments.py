@@ -11,6 +11,7 @@ from torch import Tensor
 from lazyxla._frontend import fallback, storage
 from lazyxla._frontend.kernel_table import decomposition
 from lazyxla._frontend.sizes import measuring
+from lazyxla._frontend.sizes.rule_table import tensor_rule
 
 aten = torch.ops.aten
 
@@ -63,5 +64,6 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
 
 
 @decomposition("segment_reduce")
+@tensor_rule("segment_reduce")
 def segment_reduce(data: Tensor, reduce: str, **options: Any) -> Tensor:
     return torch.ops.lazyxla.segment_reduce(data, reduce, **options)

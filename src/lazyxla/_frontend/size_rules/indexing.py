@@ -118,3 +118,17 @@ def embedding_backward(grad: Shape, indices: Shape) -> None:
 def embedding_bag(weight: Shape, indices: Shape, offsets: Shape, *, include_last_offset: bool) -> Shape:
     require(len(indices) == 1)
     return offsets[0] - include_last_offset, weight[1]
+
+
+@size_rule("histc")
+def histc(x: Shape, bins: int) -> Shape:
+    return (bins,)
+
+
+@size_rule("lazyxla::segment_reduce")
+def segment_reduce(data: Shape, *, lengths: Shape | None, offsets: Shape | None) -> Shape:
+    *outer, count = offsets or lengths or ()
+    same(tuple(outer), data[: len(outer)])  # The CPU's kernel takes this on trust.
+    if offsets is not None:
+        require(count > 0)
+    return (count - (offsets is not None),)

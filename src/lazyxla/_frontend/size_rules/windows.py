@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from lazyxla._frontend.size_rules.arithmetic import Ints, Shape, Size, divided, product, require, same, smaller
+from lazyxla._frontend.size_rules.arithmetic import Ints, Shape, Size, divided, fixed, product, require, same, smaller
 from lazyxla._frontend.size_rules.table import renames, size_rule
 
 #: The lowerings of max pooling track positions in 32 bits, and PyTorch takes a window's numbers as such.
@@ -109,6 +109,11 @@ def _declare_pooling(rank: int) -> None:
     def adaptive_max_pool(x: Shape) -> None:
         require(product(x[-rank:]) < _MAX_POSITIONS)
 
+    @size_rule(f"max_unpool{rank}d", sizes=("output_size",))
+    def max_unpool(x: Shape, indices: Shape, output: Shape) -> Shape:
+        fixed(*output)
+        return output
+
     renames(f"_adaptive_avg_pool{rank}d", sizes=("output_size",))
     renames(f"_adaptive_avg_pool{rank}d_backward adaptive_max_pool{rank}d_backward")
 
@@ -176,7 +181,7 @@ def nearest3d(x: Shape, output: Shape, depth: float | None, height: float | None
 
 _OTHER_MODES = """
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
-    upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+    upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa
 """
 renames(_OTHER_MODES, sizes=("output_size",))
 for _name in "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", *_OTHER_MODES.split():

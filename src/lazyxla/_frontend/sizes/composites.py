@@ -1,15 +1,20 @@
 """Ops whose decomposition or gradient reads a dynamic size in C++, rewritten above autograd in ops that do not."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lazyxla import _torch_private
 from lazyxla._frontend.sizes import expr, in_graph, strides
 from lazyxla._frontend.sizes.padded import NoRule
 from lazyxla._frontend.sizes.rule_table import rewrite_rule
 from lazyxla._frontend.sizes.shape_checks import broadcast, with_size, wrap_dim
 from lazyxla._frontend.sizes.sym_node import Integer, dims, is_ours, to_torch
+from lazyxla._lowering.algorithms import interpolation
 
 aten = torch.ops.aten
 
@@ -138,6 +143,65 @@ def sgn(x: Tensor) -> Tensor:
     return x.sign()
 
 
-@rewrite_rule("median", "nanmedian")
-def _needs_fixed_sizes_for_gradient(x: Tensor) -> Tensor:
-    raise NoRule
+@rewrite_rule("rot90")
+def rot90(x: Tensor, k: int = 1, plane: Sequence[int] = (0, 1)) -> Tensor:
+    if len(plane) != 2 or wrap_dim(plane[0], x.dim()) == wrap_dim(plane[1], x.dim()):
+        raise NoRule
+    if k % 2:
+        return x.flip(plane[1] if k % 4 == 1 else plane[0]).transpose(*plane)
+    return x.flip(*plane) if k % 4 else x.clone(memory_format=torch.contiguous_format)
+
+
+@rewrite_rule("kron")
+def kron(a: Tensor, b: Tensor) -> Tensor:
+    rank = max(a.dim(), b.dim())
+    a, b = (x[(None,) * (rank - x.dim())] for x in (a, b))
+    shape = [first * second for first, second in zip(a.shape, b.shape)]
+    for dim in range(rank):
+        a, b = a.unsqueeze(2 * dim + 1), b.unsqueeze(2 * dim)
+    return (a * b).contiguous().view(shape)
+
+
+@rewrite_rule("linalg_matrix_norm", "linalg_matrix_norm.str_ord")
+def matrix_norm(
+    x: Tensor,
+    order: float | str = "fro",
+    plane: Sequence[int] = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> object:
+    plane = [wrap_dim(dim, x.dim()) for dim in plane]
+    if len(plane) != 2 or plane[0] == plane[1]:
+        raise NoRule
+    if order == "fro":
+        return torch.linalg.vector_norm(x, 2, plane, keepdim, dtype=dtype)
+    # A matrix that may be empty has no largest row or column.
+    if isinstance(order, str) or not all(isinstance(x.shape[dim], int) and x.shape[dim] for dim in plane):
+        raise NoRule
+    if abs(order) not in (1, math.inf):
+        raise NoRule
+    sums = torch.linalg.vector_norm(x, 1, plane[0] if abs(order) == 1 else plane[1], True, dtype=dtype)
+    return sums.amax(plane, keepdim) if order > 0 else sums.amin(plane, keepdim)
+
+
+def _interpolate(name: str, x: Tensor, size: Sequence[Integer] | None, *options: Any) -> object:
+    """The `vec` overload of an op, which works out the result's size and calls the default overload."""
+    *flags, scales = options
+    space = x.shape[2:]
+    if (size is None) == (scales is None) or len(size or scales or ()) != len(space):
+        raise NoRule
+    size = size or list(map(_scaled, space, scales))
+    return getattr(aten, name).default(x, size, *flags, *(scales or ()))
+
+
+def _scaled(size: Integer, scale: float) -> Integer:
+    if isinstance(size, int):
+        return int(size * scale)
+    if scale != int(scale):  # The CPU has special cases for a size that such a scale happens to keep or double.
+        raise NoRule
+    return size * int(scale)
+
+
+for _name in filter(_torch_private.is_op, (f"aten::{mode}.vec" for mode in interpolation.MODES)):
+    rewrite_rule(_name)(functools.partial(_interpolate, _name.removeprefix("aten::").removesuffix(".vec")))

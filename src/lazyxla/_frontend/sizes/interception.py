@@ -7,6 +7,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
 from torch import Tensor
 from torch.library import Library
 
@@ -43,6 +44,12 @@ _WITH_SHORTCUTS = frozenset(
     nll_loss embedding_backward adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d flatten
     value_selecting_reduction_backward gather_backward index_select_backward""".split()  # noqa: SIM905
 )
+#: The gradient formulas of these cannot take dynamic sizes, so the ops stay lazy only where no gradient is needed.
+_FIXED_FOR_GRADIENT = frozenset(
+    """median nanmedian segment_reduce cholesky cholesky_inverse triangular_solve linalg_lu_solve linalg_matrix_exp
+    linalg_eig linalg_qr _linalg_svd linalg_lu_factor_ex linalg_lu lu_unpack linalg_householder_product
+    _linalg_solve_ex _linalg_det _linalg_slogdet""".split()  # noqa: SIM905
+)
 
 
 def _has_dynamic_size(values: Iterable[object]) -> bool:
@@ -73,6 +80,12 @@ def _guarded(op: OpOverload, key: str, original_key: str, handler: Handler) -> t
 
 def _below_autograd(op: OpOverload, original: Kernel, args: Args, kwargs: Kwargs) -> object:
     return dispatch.run(op, args, kwargs)
+
+
+def _fixed_for_gradient(op: OpOverload, original: Kernel, args: Args, kwargs: Kwargs) -> object:
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args):
+        return exact.run_on_views(op, original, args, kwargs)
+    return original(*args, **kwargs)
 
 
 def _decompose(op: OpOverload, original: Kernel, args: Args, kwargs: Kwargs) -> object:
@@ -116,6 +129,8 @@ def _kernels_for(name: str) -> Iterator[tuple[str, Kernel]]:
         yield _guarded(op, AUTOGRAD_KEY, "Autograd", _decompose)
     elif dispatch.rule_for(op) is None and not rule.dynamic_view:
         yield _guarded(op, AUTOGRAD_KEY, "Autograd", exact.run_on_views)
+    elif name.removeprefix("aten::") in _FIXED_FOR_GRADIENT:
+        yield _guarded(op, AUTOGRAD_KEY, "Autograd", _fixed_for_gradient)
 
 
 @functools.cache

@@ -181,8 +181,17 @@ def _register_copy_of(view: str) -> None:
     tensor_rule(f"{view}_copy")(copy)
 
 
-for _view in ("alias", "diagonal", "expand", "narrow", "permute", "squeeze", "t", "transpose", "unfold", "unsqueeze"):
+_COPIED_VIEWS = """alias diagonal expand narrow permute select slice split split_with_sizes squeeze t transpose unbind
+    unfold unsqueeze""".split()  # noqa: SIM905
+for _view in _COPIED_VIEWS:
     _register_copy_of(_view)
+
+
+@tensor_rule("view_copy")
+def view_copy(x: Tensor, size: Sequence[int] | torch.dtype) -> Tensor:
+    if isinstance(size, torch.dtype):
+        raise NoRule
+    return x.clone(memory_format=torch.contiguous_format).view(size)
 
 
 @tensor_rule("equal")
