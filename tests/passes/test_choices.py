@@ -83,6 +83,19 @@ def test_a_model_of_another_width_is_not_padded():
         assert "PaddedLaunch" not in cost.counters
 
 
+def test_like_graphs_over_the_tensors_of_a_steady_step_stop_refitting_them():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 5), nn.Linear(5, 6)).to("xla")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(7):
+        with counting() as cost:
+            optimizer.zero_grad()
+            model(torch.ones(2, 3).to("xla")).sum().backward()
+            optimizer.step()
+            norms = [p.detach().norm().item() for p in model.parameters()]
+    assert norms == pytest.approx([p.detach().cpu().norm().item() for p in model.parameters()])
+    assert cost.compiles == 0 and not {"Refit", "PaddedLaunch"} & set(cost.counters)
+
+
 def test_a_growing_result_stays_padded_between_programs():
     cache, want = torch.zeros(2, 3, 4).to("xla"), torch.zeros(2, 3, 4)
     for step in range(24):

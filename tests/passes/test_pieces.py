@@ -89,3 +89,13 @@ def test_only_the_op_without_a_rule_compiles_for_each_size():
             torch.testing.assert_close(got, program(x), atol=1e-5, rtol=1e-4)
     assert (cost.compiles, cost.executions, cost.counters["PaddedLaunch"]) == (1, 3, 2)
     assert "It compiles for each new size" in str(report)
+
+
+def test_only_a_traced_function_compiles_for_each_size():
+    body = lazyxla.assume_pure(lambda x: x.sin().cumsum(0))
+    for length in range(20, 26):
+        x = torch.randn(length)
+        with counting() as cost:
+            got = body(x.to("xla") * 2).softmax(0).cpu()
+        torch.testing.assert_close(got, (x * 2).sin().cumsum(0).softmax(0))
+    assert (cost.compiles, cost.executions, cost.counters["PaddedLaunch"]) == (1, 3, 2)

@@ -148,3 +148,17 @@ def test_eager_mode_runs_each_op_except_in_a_region():
             z = lazyxla.compile(lambda: (x + 1).sin())()
     assert (each.executions, whole.executions, lazyxla.is_eager_mode()) == (2, 1, False)
     torch.testing.assert_close(y.cpu(), z.cpu())
+
+
+def test_a_region_whose_shapes_keep_changing_is_padded_and_is_traced_again_once_they_stop():
+    def function(x):
+        return (x * 2).softmax(0).cumsum(0)
+
+    torch.compiler.reset()
+    compiled, costs = torch.compile(function, backend="lazyxla"), []
+    for length in 5, 6, 7, 8, 9, 13, 11, 12, 12, 12, 12:
+        x = torch.randn(length)
+        with counting() as cost:
+            torch.testing.assert_close(compiled(x.to("xla")).cpu(), function(x))
+        costs.append((cost.compiles, "xla::call" in cost.counters))
+    assert costs[5:] == [(0, False)] * 4 + [(1, True), (0, True)]

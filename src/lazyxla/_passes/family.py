@@ -81,6 +81,8 @@ class Family:
         self._too_large: list[tuple[Variables, Bounds]] = []
         #: The work that exact programs would have saved, by the values of the variables.
         self._waste: dict[tuple[int, ...], int] = {}
+        #: How often the results of exact programs had to be padded, by the same.
+        self._refits: dict[tuple[int, ...], int] = {}
         #: By their tight bounds, how many launches there were, and at what cost.
         self._launches: dict[Bounds, Counter[int]] = {}
         self._obstructed = 0
@@ -126,7 +128,7 @@ class Family:
         assert self._work and self._chooser
         bounds = None if best else self._generous_bounds(results, skeleton)
         cost = best.version.cost if best else self._work(bounds or ())
-        if self._has_earned_exact(values, cost):
+        if self._has_earned_exact(values, cost) or (best and self._follows_exact_programs(best, skeleton, results)):
             return Unpadded.FREQUENT
         if bounds := self._earned_bounds(values, cost) or bounds:
             best = self._add(skeleton, bounds, values) or best
@@ -150,6 +152,7 @@ class Family:
             self._variables = self._variables.allowing(integers)
             self._work = work_of(skeleton, self._variables, self._options.platform)
             self._waste.clear()
+            self._refits.clear()
             self._launches.clear()
             values, is_served = integers[self._variables.firsts].tolist(), False
         if not is_served and self._work:
@@ -185,6 +188,17 @@ class Family:
             return True
         remember(self._waste, key, waste, _TALLIES_KEPT)
         return False
+
+    def _follows_exact_programs(self, choice: Choice, skeleton: Skeleton, results: Mapping[int, Sequence[int]]) -> bool:
+        """Whether these sizes keep coming out of programs with no padding, as a model's weights do in eager mode.
+
+        Those programs have each had a compile, so there are only so many such sizes.
+        """
+        exact, padded = skeleton.graph.ops, choice.version.padded.graph.ops
+        if not any(exact[at].spec.shape == shape != padded[at].spec.shape for at, shape in results.items()):
+            return False
+        key = tuple(choice.values)
+        return remember(self._refits, key, self._refits.get(key, 0) + 1, _TALLIES_KEPT) >= _FIRST_PATIENCE
 
     def _earned_bounds(self, values: Sequence[int], cost: int) -> Bounds | None:
         """Tight bounds for these sizes, if those would have saved a compile's worth over the launches so far."""

@@ -11,9 +11,9 @@ import numpy as np
 import numpy.typing as npt
 
 from lazyxla._ir.graph import Graph
-from lazyxla._ir.op import Op, Spec
+from lazyxla._ir.op import Op, Spec, input_specs
 from lazyxla._ir.padding import Extent, Padding, padding_of, with_integers
-from lazyxla._lowering.padding.table import rule_for, varying_positions
+from lazyxla._lowering.padding.table import argument_names, rule_for, varying_positions
 
 Integers: TypeAlias = npt.NDArray[np.int64]
 
@@ -26,10 +26,18 @@ def map_integers(op: Op, function: Callable[[int, bool], Extent], keeps_variable
     Sizes of 0 and 1 stay, since PyTorch takes other paths for them, and a size of 1 broadcasts.
     """
     rule, bounded = rule_for(op.name), padding_of(op)
+    args, varying = op.args, varying_positions(op.name)
+    if bounded:
+        args = bounded.args
+    elif rule and rule.restate:
+        args = rule.restate(args)
+    elif op.is_call and not (rule or argument_names(op.name)):
+        # A traced function is another object at each size. Whatever program has the op keeps its identity in use.
+        args, varying = (id(op), *input_specs(args)), frozenset([0])
     return with_integers(
-        bounded.args if bounded else rule.restate(op.args) if rule and rule.restate else op.args,
+        args,
         bounded.outs if bounded else op.outs,
-        varying_positions(op.name),
+        varying,
         size=lambda size: function(size, True) if size > 1 else size,
         integer=lambda integer: function(integer, False),
         keeps_variables=keeps_variables,

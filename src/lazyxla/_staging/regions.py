@@ -25,6 +25,9 @@ from lazyxla._staging.trace_cache import TraceCache
 from lazyxla._staging.tracer import Tracer, Untraceable, take_random_state, trace
 from lazyxla._torch_private import OpOverload
 
+#: A segment is traced for this many signatures at once. Any other must first come several times running.
+_FREE_TRACES, _FIRST_PATIENCE = 2, 3
+
 
 class _View(NamedTuple):
     """A result that shares the storage of the value at position `base`."""
@@ -66,6 +69,27 @@ def _rebuild(entry: _View | _Constant, values: Sequence[Any]) -> object:
     return base.as_strided(entry.layout.shape, entry.layout.stride, base.storage_offset() + entry.offset)
 
 
+class _Steadiness:
+    """Keeps a segment from being traced for every new shape. Recorded op by op, all shapes share a padded program."""
+
+    def __init__(self) -> None:
+        self._free_traces, self._patience = _FREE_TRACES, _FIRST_PATIENCE
+        self._latest: Hashable = None
+        self._run_length = 0
+
+    def deserves_a_trace(self, signature: Hashable, is_known: bool) -> bool:
+        self._latest, self._run_length = signature, self._run_length + 1 if signature == self._latest else 1
+        if is_known:
+            return True
+        if self._free_traces:
+            self._free_traces -= 1
+            return True
+        if self._run_length < self._patience:
+            return False
+        self._patience *= 4
+        return True
+
+
 class _Segment(torch.nn.Module):
     """Consecutive ops of a region that have no effects and are all on the device, and so can be one node."""
 
@@ -74,6 +98,7 @@ class _Segment(torch.nn.Module):
         self._run = graph.forward
         #: None for the signatures that must run op by op.
         self._replays: TraceCache[_Replay | None] = TraceCache()
+        self._steadiness = _Steadiness()
 
     def forward(self, *args: Any) -> object:
         key: list[Hashable] = []
@@ -91,7 +116,9 @@ class _Segment(torch.nn.Module):
         except Symbolic:
             replay = None
         else:
-            replay = self._replays.get((*key, torch_modes()), lambda: self._try_to_trace(args, key))
+            signature = (*key, torch_modes())
+            is_traced = self._steadiness.deserves_a_trace(signature, is_known=signature in self._replays)
+            replay = self._replays.get(signature, lambda: self._try_to_trace(args, key)) if is_traced else None
         if replay is not None:
             return replay(args, inputs)
         inputs.clear()

@@ -15,6 +15,9 @@ class TraceCache(Generic[Trace]):
         self._limit, self._still_holds = limit, still_holds
         self._traces: dict[Hashable, Trace] = {}
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._traces
+
     def get(
         self, key: Hashable, make: Callable[[], Trace], key_after: Callable[[Trace], Hashable | None] | None = None
     ) -> Trace:
