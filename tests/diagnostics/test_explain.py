@@ -56,6 +56,17 @@ def branch(is_taken):
     return y.sum()
 
 
+def longer_branch(is_taken):
+    y = torch.ones(3 + is_taken).to("xla").sinh().cosh()
+    if is_taken:
+        y = y.clamp(0, 1)  # here
+    return y.sum()
+
+
+def joined(count):
+    return torch.cat([torch.ones(3).to("xla").erf()] * count).sum()  # here
+
+
 def kept(keeps):
     y = torch.ones(3).to("xla").atan()  # here
     return y.sum(), keeps and y
@@ -69,6 +80,8 @@ def kept(keeps):
         (constant, (3, 5), "a Python constant given to aten::linalg_vector_norm was 3, now 5"),
         (index, (1, 2), "a Python constant given to a view was 3, now 6"),
         (branch, (False, True), "the program took another branch: aten::clamp comes where aten::sum did"),
+        (longer_branch, (False, True), "the program took another branch: aten::clamp comes where aten::sum did"),
+        (joined, (2, 3), "aten::cat took a list of 2 tensors, now 3"),
         (kept, (False, True), "the result of aten::atan is now kept after the step"),
     ],
 )

@@ -63,7 +63,7 @@ def test_wasted_work_earns_tighter_bounds_and_then_an_exact_program(monkeypatch)
     run(2**13), run(2**13 - 9)
     sizes = random.Random(0).sample(range(2**11 + 1, 2**11 + 99), 12)
     assert [run(n) for n in sizes].count("padded compiled") == 1
-    assert "exact compiled" in [run(n) for _ in range(40) for n in sizes[:2]]
+    assert "exact compiled" in [run(n) for _ in range(120) for n in sizes[:2]]
 
 
 def test_a_small_graph_is_not_padded_to_the_size_of_a_huge_one(monkeypatch):

@@ -43,13 +43,14 @@ def test_a_full_graph_is_never_split():
 @pytest.mark.parametrize("join", [torch.stack, torch.cat])
 def test_a_list_of_changing_length_is_joined_in_chunks(join):
     rng, compiles = random.Random(1), []
-    for count in rng.sample(range(3, 60), 20):
+    for count in rng.sample(range(3, 60), 36):
         parts = [torch.randn(2, 3 if join is torch.stack else rng.randint(2, 5)) for _ in range(count)]
         with counting() as cost:
             got = join(lazyxla.to_device(parts), 1).cpu()
         assert torch.equal(got, join(parts, 1))
         compiles.append(cost.compiles)
-    assert sum(compiles[8:]) <= 1, "only a size that had not changed before may still compile"
+    assert sum(compiles[8:]) <= 2, "only a size that changes for the first time, or passes its bound, still compiles"
+    assert sum(compiles[16:]) == 0
 
 
 def test_a_bad_index_in_a_piece_is_raised_and_skips_the_step():

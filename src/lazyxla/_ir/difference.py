@@ -11,6 +11,7 @@ from lazyxla._ir.padding import padding_of
 
 #: Graphs that share less than this much at their starts and ends are not versions of one another.
 _LEAST_LIKENESS = 0.3
+_MORE_THAN_SIZES = "More than the sizes must differ, or they would be padded. Keep the ops and the model the same."
 
 
 class Difference(NamedTuple):
@@ -30,6 +31,7 @@ OTHER_DONORS = Difference(
     "None is needed: it happens at most once for a graph.",
     settles=True,
 )
+_OTHER_SETTINGS = Difference("the compiler's settings or the matmul precision changed", "Choose them before the loop.")
 
 
 def _shared_start(a: Sequence[str], b: Sequence[str]) -> int:
@@ -54,16 +56,38 @@ def nearest(new: Graph, earlier: Iterable[Graph]) -> Graph | None:
 
 
 def between(old: Graph, new: Graph, constants: Mapping[int, Number], numbers: Mapping[int, Number]) -> Difference:
-    """The first difference, in the order in which the ops were recorded.
+    """The first difference that costs a compile, in the order in which the ops were recorded.
 
     Args:
         constants: the numbers that were compiled into the old graph's program, by position.
         numbers: the numbers of the new graph, by position.
     """
+    first = _first_difference(old, new, constants, numbers)
+    if first.remedy != _MORE_THAN_SIZES:
+        return first
+    others = (_other_call(old, new, *positions) for positions in zip(old.calls, new.calls))
+    return next(filter(None, others), None) or _structure_difference(old, new) or first
+
+
+def _other_call(old: Graph, new: Graph, before: int, position: int) -> Difference | None:
+    """Whether two calls differ in what no padding can make alike."""
+    was, op = old.ops[before], new.ops[position]
+    if was.name != op.name:
+        return _branch(f"{_name(op)} comes where {_name(was)} did", position)
+    for a, b in zip(was.args, op.args):
+        if type(a) is tuple and type(b) is tuple and len(a) != len(b) and Spec in map(type, b):
+            remedy = "Each length of the list compiles. If there are many, the graph soon runs in pieces that do not."
+            return Difference(f"{op.name} took a list of {len(a)} tensors, now {len(b)}", remedy, position)
+    return None
+
+
+def _first_difference(
+    old: Graph, new: Graph, constants: Mapping[int, Number], numbers: Mapping[int, Number]
+) -> Difference:
     for before, position in zip(old.calls, new.calls):
         was, instruction = old.instructions[before], new.instructions[position]
-        if was.op.name != instruction.op.name:
-            return _branch(f"{_name(instruction.op)} comes where {_name(was.op)} did", position)
+        if found := _other_call(old, new, before, position):
+            return found
         if len(was.inputs) == len(instruction.inputs):
             for old_input, new_input in zip(was.inputs, instruction.inputs):
                 ops = old.ops[old_input], new.ops[new_input]
@@ -75,10 +99,10 @@ def between(old: Graph, new: Graph, constants: Mapping[int, Number], numbers: Ma
                     return found._replace(position=position)
         if was.op is not instruction.op:
             return _argument_difference(was.op, instruction.op)._replace(position=position)
-    return _structure_difference(old, new)
+    return _structure_difference(old, new) or _OTHER_SETTINGS
 
 
-def _structure_difference(old: Graph, new: Graph) -> Difference:
+def _structure_difference(old: Graph, new: Graph) -> Difference | None:
     """For graphs whose ops agree as far as both go."""
     if len(new.calls) > len(old.calls):
         position = new.calls[len(old.calls)]
@@ -98,7 +122,7 @@ def _structure_difference(old: Graph, new: Graph) -> Difference:
         fate = "is now kept" if min(changed) in new.outputs else "is no longer kept"
         remedy = "Hold on to the same tensors in every step, for instance by always or never storing this one."
         return Difference(f"the result of {_name(new.ops[call])} {fate} after the step", remedy, call)
-    return Difference("the compiler's settings or the matmul precision changed", "Choose them before the loop.")
+    return None
 
 
 def _name(op: Op) -> str:
@@ -130,7 +154,7 @@ def _for_other_sizes(before: Sequence[int], now: Sequence[int]) -> str:
         return f"Unset {_settings.auto_padding.variable}, so that one program serves a range of sizes."
     if any(a != b and min(a, b) < 2 for a, b in zip(before, now)):
         return "None is needed: sizes of 0 and 1 have programs of their own."
-    return "More than the sizes must differ, or they would be padded. Keep the ops and the model the same."
+    return _MORE_THAN_SIZES
 
 
 def _array_difference(before: Op, op: Op, new: Graph, position: int) -> Difference | None:

@@ -92,7 +92,7 @@ class Family:
         self._latest = first.graph
         self._run_length, self._patience, self._run_has_compiled = 1, _FIRST_PATIENCE, False
 
-    def note(self, graph: Graph, is_piece: bool = False) -> None:
+    def note(self, graph: Graph, is_piece: bool) -> None:
         """Takes note of a launch. The pieces of one step may be alike, but are no steady loop."""
         if graph == self._latest and not is_piece:
             self._run_length += 1
@@ -107,12 +107,14 @@ class Family:
         numbers: Mapping[int, Number],
         results: Mapping[int, Sequence[int]],
         is_compiled: bool,
+        is_piece: bool,
     ) -> Choice | Unpadded:
         """The version to run a graph as, after `note`.
 
         Args:
             results: by position, the shapes of the buffers that are padded or that another program has computed.
             is_compiled: there is an exact program, but it would need some padding taken off its inputs.
+            is_piece: the graph is a part of a split one. Each size that reaches it may be rare, however it was made.
         """
         if self._run_length >= self._patience:
             self._run_has_compiled |= not is_compiled
@@ -128,7 +130,9 @@ class Family:
         assert self._work and self._chooser
         bounds = None if best else self._generous_bounds(results, skeleton)
         cost = best.version.cost if best else self._work(bounds or ())
-        if self._has_earned_exact(values, cost) or (best and self._follows_exact_programs(best, skeleton, results)):
+        if self._has_earned_exact(values, cost):
+            return Unpadded.FREQUENT
+        if best and not is_piece and self._follows_exact_programs(best, skeleton, results):
             return Unpadded.FREQUENT
         if bounds := self._earned_bounds(values, cost) or bounds:
             best = self._add(skeleton, bounds, values) or best

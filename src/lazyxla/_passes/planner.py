@@ -99,7 +99,7 @@ class Planner:
             return Exact()
         self._families.move_to_end(key)
         _note(entry, graph, role)
-        choice = entry.family.choose(skeleton, numbers, results, is_compiled)
+        choice = entry.family.choose(skeleton, numbers, results, is_compiled, is_piece=role is Role.PIECE)
         if isinstance(choice, Unpadded):
             cause = CAUSES_OF_EXACT.get(choice)
         elif obstacles := choice.version.padded.obstacles:
