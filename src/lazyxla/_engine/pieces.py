@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from weakref import ref
 
-from lazyxla._engine import calls
+from lazyxla._engine.call_ops import split_call
 from lazyxla._engine.cut import Cut
 from lazyxla._engine.node import Node
 from lazyxla._engine.tape import Tape
@@ -60,7 +60,7 @@ def shorten_list(piece: Piece, tape: Tape, run: Callable[[Piece], object]) -> No
     def joining(name: str, group: Sequence[Node]) -> tuple[Op, list[Node]]:
         length = len(group) if name == "aten::stack" else sum(part.op.spec.shape[dim] for part in group)
         spec = Spec((*result.shape[:dim], length, *result.shape[dim + 1 :]), result.dtype)
-        return calls.split_call(name, (group, dim), [leaf_op_of(spec)])
+        return split_call(name, (group, dim), [leaf_op_of(spec)])
 
     def joined(name: str, group: Sequence[Node]) -> Node:
         new = tape.add(*joining(name, group))

@@ -11,7 +11,7 @@ from torch.fx.passes.split_module import split_module
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
-from lazyxla._engine import calls
+from lazyxla._engine.call_ops import split_call
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
 from lazyxla._frontend import storage
@@ -144,7 +144,7 @@ class _Segment(torch.nn.Module):
         if not new and len(closure.graph.instructions) > len(parameters):
             raise Untraceable("it only checks values")
         call_args = closure.as_argument(), parameters, take_random_state(0)
-        op, _ = calls.split_call("xla::call", call_args, closure.result_types())
+        op, _ = split_call("xla::call", call_args, closure.result_types())
         return _Replay(op, closure.outer_values, tracer.draws, [layout for layout, _ in new], results, is_sequence)
 
 
