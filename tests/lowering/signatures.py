@@ -103,6 +103,7 @@ _EXCEPTIONS = {
     "select_(scatter|backward)|diagonal_(scatter|backward)": {"src grad_output": VECTOR, "offset dim1": 0, "dim2": 1},
     "unfold_backward": {"input_sizes": [4]},
     "_is_..._true": {"type": torch.bool},
+    "clamp$": {"min": 0},
     "clamp.Tensor": {"min": Ones()},
     "mvlgamma": {"p": 1},
 }
