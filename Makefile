@@ -19,6 +19,7 @@ QUICK := \
 	engine/test_recovery.py::test_a_failed_write_raises_once_and_leaves_the_earlier_value \
 	frontend/test_aliasing.py frontend/test_fallback.py frontend/test_lists.py frontend/test_tensors.py \
 	frontend/sizes/test_bounded.py frontend/sizes/test_rules.py::test_rules_read_nothing \
+	padding/test_errors.py passes/test_pieces.py \
 	staging/test_control_flow.py staging/test_jax.py \
 	staging/test_regions.py::test_a_training_step_is_one_program_with_one_node_each_way \
 	export/test_export.py::test_dynamic_dimensions_stay_dynamic \

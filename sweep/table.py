@@ -72,6 +72,8 @@ also stay lazy: no op falls back, no size is read, and nothing runs until the re
   CUDA or sparse tensors ({left_out}), and samples that are sparse or that the CPU itself refuses.
 - In the dynamic rows the first input has a [bounded](dynamic-shapes.md) leading dimension. Its padding holds NaN, so
   that padding which leaks into a result shows.
+- In the row of a leading size from data, the first input is `rows[mask]` inside `dynamic_shapes()`, and the rows that
+  the mask drops hold NaN. An entry is *on device* if nothing runs before its result is read.
 - In the rows of a changing size, one sample of each entry is called at four sizes, which makes lazyxla pad it. The size
   is that of the first or the last dimension of the first tensor, and every dimension that has this size changes with
   it. If the CPU refuses that call, the integer arguments that equal the size change too, or else only that one
