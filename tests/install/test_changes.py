@@ -128,6 +128,7 @@ def test_the_import_leaves_the_collector_as_it_was():
 def test_glibc_keeps_freed_memory():
     program = """
         import ctypes
+        from concurrent.futures import ThreadPoolExecutor
         libc, size = ctypes.CDLL(None), 256 << 20
         libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
 
@@ -136,11 +137,12 @@ def test_glibc_keeps_freed_memory():
             ranges = (line.split()[0].split("-") for line in open("/proc/self/maps"))
             return any(int(start, 16) <= block + size // 2 < int(end, 16) for start, end in ranges)
 
-        print(stays_mapped())
-        torch.ones(1).to("xla")
-        print(stays_mapped())
+        with ThreadPoolExecutor(1) as started_before_the_platform:
+            print(stays_mapped(), started_before_the_platform.submit(stays_mapped).result())
+            torch.ones(1).to("xla")
+            print(stays_mapped(), started_before_the_platform.submit(stays_mapped).result())
     """
-    assert output_of(program) == ["False", "True"]
+    assert output_of(program) == ["False", "False", "True", "True"]
 
 
 def test_a_fork_gives_no_warning():

@@ -1,5 +1,6 @@
 """Keeps glibc from handing each step's buffers back to the kernel, which then has to zero them again."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -15,21 +16,35 @@ _libc: ctypes.CDLL | None = None
 _heap_end = 0
 
 
-def keep_freed_memory() -> None:
-    """For the CPU platform, whose buffers come from `malloc`. The user's own tuning of it takes precedence."""
+def _may_be_tuned() -> bool:
+    """The user's own tuning of `malloc` takes precedence."""
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get(
         "GLIBC_TUNABLES", ""
     )
-    if platform.libc_ver()[0] != "glibc" or is_tuned or not _settings.keep_freed_memory.get():
+    return platform.libc_ver()[0] == "glibc" and not is_tuned and _settings.keep_freed_memory.get()
+
+
+def share_one_arena() -> None:
+    """Only the main arena can hold blocks over 64 MiB without mapping each one.
+
+    XLA's threads take over the arenas that earlier threads have left, such as those that loaded a model's weights. So
+    this cannot wait for the platform's start.
+    """
+    with contextlib.suppress(ValueError):  # That start reports a bad setting.
+        if _settings.device_type.get() == "CPU" and _may_be_tuned():
+            ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
+
+
+def keep_freed_memory() -> None:
+    """For the CPU platform, whose buffers come from `malloc`."""
+    if not _may_be_tuned():
         return
     global _libc
     _libc = ctypes.CDLL(None)
     _libc.sbrk.restype = ctypes.c_void_p
-    mallopt = _libc.mallopt
-    # Only the main arena can hold blocks over 64 MiB without mapping each one.
-    mallopt(_ARENA_MAX, 1)
-    mallopt(_MMAP_MAX, 0)
-    mallopt(_TRIM_THRESHOLD, _MOST_KEPT)
+    share_one_arena()
+    _libc.mallopt(_MMAP_MAX, 0)
+    _libc.mallopt(_TRIM_THRESHOLD, _MOST_KEPT)
 
 
 def release_freed_memory() -> None:

@@ -12,6 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lazyxla import _torch_private
+from lazyxla._backend import allocator
 from lazyxla._backend.platform import start_lock
 from lazyxla._distributed import loader, process_group
 from lazyxla._engine import interrupts
@@ -417,6 +418,12 @@ CHANGES = (
         why="They then see the program's first op.",
         test="test_the_environment_turns_on_explanations_and_dumps",
         how=[engine.follow_debug_settings],
+    ),
+    Change(
+        what="If `PJRT_DEVICE` names the CPU platform, new threads share glibc's main arena.",
+        why="XLA's threads would inherit other arenas, in which every large buffer is mapped and faulted in anew.",
+        test="test_glibc_keeps_freed_memory",
+        how=[allocator.share_one_arena],
     ),
     # At other moments
     Change(
