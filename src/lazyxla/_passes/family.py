@@ -24,7 +24,8 @@ _LONGEST_RUN_TO_OUTWAIT = 256
 _SAMPLES_KEPT, _VERSIONS_KEPT, _TALLIES_KEPT = 6, 16, 256
 #: A graph with an op that cannot be padded is compiled whole at this many more sizes, before it is split at that op.
 _EXACT_BEFORE_SPLITTING = 2
-_RISE_IN_PRICE = 1.5
+#: The waste that earns a program, as a share of a compile. It starts low, since most of a loop's steps are yet to come.
+_FIRST_PRICE, _RISE_IN_PRICE = 0.25, 2
 #: Changing the padding of another program's result makes the host wait for that program.
 _TO_REFIT = 200_000
 
@@ -35,7 +36,7 @@ class Unpadded(enum.Enum):
     #: It has a program, or has had one.
     KNOWN = enum.auto()
     STEADY = enum.auto()
-    #: Its padding has wasted a compile's worth.
+    #: Its padding has wasted enough to pay for a compile.
     FREQUENT = enum.auto()
     TOO_LARGE = enum.auto()
 
@@ -64,7 +65,7 @@ class Choice(NamedTuple):
 class Family:
     """Chooses between the exact graph and the padded versions.
 
-    A program is compiled once the work that was wasted for lack of it outweighs the compile.
+    A program is compiled once enough work has been wasted for lack of it.
     """
 
     def __init__(self, first: Skeleton, numbers: Mapping[int, Number], options: CompileOptions) -> None:
@@ -179,7 +180,7 @@ class Family:
     def _pays_for_a_compile(self, savings: int) -> bool:
         """Each such compile raises the price of the next, so that they come to an end."""
         assert self._work
-        is_earned: bool = savings >= self._work.to_compile * _RISE_IN_PRICE**self._earned
+        is_earned: bool = savings >= self._work.to_compile * _FIRST_PRICE * _RISE_IN_PRICE**self._earned
         self._earned += is_earned
         return is_earned
 
@@ -187,7 +188,7 @@ class Family:
         assert self._work
         key = tuple(value for value, is_size in zip(values, self._variables.is_size) if is_size)
         waste = self._waste.pop(key, 0) + cost - self._work(values)
-        # One launch that wastes a compile's worth is better served by tight bounds, which its neighbours can use too.
+        # One launch that wastes that much is better served by tight bounds, which its neighbours can use too.
         if waste > cost - self._work(values) and self._pays_for_a_compile(waste):
             return True
         remember(self._waste, key, waste, _TALLIES_KEPT)
@@ -205,7 +206,7 @@ class Family:
         return remember(self._refits, key, self._refits.get(key, 0) + 1, _TALLIES_KEPT) >= _FIRST_PATIENCE
 
     def _earned_bounds(self, values: Sequence[int], cost: int) -> Bounds | None:
-        """Tight bounds for these sizes, if those would have saved a compile's worth over the launches so far."""
+        """Tight bounds for these sizes, if those would have paid for a compile over the launches so far."""
         assert self._work and self._chooser
         if cost - self._work(values) < self._work.negligible:
             return None
