@@ -133,6 +133,13 @@ def test_the_first_difference_is_named(new, words, position):
     assert words in found.reason and found.position == position
 
 
+def test_a_dropped_result_is_named_although_it_has_no_position():
+    pair = op("frexp", ROW, outs=(ROW, ROW))
+    both, first = Graph((DATA, pair, *pair.picks), (0, 1, 1), (2, 3)), Graph((DATA, pair, pair.picks[0]), (0, 1), (2,))
+    assert "aten::frexp is no longer kept" in difference.between(both, first, {}, {}).reason
+    assert "aten::frexp is now kept" in difference.between(first, both, {}, {}).reason
+
+
 def test_only_a_similar_graph_is_a_version_of_another():
     old, unlike = chain(NEG, SIN, NEG), chain(*[op("cos", ROW)] * 3)
     assert difference.nearest(chain(NEG, SIN, SIN), [unlike, old]) is old

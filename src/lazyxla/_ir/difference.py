@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lazyxla import _settings
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.nested import flatten
-from lazyxla._ir.op import DATA, NUMBER, Like, Number, Op, Spec
+from lazyxla._ir.op import DATA, NUMBER, PICK, Like, Number, Op, Spec
 from lazyxla._ir.padding import padding_of
 
 #: Graphs that share less than this much at their starts and ends are not versions of one another.
@@ -117,12 +117,23 @@ def _structure_difference(old: Graph, new: Graph) -> Difference | None:
             call = new.call_behind(position)
             reason = f"{_name(new.ops[call])} overwrites another tensor than before, or is called from other code"
             return _branch(reason, call)
-    if changed := set(old.outputs) ^ set(new.outputs):
-        call = new.call_behind(min(changed))
-        fate = "is now kept" if min(changed) in new.outputs else "is no longer kept"
+    was_kept, is_kept = _kept_results(old), _kept_results(new)
+    if changed := was_kept ^ is_kept:
+        call = new.calls[min(changed)[0]]
+        fate = "is now kept" if min(changed) in is_kept else "is no longer kept"
         remedy = "Hold on to the same tensors in every step, for instance by always or never storing this one."
         return Difference(f"the result of {_name(new.ops[call])} {fate} after the step", remedy, call)
     return None
+
+
+def _kept_results(graph: Graph) -> set[tuple[int, int]]:
+    """Each output as which call gives it, and which of that call's results it is.
+
+    Positions would not do for comparing two graphs, since a result that nothing holds or uses has none.
+    """
+    ranks = {position: rank for rank, position in enumerate(graph.calls)}
+    ops = graph.ops
+    return {(ranks[graph.call_behind(at)], ops[at].index if ops[at].name == PICK else 0) for at in graph.outputs}
 
 
 def _name(op: Op) -> str:
