@@ -100,3 +100,20 @@ def test_only_a_traced_function_compiles_for_each_size():
             got = body(x.to("xla") * 2).softmax(0).cpu()
         torch.testing.assert_close(got, (x * 2).sin().cumsum(0).softmax(0))
     assert (cost.compiles, cost.executions, cost.counters["PaddedLaunch"]) == (1, 3, 2)
+
+
+def test_only_the_op_whose_constant_changes_compiles_for_each_value():
+    def program(x, scale):
+        return nn.functional.interpolate(x.sin().cos().exp(), scale_factor=scale).tanh().atan().erf().sinh().neg().abs()
+
+    x = torch.randn(1, 2, 40)
+    with (
+        lazyxla.explain(quiet=True) as report,
+        pytest.warns(lazyxla.RecompileWarning, match="nearest1d keeps changing"),
+    ):
+        for step in range(9):
+            with counting() as cost:
+                got = program(x.to("xla"), 1.5 - step / 32).cpu()
+            torch.testing.assert_close(got, program(x, 1.5 - step / 32))
+    assert (cost.compiles, cost.executions) == (1, 3)
+    assert "another structure" not in str(report)

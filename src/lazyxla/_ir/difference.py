@@ -12,6 +12,7 @@ from lazyxla._ir.padding import padding_of
 #: Graphs that share less than this much at their starts and ends are not versions of one another.
 _LEAST_LIKENESS = 0.3
 _MORE_THAN_SIZES = "More than the sizes must differ, or they would be padded. Keep the ops and the model the same."
+FEWER_VALUES = "Each value has its own program. Keep it fixed, or limit it to a few values."
 
 
 class Difference(NamedTuple):
@@ -198,7 +199,7 @@ def _argument_difference(before: Op, op: Op) -> Difference:
         return Difference(reason, "Keep its constants and shapes fixed.")
     if changed and not op.name.startswith("xla::"):
         reason = f"a Python constant given to {op.name} was {shown(changed[0][0])}, now {shown(changed[0][1])}"
-        return Difference(reason, "Each value has its own program. Keep it fixed, or limit it to a few values.")
+        return Difference(reason, FEWER_VALUES)
     for a, b in zip(flatten(before.outs), flatten(op.outs)):
         if a.shape != b.shape:
             return Difference(

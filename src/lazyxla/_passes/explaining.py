@@ -1,9 +1,9 @@
 """What the planner has decided, in words for `explain`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from lazyxla._diagnostics.events import PaddingUse
-from lazyxla._ir.difference import Difference
+from lazyxla._ir.difference import FEWER_VALUES, Difference
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.padding import PaddedSpec, Variable
 from lazyxla._passes.family import Choice, Unpadded
@@ -81,6 +81,12 @@ def cause_of_obstacle(graph: Graph, obstacles: Mapping[int, str]) -> Difference:
     position = min(obstacles)
     reason = f"{graph.ops[position].name} runs at its exact sizes, because {obstacles[position]}"
     return Difference(reason, "It compiles for each new size. Give it operands of a few fixed sizes.", position)
+
+
+def cause_of_constants(graph: Graph, positions: Collection[int]) -> Difference:
+    position = min(positions)
+    reason = f"a Python constant given to {graph.ops[position].name} keeps changing, so the op runs alone"
+    return Difference(reason, FEWER_VALUES, position)
 
 
 def padding_of_launch(choice: Choice) -> PaddingUse:

@@ -12,7 +12,7 @@ from lazyxla._ir.difference import Difference
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.op import Number
 from lazyxla._lowering.options import CompileOptions
-from lazyxla._passes.explaining import CAUSES_OF_EXACT, NEVER_REPEATS, cause_of_obstacle
+from lazyxla._passes.explaining import CAUSES_OF_EXACT, NEVER_REPEATS, cause_of_constants, cause_of_obstacle
 from lazyxla._passes.family import Choice, Family, Unpadded
 from lazyxla._passes.skeleton import Skeleton
 from lazyxla._passes.structure import Habit, Habits
@@ -90,8 +90,8 @@ class Planner:
         key, may_split = (skeleton.key, options), role is Role.DIVISIBLE
         if (entry := self._families.get(key)) is None:
             habit = self._habits.of(skeleton, places.current()) if may_split and not is_compiled else None
-            if habit and not habit.deserves_a_program(skeleton.key):
-                return Pieces(frozenset(graph.calls), NEVER_REPEATS)
+            if habit and (pieces := _pieces_by_habit(habit, skeleton)):
+                return pieces
             self._families[key] = _Entry(Family(skeleton, numbers, options), habit)
             self._of_exact[graph] = weakref.ref(self._families[key])
             if len(self._families) > _FAMILIES_KEPT:
@@ -110,6 +110,16 @@ class Planner:
             return Padded(entry.family, choice)
         self._of_exact.setdefault(graph, weakref.ref(entry))
         return Exact(cause)
+
+
+def _pieces_by_habit(habit: Habit, skeleton: Skeleton) -> Pieces | None:
+    """How to divide a graph whose skeleton is new, or None if it gets a program."""
+    graph, changing = skeleton.graph, habit.changing_constants(skeleton)
+    if habit.deserves_a_program(skeleton.key):
+        return None
+    if changing:
+        return Pieces(changing, cause_of_constants(graph, changing))
+    return Pieces(frozenset(graph.calls), NEVER_REPEATS)
 
 
 def _note(entry: _Entry, graph: Graph, role: Role) -> None:

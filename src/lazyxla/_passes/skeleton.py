@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lazyxla._ir.graph import Graph
+from lazyxla._ir.nested import flatten
 from lazyxla._ir.op import Op, Spec, input_specs
 from lazyxla._ir.padding import Extent, Padding, padding_of, with_integers
 from lazyxla._lowering.padding.table import argument_names, rule_for, varying_positions
@@ -66,11 +67,22 @@ def outline(op: Op) -> Outline:
     def take(integer: int, is_of_a_tensor: bool) -> int:
         integers.append(integer)
         is_size.append(is_of_a_tensor)
-        # Weights of other sizes belong to another model, and are not worth padding.
-        return integer if op.name.startswith("aten::_fused_") else _TAKEN_OUT
+        return integer if _keeps_its_sizes(op) else _TAKEN_OUT
 
     form = sys.intern(f"{op.name}{map_integers(op, take)}")
     return _outlines.setdefault(op, Outline(form, integers.tobytes(), bytes(is_size)))
+
+
+def _keeps_its_sizes(op: Op) -> bool:
+    """Weights of other sizes belong to another model, so an optimizer's step is not worth padding."""
+    return op.name.startswith("aten::_fused_")
+
+
+def _without_constants(op: Op) -> Hashable:
+    """Equal for two calls of one op that differ only in sizes and in Python constants, such as a scale factor."""
+    if _keeps_its_sizes(op) or not argument_names(op.name):
+        return outline(op).form
+    return op.name, *((out.dtype, *(min(size, 2) for size in out.shape)) for out in flatten(op.outs))
 
 
 class Skeleton:
@@ -79,9 +91,9 @@ class Skeleton:
     def __init__(self, graph: Graph) -> None:
         # Written with C callables, because this runs over every op of every step whose sizes are new.
         distinct = {op: outline(op) for op in set(graph.ops)}
-        forms, self._by_op, self._is_size = zip(*map(distinct.__getitem__, graph.ops))
+        self.forms, self._by_op, self._is_size = zip(*map(distinct.__getitem__, graph.ops))
         self.graph = graph
-        self.key: Hashable = forms, graph.edges, graph.outputs, graph.writes
+        self.key: Hashable = self.forms, graph.edges, graph.outputs, graph.writes
         #: Those of each op in turn.
         self.integers: Integers = np.frombuffer(b"".join(self._by_op), np.int64)
 
@@ -93,6 +105,12 @@ class Skeleton:
         """Where each op's integers lie."""
         ends = itertools.accumulate(map(len, self._is_size), initial=0)
         return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+    def key_without_constants(self) -> Hashable:
+        """Skeletons that share this differ only in the Python constants of the ops whose `forms` differ."""
+        graph = self.graph
+        distinct = {op: _without_constants(op) for op in set(graph.ops)}
+        return tuple(map(distinct.__getitem__, graph.ops)), graph.edges, graph.outputs, graph.writes
 
     def vocabulary(self) -> frozenset[str]:
         """The kinds of op that the graph has, whatever their sizes, and however many tensors they take in a list."""

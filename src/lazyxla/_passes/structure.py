@@ -15,7 +15,7 @@ _REUSES_TO_FORGIVE = 4
 _RUNNING, _IN_ALL = 3, 50
 #: Graphs belong to one habit if they share this much of their vocabularies.
 _LEAST_LIKENESS = 0.8
-_HABITS_AT_A_PLACE, _PLACES_KEPT, _STRUCTURES_KEPT = 8, 256, 1024
+_HABITS_AT_A_PLACE, _PLACES_KEPT, _STRUCTURES_KEPT, _FORMS_KEPT = 8, 256, 1024, 16
 
 
 class Habit:
@@ -27,10 +27,20 @@ class Habit:
         #: By the hash of its skeleton, how often each structure has run in pieces.
         self._sightings: dict[int, int] = {}
         self._latest, self._run_length = 0, 0
+        #: By the hash of a key without constants, the form of each op, or None if the op has had several.
+        self._forms: dict[int, list[str | None]] = {}
 
     def note_reuse(self) -> None:
         """A graph of this habit has a structure that has been compiled before."""
         self._debt, self._run_length = max(self._debt - 1 / _REUSES_TO_FORGIVE, 0), 0
+
+    def changing_constants(self, skeleton: Skeleton) -> frozenset[int]:
+        """Takes note of a new skeleton. Gives the positions of the ops that have had other constants in its graph."""
+        key = hash(skeleton.key_without_constants())
+        earlier = self._forms.pop(key, skeleton.forms)
+        forms = [form if form == before else None for form, before in zip(skeleton.forms, earlier)]
+        remember(self._forms, key, forms, _FORMS_KEPT)
+        return frozenset(position for position, form in enumerate(forms) if form is None)
 
     def deserves_a_program(self, key: Hashable) -> bool:
         """Takes note of a structure that has no program. If it is not to get one, it runs in pieces."""
