@@ -48,3 +48,13 @@ def test_a_write_through_a_view_reaches_its_base(case):
 )
 def test_views_that_repeat_or_move_elements(case):
     matches_cpu_at_each_size(case)
+
+
+@table(
+    "taken",
+    taken=lambda new, n: new(13, 2, 16).diagonal(n - 8, 2, 0) * 2,
+    embedded=lambda new, n: (torch.diag_embed(new(2, 3), n, 0, 2), torch.diag_embed(new(n), -n)),
+    scattered=lambda new, n: torch.diagonal_scatter(new(2 * n, n + 1), new(n), -n),
+)
+def test_the_offset_of_a_diagonal_may_change(case):
+    matches_cpu_at_each_size(case, sizes=(5, 12, 6, 10, 7, 11))

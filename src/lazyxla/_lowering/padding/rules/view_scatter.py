@@ -7,7 +7,7 @@ from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.padding.call import PaddedCall
 from lazyxla._lowering.padding.moving import pasted, taken
 from lazyxla._lowering.padding.table import padding_rule
-from lazyxla._lowering.padding.values import Dim, Padded, bound, line, real, with_length
+from lazyxla._lowering.padding.values import Dim, Padded, bound, line, real
 
 
 def _target(call: PaddedCall) -> tuple[Array, Padded]:
@@ -41,9 +41,14 @@ def select_scatter(call: PaddedCall) -> Array:
     return call.run(index=_from_the_start(call["index"], call.out.shape[call["dim"]]))
 
 
-@padding_rule("diagonal_scatter", "diagonal_backward", "diag_embed", varying=("input_sizes",))
+@padding_rule("diagonal_scatter", "diagonal_backward", "diag_embed", varying=("input_sizes", "offset"))
 def diagonal_scatter(call: PaddedCall) -> Array:
-    name = {"diagonal_scatter": "src", "diagonal_backward": "grad_output", "diag_embed": "self"}[call.name]
-    rows, columns = (call.out.array.shape[call[dim]] for dim in ("dim1", "dim2"))
-    length = min(rows + min(call["offset"], 0), columns - max(call["offset"], 0))
-    return call.run(**{name: with_length(call[name].array, -1, max(length, 0))})
+    whole, part = (jnp.zeros_like(call.out.array), call["self"]) if call.name == "diag_embed" else _target(call)
+    if not part.array.size:
+        return whole
+    offset, dims = real(call["offset"]), (call["dim1"], call["dim2"])
+    whole = jnp.moveaxis(whole, dims, (-2, -1))
+    rows, columns = whole.shape[-2:]
+    by_row = taken(cast(part.array, whole.dtype), -1, line(rows) + jnp.minimum(offset, 0))
+    on_diagonal = line(columns, 1, 2) - line(rows, 0, 2) == offset
+    return jnp.moveaxis(jnp.where(on_diagonal, by_row[..., None], whole), (-2, -1), dims)
