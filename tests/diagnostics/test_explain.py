@@ -63,6 +63,12 @@ def longer_branch(is_taken):
     return y.sum()
 
 
+def last_of_two(sizes):
+    first = torch.ones(sizes[0], device="xla").asinh()
+    second = torch.full((sizes[1],), 2.0, device="xla")  # here
+    return first.sum() + second.sum()
+
+
 def joined(count):
     return torch.cat([torch.ones(3).to("xla").erf()] * count).sum()  # here
 
@@ -81,6 +87,7 @@ def kept(keeps):
         (index, (1, 2), "a Python constant given to a view was 3, now 6"),
         (branch, (False, True), "the program took another branch: aten::clamp comes where aten::sum did"),
         (longer_branch, (False, True), "the program took another branch: aten::clamp comes where aten::sum did"),
+        (last_of_two, ((5, 3), (7, 1)), "the shape of aten::full was [3], now [1]"),
         (joined, (2, 3), "aten::cat took a list of 2 tensors, now 3"),
         (kept, (False, True), "the result of aten::atan is now kept after the step"),
     ],

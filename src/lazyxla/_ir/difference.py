@@ -6,12 +6,13 @@ from typing import NamedTuple
 from lazyxla import _settings
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.nested import flatten
-from lazyxla._ir.op import DATA, NUMBER, PICK, Like, Number, Op, Spec
+from lazyxla._ir.op import DATA, NUMBER, PICK, Like, Number, Op, Spec, input_specs
 from lazyxla._ir.padding import padding_of
 
 #: Graphs that share less than this much at their starts and ends are not versions of one another.
 _LEAST_LIKENESS = 0.3
 _MORE_THAN_SIZES = "More than the sizes must differ, or they would be padded. Keep the ops and the model the same."
+_SMALL_SIZES = "None is needed: sizes of 0 and 1 have programs of their own."
 FEWER_VALUES = "Each value has its own program. Keep it fixed, or limit it to a few values."
 
 
@@ -64,10 +65,27 @@ def between(old: Graph, new: Graph, constants: Mapping[int, Number], numbers: Ma
         numbers: the numbers of the new graph, by position.
     """
     first = _first_difference(old, new, constants, numbers)
-    if first.remedy != _MORE_THAN_SIZES:
+    # Padding may have hidden a size or a constant that differs, and the cause then comes later.
+    if first.remedy not in (_MORE_THAN_SIZES, FEWER_VALUES) or not _settings.auto_padding.get():
         return first
-    others = (_other_call(old, new, *positions) for positions in zip(old.calls, new.calls))
+    others = (_other_call(old, new, *at) or _other_small_size(old, new, *at) for at in zip(old.calls, new.calls))
     return next(filter(None, others), None) or _structure_difference(old, new) or first
+
+
+def _other_small_size(old: Graph, new: Graph, before: int, position: int) -> Difference | None:
+    """Whether a size of a call's operands or results is 0 or 1 in only one of the graphs."""
+    was, op = old.ops[before], new.ops[position]
+    operands, results = zip(input_specs(was.args), input_specs(op.args)), zip(flatten(was.outs), flatten(op.outs))
+    for part, pairs in ("an operand", operands), ("the shape", results):
+        for a, b in pairs:
+            if len(a.shape) == len(b.shape) and _differ_in_small_sizes(a.shape, b.shape):
+                reason = f"{part} of {_name(op)} was {list(a.shape)}, now {list(b.shape)}"
+                return Difference(reason, _SMALL_SIZES, position)
+    return None
+
+
+def _differ_in_small_sizes(before: Sequence[int], now: Sequence[int]) -> bool:
+    return any(a != b and min(a, b) < 2 for a, b in zip(before, now))
 
 
 def _other_call(old: Graph, new: Graph, before: int, position: int) -> Difference | None:
@@ -164,9 +182,7 @@ def _for_other_sizes(before: Sequence[int], now: Sequence[int]) -> str:
     """The remedy for sizes that have changed, and yet have not been padded."""
     if not _settings.auto_padding.get():
         return f"Unset {_settings.auto_padding.variable}, so that one program serves a range of sizes."
-    if any(a != b and min(a, b) < 2 for a, b in zip(before, now)):
-        return "None is needed: sizes of 0 and 1 have programs of their own."
-    return _MORE_THAN_SIZES
+    return _SMALL_SIZES if _differ_in_small_sizes(before, now) else _MORE_THAN_SIZES
 
 
 def _array_difference(before: Op, op: Op, new: Graph, position: int) -> Difference | None:
