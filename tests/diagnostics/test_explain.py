@@ -157,6 +157,16 @@ def test_a_loop_that_keeps_compiling_gets_one_warning():
     assert "a Python constant given to aten::linalg_vector_norm was" in str(warning.message)
 
 
+def test_the_functions_of_a_library_do_not_add_up_to_a_warning():
+    source = "def train(x):\n    return x.item()\ndef evaluate(x):\n    return x.item()"
+    library = {}
+    exec(compile(source, "/site-packages/trainer.py", "exec"), library)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for order in range(3, 13):
+            library["train" if order < 8 else "evaluate"](constant(order))
+
+
 def test_the_environment_turns_on_explanations_and_dumps(tmp_path):
     files = {name: str(tmp_path / name) for name in ("XLA_SAVE_TENSORS_FILE", "XLA_METRICS_FILE")}
     program = "for n in (2, 1):\n    y = torch.ones(n).to('xla').sin()\n    lazyxla.sync()"

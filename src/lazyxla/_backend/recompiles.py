@@ -21,8 +21,8 @@ class CompileHistory:
     """For each function of the user's, how many programs it has compiled, and how many were versions of others."""
 
     def __init__(self) -> None:
-        self._compiles: Counter[tuple[str, str]] = Counter()
-        self._versions: Counter[tuple[str, str]] = Counter()
+        self._compiles: Counter[tuple[str, ...]] = Counter()
+        self._versions: Counter[tuple[str, ...]] = Counter()
 
     def note(
         self,
@@ -39,7 +39,7 @@ class CompileHistory:
         if known and known.settles:
             return known
         place = places.current()
-        caller = (place.file, place.function) if place else ("", "")
+        caller = _functions_at(place)
         self._compiles[caller] += 1
         if not wants_cause and (self._compiles[caller] == 1 or self._versions[caller] >= _TOO_MANY):
             return None
@@ -53,6 +53,11 @@ class CompileHistory:
             )
             warnings.warn_explicit(message, RecompileWarning, place.file, place.line)
         return found
+
+
+def _functions_at(place: places.Place | None) -> tuple[str, ...]:
+    """The user's function, and the library's that it has reached. One call such as `Trainer.train` has many loops."""
+    return (place.file, place.function, *_functions_at(place.via)) if place else ()
 
 
 def _difference(graph: Graph, numbers: Mapping[int, Number], latest: Sequence[Program]) -> Difference | None:
