@@ -39,6 +39,19 @@ def test_sizes_that_come_three_times_running_get_an_exact_program_and_then_need_
     assert [run(15) for _ in range(8)] == ["padded"] * 7 + ["exact compiled"]
 
 
+def test_a_cache_that_grows_from_the_same_start_stops_compiling():
+    def decode():
+        with counting() as cost:
+            cache = torch.ones(5).to("xla").exp()
+            for _ in range(12):
+                lazyxla.sync()
+                cache = torch.cat([cache, cache.mean(0, keepdim=True)])
+            torch.testing.assert_close(cache.cpu(), torch.ones(17).exp())
+        return cost.compiles
+
+    assert [decode() for _ in range(9)][1:] == [0] * 8
+
+
 def test_a_short_last_batch_compiles_only_in_the_first_epoch():
     epochs = [[run(n) for n in (8, 8, 3)] for _ in range(5)]
     assert epochs[1:] == [["exact", "exact", "padded"]] * 4

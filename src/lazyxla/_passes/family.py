@@ -28,6 +28,8 @@ _EXACT_BEFORE_SPLITTING = 2
 _FIRST_PRICE, _RISE_IN_PRICE = 0.25, 2
 #: Changing the padding of another program's result makes the host wait for that program.
 _TO_REFIT = 200_000
+#: Results of exact programs are common in a family if at most this many launches pass without one.
+_LONGEST_GAP = 4
 
 
 class Unpadded(enum.Enum):
@@ -84,6 +86,7 @@ class Family:
         self._waste: dict[tuple[int, ...], int] = {}
         #: How often the results of exact programs had to be padded, by the same.
         self._refits: dict[tuple[int, ...], int] = {}
+        self._launches_since_refit = 0
         #: By their tight bounds, how many launches there were, and at what cost.
         self._launches: dict[Bounds, Counter[int]] = {}
         self._obstructed = 0
@@ -197,10 +200,15 @@ class Family:
     def _follows_exact_programs(self, choice: Choice, skeleton: Skeleton, results: Mapping[int, Sequence[int]]) -> bool:
         """Whether these sizes keep coming out of programs with no padding, as a model's weights do in eager mode.
 
-        Those programs have each had a compile, so there are only so many such sizes.
+        The first of many padded launches does not count, such as the step after a prompt. If it got an exact program,
+        the second would follow one, and so on for each token.
         """
         exact, padded = skeleton.graph.ops, choice.version.padded.graph.ops
         if not any(exact[at].spec.shape == shape != padded[at].spec.shape for at, shape in results.items()):
+            self._launches_since_refit += 1
+            return False
+        gap, self._launches_since_refit = self._launches_since_refit, 0
+        if gap > _LONGEST_GAP:
             return False
         key = tuple(choice.values)
         return remember(self._refits, key, self._refits.get(key, 0) + 1, _TALLIES_KEPT) >= _FIRST_PATIENCE
