@@ -39,7 +39,8 @@ def scan(options: argparse.Namespace) -> None:
 
 
 def changing(options: argparse.Namespace) -> None:
-    peer = peer_options(options.peer)
+    # With the Hub's kernels on, Transformers refuses to train on PyTorch/XLA's device.
+    peer = peer_options(options.peer) | {"USE_HUB_KERNELS": "0"}
     header("job", "compiles", "cold, s", "eager, s", "warm, over eager", "compiles once warm", "torch_xla")
     for name in options.jobs:
         with worker("changing_jobs", "xla", name) as ours, worker("changing_jobs", "cpu", name) as eager:
