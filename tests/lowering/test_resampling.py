@@ -27,6 +27,15 @@ def test_interpolation_in_float64(rank, options):
     matches_cpu(resize, x, rtol=1e-12, atol=1e-12)
 
 
+@pytest.mark.parametrize(("rank", "options"), MODES[1:], ids=str)
+def test_a_scale_factor_that_changes_no_size(rank, options):
+    def resize(x):
+        y = F.interpolate(x, scale_factor=1.1, **options)
+        return y, torch.autograd.grad(y.square().sum(), x)
+
+    matches_cpu(resize, torch.randn(1, 2, *(8, 5, 4)[:rank], dtype=torch.float64, requires_grad=True))
+
+
 def test_long_axes_round_their_positions_as_the_cpu_does():
     modes = "nearest", "nearest-exact", "linear"
     matches_cpu(lambda x: [F.interpolate(x, 4099, mode=mode) for mode in modes], torch.randn(1, 1, 2870))

@@ -32,6 +32,13 @@ def test_interpolation(rank, options):
     matches_cpu_at_each_size(resize, sizes=(5, 12, 8, 9, 10))
 
 
+def test_a_bicubic_scale_factor_that_changes_only_some_sizes():
+    def resize(new, n):
+        return F.interpolate(new(1, 2, n, 6), scale_factor=1.1, mode="bicubic")
+
+    matches_cpu_at_each_size(resize, sizes=(5, 12, 8, 10))
+
+
 def unpool(new, n):
     x = new(2, 2, n, n + 3)
     return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 
@@ -134,11 +135,15 @@ def _nearest_exact(axis: ResampledAxis) -> Taps:
     return axis.pick(axis.floor(axis.positions(0.5)))
 
 
+def _copied_if(condition: Table, axis: ResampledAxis, taps: Taps) -> Taps:
+    if isinstance(taps, TracedTaps):
+        return taps.identity_if(condition)
+    return axis.pick(np.arange(axis.outputs)) if condition else taps
+
+
 def _unless_copied(axis: ResampledAxis, taps: Taps) -> Taps:
     """The CPU copies an axis whose size stays, whatever its scale factor."""
-    if isinstance(taps, TracedTaps):
-        return taps.identity_if(axis.keeps_size)
-    return axis.pick(np.arange(axis.outputs)) if axis.keeps_size else taps
+    return _copied_if(axis.keeps_size, axis, taps)
 
 
 def _linear(axis: ResampledAxis) -> Taps:
@@ -198,3 +203,13 @@ MODES: dict[str, Callable[[ResampledAxis], Taps]] = {
 }
 #: The modes that only copy elements.
 NEAREST_MODES = _nearest, _nearest_exact
+
+
+def taps_of_each(mode: Callable[[ResampledAxis], Taps], axes: Sequence[ResampledAxis]) -> list[Taps]:
+    """The CPU's bicubic gradient is a copy if every size stays, although its forward pass applies the scale factor."""
+    if not (mode is _cubic and any(axis.backward and axis.scale_factor for axis in axes)):
+        return [mode(axis) for axis in axes]
+    if any(axis.is_traced for axis in axes):
+        axes = [replace(axis, real_sizes=(jnp.asarray(axis.sizes[0]), jnp.asarray(axis.sizes[1]))) for axis in axes]
+    all_stay = functools.reduce(operator.and_, (axis.keeps_size for axis in axes))
+    return [_copied_if(all_stay, axis, mode(axis)) for axis in axes]

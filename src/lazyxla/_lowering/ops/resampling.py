@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lazyxla._lowering.algorithms.interpolation import MODES, NEAREST_MODES, RealSizes, ResampledAxis
+from lazyxla._lowering.algorithms.interpolation import MODES, NEAREST_MODES, RealSizes, ResampledAxis, taps_of_each
 from lazyxla._lowering.algorithms.taps import Taps, apply_per_axis
 from lazyxla._lowering.axes import Ints
 from lazyxla._lowering.context import Context
@@ -31,11 +31,11 @@ def resample(
     inputs, outputs = (ctx.out.shape, x.shape) if backward else (x.shape, ctx.out.shape)
     align_corners = len(options) > rank and bool(options[0])
     real = np.float64 if x.dtype == jnp.float64 else np.float32
-    axes = itertools.zip_longest(inputs[2:], outputs[2:], options[-rank:], real_sizes)
-    taps = [
-        mode(ResampledAxis(before, after, align_corners, scale, real, backward, ctx, sizes))
-        for before, after, scale, sizes in axes
+    axes = [
+        ResampledAxis(before, after, align_corners, scale, real, backward, ctx, sizes)
+        for before, after, scale, sizes in itertools.zip_longest(inputs[2:], outputs[2:], options[-rank:], real_sizes)
     ]
+    taps = taps_of_each(mode, axes)
     return apply_per_axis(widen(x), [each.transposed() for each in taps] if backward else taps)
 
 
