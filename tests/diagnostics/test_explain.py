@@ -157,6 +157,14 @@ def test_a_loop_that_keeps_compiling_gets_one_warning():
     assert "a Python constant given to aten::linalg_vector_norm was" in str(warning.message)
 
 
+def test_a_changing_index_does_not_hide_the_cause():
+    rows = torch.ones(30, 3).to("xla")
+    with lazyxla.explain(io.StringIO()) as report:
+        for order in 3, 4:
+            torch.linalg.vector_norm(rows[order].cosh(), order).item()
+    assert "a Python constant given to aten::linalg_vector_norm was 3" in str(report)
+
+
 def test_the_functions_of_a_library_do_not_add_up_to_a_warning():
     source = "def train(x):\n    return x.item()\ndef evaluate(x):\n    return x.item()"
     library = {}

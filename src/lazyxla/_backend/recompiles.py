@@ -45,6 +45,8 @@ class CompileHistory:
             return None
         if (found := known or _difference(graph, numbers, latest)) is None:
             return Difference(f"a new graph of {len(graph.calls)} ops", _NEW_GRAPH_REMEDY)
+        if found.settles:
+            return found
         self._versions[caller] += 1
         if self._versions[caller] == _TOO_MANY and place:
             message = (

@@ -12,7 +12,7 @@ from lazyxla._ir.padding import padding_of
 #: Graphs that share less than this much at their starts and ends are not versions of one another.
 _LEAST_LIKENESS = 0.3
 _MORE_THAN_SIZES = "More than the sizes must differ, or they would be padded. Keep the ops and the model the same."
-_SMALL_SIZES = "None is needed: sizes of 0 and 1 have programs of their own."
+_SMALL_SIZES = "Each pattern of sizes 0 and 1 has its own program. If there are many patterns, keep the sizes above 1."
 FEWER_VALUES = "Each value has its own program. Keep it fixed, or limit it to a few values."
 
 
@@ -103,6 +103,8 @@ def _other_call(old: Graph, new: Graph, before: int, position: int) -> Differenc
 def _first_difference(
     old: Graph, new: Graph, constants: Mapping[int, Number], numbers: Mapping[int, Number]
 ) -> Difference:
+    # An index is compiled in again whenever a graph is new, so it is the cause only if nothing else differs.
+    settling = None
     for before, position in zip(old.calls, new.calls):
         was, instruction = old.instructions[before], new.instructions[position]
         if found := _other_call(old, new, before, position):
@@ -114,11 +116,12 @@ def _first_difference(
                     found = _number_difference(*ops, constants.get(old_input), numbers[new_input], instruction.op)
                 else:
                     found = _array_difference(*ops, new, new_input)
-                if found:
+                if found and not found.settles:
                     return found._replace(position=position)
+                settling = settling or (found and found._replace(position=position))
         if was.op is not instruction.op:
             return _argument_difference(was.op, instruction.op)._replace(position=position)
-    return _structure_difference(old, new) or _OTHER_SETTINGS
+    return _structure_difference(old, new) or settling or _OTHER_SETTINGS
 
 
 def _structure_difference(old: Graph, new: Graph) -> Difference | None:
@@ -174,7 +177,7 @@ def _number_difference(before: Op, op: Op, constant: Number | None, number: Numb
         return Difference(reason, "Pass the same type each time, such as 1.0 rather than 1.")
     if constant is not None and constant != number:
         reason = f"a Python constant given to {_name(user)} was {constant}, now {number}"
-        return Difference(reason, "None is needed: from now on the program takes it as an argument.")
+        return Difference(reason, "None is needed: from now on the program takes it as an argument.", settles=True)
     return None
 
 

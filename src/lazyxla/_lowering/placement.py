@@ -19,8 +19,7 @@ class Placement:
 
     #: The devices' ids, in the mesh's row-major order.
     devices: tuple[int, ...]
-    #: The size of each axis of the split mesh.
-    #: The sizes of the axes. A single device has one axis of size 1, since JAX refuses a mesh with none.
+    #: The sizes of the split mesh's axes. A single device has one of size 1, since JAX refuses a mesh with none.
     factors: tuple[int, ...]
     #: For each dimension of the value, the axes of `factors` that divide it.
     axes: tuple[tuple[int, ...], ...]
