@@ -47,6 +47,8 @@ def trainer(device: str) -> Job:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     options = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "lr_scheduler_type": "constant"}
+    if device == "xla" and "lazyxla" not in sys.modules:
+        options["optim"] = "adamw_torch"  # PyTorch/XLA refuses the default, which is fused.
     job = transformers.Trainer(
         model,
         transformers.TrainingArguments(tempfile.mkdtemp(), num_train_epochs=1, use_cpu=device == "cpu", **options),
