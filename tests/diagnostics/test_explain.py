@@ -165,6 +165,15 @@ def test_a_changing_index_does_not_hide_the_cause():
     assert "a Python constant given to aten::linalg_vector_norm was 3" in str(report)
 
 
+def test_a_size_from_data_without_padding_is_told_to_turn_it_on(monkeypatch):
+    monkeypatch.setenv("LAZYXLA_AUTO_PADDING", "0")
+    x = torch.arange(9.0).to("xla")
+    with lazyxla.explain(quiet=True) as report:
+        for least in 2, 4:
+            x[x > least].sum().item()
+    assert "Unset LAZYXLA_AUTO_PADDING" in str(report) and "Keep it fixed" not in str(report)
+
+
 def test_the_functions_of_a_library_do_not_add_up_to_a_warning():
     source = "def train(x):\n    return x.item()\ndef evaluate(x):\n    return x.item()"
     library = {}

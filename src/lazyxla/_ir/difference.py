@@ -13,6 +13,7 @@ from lazyxla._ir.padding import padding_of
 _LEAST_LIKENESS = 0.3
 _MORE_THAN_SIZES = "More than the sizes must differ, or they would be padded. Keep the ops and the model the same."
 _SMALL_SIZES = "Each pattern of sizes 0 and 1 has its own program. If there are many patterns, keep the sizes above 1."
+_PADDING_IS_OFF = f"Unset {_settings.auto_padding.variable}, so that one program serves a range of sizes."
 FEWER_VALUES = "Each value has its own program. Keep it fixed, or limit it to a few values."
 
 
@@ -184,7 +185,7 @@ def _number_difference(before: Op, op: Op, constant: Number | None, number: Numb
 def _for_other_sizes(before: Sequence[int], now: Sequence[int]) -> str:
     """The remedy for sizes that have changed, and yet have not been padded."""
     if not _settings.auto_padding.get():
-        return f"Unset {_settings.auto_padding.variable}, so that one program serves a range of sizes."
+        return _PADDING_IS_OFF
     return _SMALL_SIZES if _differ_in_small_sizes(before, now) else _MORE_THAN_SIZES
 
 
@@ -218,7 +219,9 @@ def _argument_difference(before: Op, op: Op) -> Difference:
         return Difference(reason, "Keep its constants and shapes fixed.")
     if changed and not op.name.startswith("xla::"):
         reason = f"a Python constant given to {op.name} was {shown(changed[0][0])}, now {shown(changed[0][1])}"
-        return Difference(reason, FEWER_VALUES)
+        sizes = [{size for out in flatten(each.outs) for size in out.shape} for each in (before, op)]
+        is_size = sizes[0] != sizes[1] and all(set(flatten([arg])) <= own for arg, own in zip(changed[0], sizes))
+        return Difference(reason, _PADDING_IS_OFF if is_size and not _settings.auto_padding.get() else FEWER_VALUES)
     for a, b in zip(flatten(before.outs), flatten(op.outs)):
         if a.shape != b.shape:
             return Difference(
