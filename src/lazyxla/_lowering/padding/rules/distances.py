@@ -25,7 +25,7 @@ def cdist(call: PaddedCall) -> Array:
 
 @padding_rule("_cdist_backward")
 def cdist_backward(call: PaddedCall) -> Array:
-    shape = (*call["grad"].shape[:-2], *call["x1"].shape[-2:])
+    shape = (*call.args[0].shape[:-2], *call["x1"].shape[-2:])
     if shape == call.out.shape:
         return call.masked(0).run()
     # Some of PyTorch's kernels merge the dimensions of the batch.
@@ -48,12 +48,10 @@ def pdist(call: PaddedCall) -> Array:
 
 @padding_rule("_pdist_backward")
 def pdist_backward(call: PaddedCall) -> Array:
-    x = call["self"].masked(0)
+    grad, x = call.args[0], call["self"].masked(0)  # The name of the first differs between releases of torch.
 
     def symmetric(pairs: Padded) -> Array:
         upper = read_or_zero(pairs.array, _places_of_pairs(x, len(pairs.array)))
         return upper + upper.T
 
-    return distances.cdist_backward(
-        call.ctx, symmetric(call["grad"]), x.array, x.array, call["p"], symmetric(call["pdist"])
-    )
+    return distances.cdist_backward(call.ctx, symmetric(grad), x.array, x.array, call["p"], symmetric(call["pdist"]))
