@@ -42,7 +42,7 @@ def keep_freed_memory() -> None:
     global _libc
     _libc = ctypes.CDLL(None)
     _libc.sbrk.restype = ctypes.c_void_p
-    share_one_arena()
+    _libc.mallopt(_ARENA_MAX, 1)  # The settings may have changed since the import.
     _libc.mallopt(_MMAP_MAX, 0)
     _libc.mallopt(_TRIM_THRESHOLD, _MOST_KEPT)
 

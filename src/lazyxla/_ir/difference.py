@@ -117,9 +117,10 @@ def _first_difference(
                     found = _number_difference(*ops, constants.get(old_input), numbers[new_input], instruction.op)
                 else:
                     found = _array_difference(*ops, new, new_input)
-                if found and not found.settles:
+                if found and found.settles:
+                    settling = settling or found._replace(position=position)
+                elif found:
                     return found._replace(position=position)
-                settling = settling or (found and found._replace(position=position))
         if was.op is not instruction.op:
             return _argument_difference(was.op, instruction.op)._replace(position=position)
     return _structure_difference(old, new) or settling or _OTHER_SETTINGS
@@ -204,6 +205,12 @@ def _array_difference(before: Op, op: Op, new: Graph, position: int) -> Differen
     return Difference(f"{label} is sharded differently", "Give it the same sharding in every step, with mark_sharding.")
 
 
+def _sets_a_size(values: Sequence[object], ops: Sequence[Op]) -> bool:
+    """Whether an argument with these values in two calls is a size of their results, and has changed it."""
+    sizes = [{size for out in flatten(op.outs) for size in out.shape} for op in ops]
+    return sizes[0] != sizes[1] and all(set(flatten([value])) <= own for value, own in zip(values, sizes))
+
+
 def _argument_difference(before: Op, op: Op) -> Difference:
     def constants(each: Op) -> list[object]:
         return [arg for arg in each.args if not any(isinstance(part, Spec | Like) for part in flatten([arg]))]
@@ -219,9 +226,8 @@ def _argument_difference(before: Op, op: Op) -> Difference:
         return Difference(reason, "Keep its constants and shapes fixed.")
     if changed and not op.name.startswith("xla::"):
         reason = f"a Python constant given to {op.name} was {shown(changed[0][0])}, now {shown(changed[0][1])}"
-        sizes = [{size for out in flatten(each.outs) for size in out.shape} for each in (before, op)]
-        is_size = sizes[0] != sizes[1] and all(set(flatten([arg])) <= own for arg, own in zip(changed[0], sizes))
-        return Difference(reason, _PADDING_IS_OFF if is_size and not _settings.auto_padding.get() else FEWER_VALUES)
+        padding_would_help = not _settings.auto_padding.get() and _sets_a_size(changed[0], (before, op))
+        return Difference(reason, _PADDING_IS_OFF if padding_would_help else FEWER_VALUES)
     for a, b in zip(flatten(before.outs), flatten(op.outs)):
         if a.shape != b.shape:
             return Difference(
