@@ -1,5 +1,6 @@
 """The models, optimizers and batches that are timed. Only PyTorch is imported, so any environment can load them."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -93,6 +94,9 @@ def ragged() -> Workload:
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {each.__name__: each for each in (mlp, deep, resnet, gpt, ragged)}
 
+#: The functions of `architectures.py`, which needs Transformers.
+ARCHITECTURES = ("bert", "llama", "vit", "resnet18", "mobilenet", "convnext")
+
 #: What each size changes. No tuning was done on the second.
 SIZES: dict[str, dict[str, dict[str, int]]] = {
     "second": {
@@ -100,6 +104,12 @@ SIZES: dict[str, dict[str, dict[str, int]]] = {
         "deep": {"width": 72, "depth": 12, "batch": 20},
         "resnet": {"width": 24, "side": 48, "batch": 6},
         "gpt": {"width": 384, "depth": 2, "words": 5000, "length": 200, "batch": 3},
+        "bert": {"width": 384, "depth": 2, "words": 5000, "length": 200, "batch": 3},
+        "llama": {"width": 512, "depth": 2, "words": 4000, "length": 72, "batch": 6},
+        "vit": {"width": 384, "depth": 3, "side": 224, "batch": 4},
+        "resnet18": {"side": 128, "batch": 6},
+        "mobilenet": {"side": 160, "batch": 4},
+        "convnext": {"width": 64, "side": 128, "batch": 4},
     },
     "single": {name: {"batch": 1} for name in ("mlp", "deep", "resnet", "gpt")},
     "tiny": {"gpt": {"width": 32, "depth": 1, "words": 64, "length": 8}},
@@ -107,4 +117,5 @@ SIZES: dict[str, dict[str, dict[str, int]]] = {
 
 
 def build(name: str, size: str = "first") -> Workload:
-    return WORKLOADS[name](**({} if size == "first" else SIZES[size][name]))
+    make = WORKLOADS.get(name) or getattr(importlib.import_module("benchmarks.architectures"), name)
+    return make(**({} if size == "first" else SIZES[size][name]))

@@ -1,13 +1,15 @@
-"""Runs one workload on the CPU or on whichever `torch_xla` is installed: `MODE NAME SIZE`.
+"""Runs one workload on the CPU or on whichever `torch_xla` is installed: `MODE NAME SIZE [PRECISION]`.
 
 Prints JSON for the warm-up, and then for a timed round at each further line of input. At the size "single" a step is
 one inference whose result is read.
 """
 
+import functools
 import itertools
 import json
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -21,7 +23,7 @@ def peak_mb() -> float:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
-def main(mode: str, name: str, size: str) -> None:
+def main(mode: str, name: str, size: str, precision: str = "float32") -> None:
     on_xla = mode in ("lazy", "dynamo")
     if on_xla:
         import torch_xla
@@ -47,9 +49,14 @@ def main(mode: str, name: str, size: str) -> None:
         torch.compile(model.train(size != "single"), backend=backend) if backend else model.train(size != "single")
     )
 
+    autocast = (
+        functools.partial(torch.autocast, device.type, torch.bfloat16) if precision == "bfloat16" else nullcontext
+    )
+
     def train(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        loss = forward(x, y)
+        with autocast():
+            loss = forward(x, y)
         loss.backward()
         optimizer.step()
         schedule.step()
