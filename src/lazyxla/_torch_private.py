@@ -397,6 +397,13 @@ def forget_step(scaler: torch.amp.GradScaler) -> None:
     scaler._per_optimizer_states.clear()
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether any hook beside lazyxla's own two runs around the optimizer's step."""
+    module = sys.modules["torch.optim.optimizer"]
+    shared = len(module._global_optimizer_pre_hooks) + len(module._global_optimizer_post_hooks)
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or shared > 2)
+
+
 def finished_work(result: list[torch.Tensor]) -> torch.distributed.Work:
     """What a collective of `torch.distributed` returns, for a collective that needs no waiting."""
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
@@ -450,6 +457,7 @@ DEFAULT_OPTIMIZER_FORM = [
     for name, module in list(sys.modules.items())
     if name.split(".")[:2] == ["torch", "optim"] and hasattr(module, "_default_to_fused_or_foreach")
 ]
+ADAFACTOR = "torch.optim._adafactor.adafactor"
 SYNC_BATCH_NORM = "torch.nn.modules._functions.SyncBatchNorm.apply"
 VERIFY_BATCH_SIZE = "torch.nn.functional._verify_batch_size"
 MAKE_FAKE = "torch._subclasses.fake_tensor.FakeTensorConverter.from_real_tensor"

@@ -9,7 +9,7 @@ from lazyxla._engine import transfer
 from lazyxla._engine.engine import engine
 from lazyxla._engine.scope import scope
 from lazyxla._frontend import backward, callers, steps
-from lazyxla._install import optimizer_state
+from lazyxla._frontend.optimizers import history, reads
 from lazyxla._spmd import marks
 
 
@@ -24,7 +24,7 @@ _thread = _ThreadState()
 def after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling():
         return
-    optimizer_state.after_step(optimizer)
+    history.after_step(optimizer)
     _upload_initial_state()
     marks.follow_parameters(optimizer)
     if scope.region_depth or not (engine.tape or steps.has_closures()):
@@ -38,7 +38,8 @@ def before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) 
         return
     groups = [group["params"] for group in optimizer.param_groups if group["params"]]
     if any(parameters[0].device.type == "xla" for parameters in groups):
-        optimizer_state.before_step(optimizer)
+        reads.bring_counts_home(optimizer)
+        history.before_step(optimizer)
         for parameters in groups if engine.failures.alive else ():
             backward.drop_lost_gradients(parameters)
     _thread.first_step_from = None if optimizer.state else len(engine.tape)

@@ -156,7 +156,8 @@ CHANGES = (
     ),
     Change(
         what="Every optimizer has hooks around `step`.",
-        why="A step ends the graph, and a failed step must be undone.",
+        why="A step ends the graph, and a failed step must be undone. Step counts that a checkpoint has put on the "
+        "device go back to the CPU, since each would be read.",
         test="test_a_count_in_an_optimizers_group_is_put_back",
         how=[
             partial(register_optimizer_step_pre_hook, optimizer_hooks.before_step),
@@ -171,10 +172,20 @@ CHANGES = (
         how=[Wrap(optimizer_forms.adam, "torch.optim.adam.adam")],
     ),
     Change(
-        what="On the device, SGD with Nesterov's momentum skips the foreach form by default.",
-        why="That form overwrites the gradients, which the CPU's default does not.",
+        what="On the device, so does SGD. Where it cannot, it skips the foreach form if it has Nesterov's momentum.",
+        why="Its first step then has the graph of the others. That foreach form overwrites the gradients, which the "
+        "CPU's default does not.",
         test="test_nesterovs_momentum_leaves_the_gradients",
         how=[Wrap(optimizer_forms.sgd, "torch.optim.sgd.sgd")],
+    ),
+    Change(
+        what="On the device, Adafactor keeps its norms there, and ASGD its counts, whatever `foreach` says.",
+        why="PyTorch's forms read them, which would split the step at every tensor.",
+        test="test_a_step_is_one_program_before_and_after_a_checkpoint",
+        how=[
+            Wrap(optimizer_forms.adafactor, _torch_private.ADAFACTOR),
+            Wrap(optimizer_forms.asgd, "torch.optim.asgd.asgd"),
+        ],
     ),
     Change(
         what="On the device, optimizers skip the foreach form for parameters that share memory.",

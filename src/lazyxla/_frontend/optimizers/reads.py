@@ -1,0 +1,66 @@
+"""Keeps the optimizers of `torch.optim` from reading values that they only compute with. Each read splits the step."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import ASGD, Optimizer
+
+from lazyxla._frontend import host, storage
+
+#: The entries of a parameter's state that PyTorch makes on the CPU, and reads in every step.
+_COUNTS = ("step", "mu_product")
+
+
+def bring_counts_home(optimizer: Optimizer) -> None:
+    """Moves counts back to the CPU, after a checkpoint has put them on the device with the rest of the state."""
+    if isinstance(optimizer, ASGD) or not type(optimizer).step.__module__.startswith("torch.optim."):
+        return
+    for group in optimizer.param_groups:
+        states = filter(None, map(optimizer.state.get, group["params"]))
+        first = next(states, None)
+        if first and _strays(first) and not (group.get("capturable") or group.get("fused")):
+            strays = [(state, name) for state in (first, *states) for name in _strays(state)]
+            with host.reading(state[name] for state, name in strays):
+                for state, name in strays:
+                    state[name] = state[name].cpu()
+
+
+def _strays(state: Mapping[str, object]) -> list[str]:
+    return [name for name in _COUNTS if isinstance(count := state.get(name), Tensor) and storage.is_xla(count)]
+
+
+def adafactor(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    row_vars: Sequence[Tensor],
+    col_vars: Sequence[Tensor],
+    variances: Sequence[Tensor],
+    counts: Sequence[Tensor],
+    options: Mapping[str, Any],
+) -> None:
+    """Adafactor's step, with the two norms that scale each update left on the device."""
+    lr = float(options["lr"])
+    for param, grad, row_var, col_var, variance, count in zip(params, grads, row_vars, col_vars, variances, counts):
+        step = count.add_(1).item()
+        eps1 = torch.finfo(params[0].dtype).eps if options["eps1"] is None else options["eps1"]
+        rate = _root_mean_square(param).clamp_(min=options["eps2"]) * min(lr, step**-0.5)
+        if options["weight_decay"] != 0:
+            param.mul_(1 - lr * options["weight_decay"])
+        weight = step ** options["beta2_decay"]
+        if grad.dim() > 1:
+            for factor, dim in (row_var, -1), (col_var, -2):
+                factor.lerp_(torch.norm(grad, dim=dim, keepdim=True).square_().div_(grad.size(dim)), weight)
+            estimate = (row_var @ col_var).div_(row_var.mean(-2, keepdim=True).clamp_(min=eps1))
+        else:
+            estimate = variance.lerp_(grad * grad, weight)
+        update = estimate.clamp(min=eps1 * eps1).rsqrt_().mul_(grad)
+        scale = rate / (_root_mean_square(update) / options["d"]).clamp_(min=1.0)
+        param.addcmul_(update, scale, value=1 if options["maximize"] else -1)
+
+
+def _root_mean_square(x: Tensor) -> Tensor:
+    """In at least float32, since PyTorch goes on with the norm as a Python number."""
+    return x.norm(2).to(torch.promote_types(x.dtype, torch.float32)) / math.sqrt(x.numel())
