@@ -25,7 +25,7 @@ from lazyxla._api import (
 )
 from lazyxla._backend.disk_cache import initialize as initialize_cache
 from lazyxla._custom import register_lowering
-from lazyxla._errors import CompileError, ExportError, LoweringWarning, MismatchError, RecompileWarning
+from lazyxla._errors import CaptureError, CompileError, ExportError, LoweringWarning, MismatchError, RecompileWarning
 from lazyxla._explain import explain
 from lazyxla._frontend.checking import check_ops
 from lazyxla._frontend.eager import eager_mode
@@ -35,12 +35,14 @@ from lazyxla._frontend.sizes.selections import dynamic_shapes
 from lazyxla._frontend.sizes.uploads import bounded
 from lazyxla._frontend.steps import after_step, sync, wait
 from lazyxla._install import table as _table
+from lazyxla._staging.capture.function import capture
 from lazyxla._staging.control_flow import assume_pure, scan, while_loop
 from lazyxla._staging.interop import call_jax, from_jax, to_jax
 from lazyxla._staging.layers import scan_layers
 from lazyxla._version import __version__
 
 __all__ = [
+    "CaptureError",
     "CompileError",
     "ExportError",
     "LoweringWarning",
@@ -52,6 +54,7 @@ __all__ = [
     "assume_pure",
     "bounded",
     "call_jax",
+    "capture",
     "check_ops",
     "compile",
     "device",

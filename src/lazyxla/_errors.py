@@ -17,5 +17,9 @@ class MismatchError(AssertionError):
     """Under `check_ops`, an op gave another result on the device than on the CPU."""
 
 
+class CaptureError(RuntimeError):
+    """A captured function's Python no longer does what its replays have been doing. The message names the line."""
+
+
 class ExportError(RuntimeError):
     """A program cannot be exported, or a saved export cannot be read."""

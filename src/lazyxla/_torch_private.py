@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import os
+import re
 import sys
 import warnings
 from collections import OrderedDict
@@ -21,6 +22,7 @@ from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 from torch.fx.experimental import sym_node
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import TreeSpec as TreeSpec
 from torch.utils._pytree import tree_flatten as tree_flatten
@@ -225,6 +227,14 @@ def through_function_modes(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Te
     return [torch.ops.aten.alias.default(x) for x in tensors] if _C._is_torch_function_mode_enabled() else tensors
 
 
+def function_modes() -> list[object]:
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+
+
+def sets_default_device(mode: object) -> bool:
+    return type(mode) is DeviceContext
+
+
 def is_transformed() -> bool:
     """Whether a dispatch mode, a `torch.func` transform or forward-mode AD is active."""
     return bool(
@@ -264,6 +274,15 @@ def has_own_storage(tensor: torch.Tensor) -> bool:
 def has_python_dispatch(tensor: torch.Tensor) -> bool:
     """Whether the tensor is of a subclass with `__torch_dispatch__`, such as a fake tensor or a DTensor."""
     return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """The counter that autograd uses to notice writes. An inference tensor has none, and gives 0."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+#: The attributes in which a tensor keeps the hooks on its gradient.
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def copy_flags(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -397,11 +416,20 @@ def forget_step(scaler: torch.amp.GradScaler) -> None:
     scaler._per_optimizer_states.clear()
 
 
+def global_module_hooks() -> dict[str, object]:
+    """The tables of the hooks that run for every module."""
+    return {
+        name: x for name, x in vars(torch.nn.modules.module).items() if re.fullmatch("_global_.*ward.*_hooks", name)
+    }
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether any hook beside lazyxla's own two runs around the optimizer's step."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def count_global_step_hooks() -> int:
     module = sys.modules["torch.optim.optimizer"]
-    shared = len(module._global_optimizer_pre_hooks) + len(module._global_optimizer_post_hooks)
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or shared > 2)
+    return len(module._global_optimizer_pre_hooks) + len(module._global_optimizer_post_hooks)
 
 
 def finished_work(result: list[torch.Tensor]) -> torch.distributed.Work:

@@ -11,9 +11,11 @@ from lazyxla._diagnostics import places
 from lazyxla._diagnostics.places import Place
 
 COMPILE, HOST_READ, SIZE_READ, FALLBACK = "compile", "host read", "size read", "fallback"
+#: A call of a captured function that could not be replayed.
+UNCAPTURED = "uncaptured call"
 EXECUTE, TRANSFER, STEP = "execute", "transfer", "step"
 #: The kinds that a change to the program could avoid.
-CAUSES = (COMPILE, HOST_READ, SIZE_READ, FALLBACK)
+CAUSES = (COMPILE, HOST_READ, SIZE_READ, FALLBACK, UNCAPTURED)
 
 
 class PaddingUse(NamedTuple):
@@ -96,5 +98,9 @@ def _timed(event: Event) -> Iterator[Event]:
             enclosing.own_seconds -= event.own_seconds
             if event.kind in CAUSES:
                 enclosing.seconds -= event.seconds
+    tell(event)
+
+
+def tell(event: Event) -> None:
     for listener in listeners[:]:
         listener(event)

@@ -121,6 +121,8 @@ class Report:
     @property
     def headline(self) -> str:
         counts = {kind: sum(cause.count for cause in self.causes if cause.kind == kind) for kind in events.CAUSES}
+        if not counts[events.UNCAPTURED]:
+            del counts[events.UNCAPTURED]  # Most programs capture nothing.
         return ", ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in counts.items())
 
     def __str__(self) -> str:

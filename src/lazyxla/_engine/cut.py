@@ -48,7 +48,7 @@ class Cut:
         del sources, writes, replaced, used, leaves, position_of, nodes[:]
 
         #: For each position, whether anything outside the cut refers to the node.
-        self.held = held = _held(self.nodes, edges + written.replaces)
+        self.held = held = find_held(self.nodes, edges + written.replaces)
         self.held_inputs = held[: len(results)]
         if chosen is None:
             chosen = [at for at in range(len(results), len(ops)) if held[at] and ops[at].has_one_result]
@@ -67,6 +67,9 @@ class Cut:
     def pending(self) -> list[Node]:
         return self.nodes[len(self.held_inputs) :]
 
+    def serial_of(self, position: int) -> int:
+        return self.nodes[position].serial
+
     def pinned_bytes(self) -> int:
         """The size of the device arrays that only the graph keeps alive."""
         return sum(self.graph.ops[position].spec.nbytes for position in self.buffers if not self.held[position])
@@ -76,7 +79,7 @@ class Cut:
         return self._tape.places.get(self.nodes[position])
 
 
-def _held(nodes: list[Node], references: Sequence[int]) -> list[bool]:
+def find_held(nodes: list[Node], references: Sequence[int]) -> list[bool]:
     """Which nodes have references beside that of the list, and those that the nodes have to one another."""
     # What an object counts that only a list refers to depends on Python's version.
     (unheld,) = map(sys.getrefcount, [object()])

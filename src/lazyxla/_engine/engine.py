@@ -29,6 +29,7 @@ from lazyxla._engine.pieces import Piece
 from lazyxla._engine.placing import Marks
 from lazyxla._engine.random_stream import RandomStream
 from lazyxla._engine.ranks import Ranks
+from lazyxla._engine.replay import Replay
 from lazyxla._engine.run import Launch, Run
 from lazyxla._engine.run_queue import RunQueue
 from lazyxla._engine.scope import scope
@@ -43,9 +44,12 @@ from lazyxla._passes.planner import Exact, Padded, Pieces, Plan, Planner, Role
 _TOO_LARGE_TO_QUEUE = 64 << 20
 #: The pieces of one graph are short, so more of them may be unfinished than steps may.
 _PIECES_IN_FLIGHT = 16
+#: A captured step ends by itself, so it may record this many times as much as other code before it is cut.
+_CAPTURED_STEP_FACTOR = 50
 #: The result of the nodes that nothing held when their graph ran.
 _DROPPED = Buffer(None)
 _AS_IT_IS = Exact()
+_LAUNCHED = "a program was launched"
 
 #: Gives the pending nodes to launch. It is called anew for each attempt, because a list would hold the nodes.
 Selection = Callable[[], list[Node]]
@@ -141,7 +145,8 @@ class Engine:
         return self.tape.add_with_picks(op, inputs)
 
     def _launch_if_too_large(self, next_op: Op) -> None:
-        if self.cut_policy.is_due_before(next_op) and not scope.launch_bans:
+        is_spared = scope.is_watched and len(self.tape) < _CAPTURED_STEP_FACTOR * _settings.max_pending_ops.get()
+        if self.cut_policy.is_due_before(next_op) and not (scope.launch_bans or is_spared):
             counters["SizeLimitCut"] += 1
             self._launch_pending()
 
@@ -190,8 +195,31 @@ class Engine:
         platform.refuse_if_forked()
         with self.lock:
             has_launched = self._cut_and_launch(select, known)
-        self.runs.shorten_to(_settings.max_steps_in_flight.get())
+        self.keep_pace()
         return has_launched
+
+    def keep_pace(self) -> None:
+        """Waits while the host is too many steps ahead of the device."""
+        self.runs.shorten_to(_settings.max_steps_in_flight.get())
+
+    def launch_replay(self, replay: Replay) -> None:
+        """Hold the lock. Whatever needs more than its program, such as padding or a failure, is left pending."""
+        trouble, has_launched = None, False
+        try:
+            options = self.options()
+            if program := replay.find_program(self.programs, options):
+                self.runs.wait_for_fallible_inputs(replay, program)
+                if not self.failures.alive:
+                    self.cuts += 1
+                    self.planner.note_exact(replay.graph, Role.DIVISIBLE)
+                    with events.span(events.EXECUTE, _LAUNCHED):
+                        trouble = self._launch(Order(replay, None, None), options)
+                        has_launched = not isinstance(trouble, _Shortage)
+        finally:
+            if not has_launched:
+                replay.put_on_tape()
+        if isinstance(trouble, Failure):
+            self.raise_unreported()
 
     def _cut(self, select: Selection) -> Cut | None:
         self.memo.clear()
@@ -233,7 +261,7 @@ class Engine:
             del cut, order
             return self._launch_in_turn(parts, plan, known)
 
-        with events.span(events.EXECUTE, "a program was launched") as event:
+        with events.span(events.EXECUTE, _LAUNCHED) as event:
             if isinstance(plan, Padded):
                 trouble = self._launch_padded(order, plan, options, event)
             else:
@@ -314,7 +342,7 @@ class Engine:
     def _launch_record(self, cut: Cut, program: Program, findings: jax.Array, started: int) -> Launch:
         origins = [(buffer.run, buffer.output) for buffer in map(cut.buffers.__getitem__, program.arrays)]
         verdicts = {at: x.verdict for at, x in enumerate(cut.nodes) if x.verdict} if self.failures.alive else {}
-        checked = [cut.nodes[fault.time].serial for fault in program.fallout.faults]
+        checked = [cut.serial_of(fault.time) for fault in program.fallout.faults]
         return Launch(program, findings, origins, verdicts, checked, cut.serials, started)
 
     def _drop_the_rest(self, cut: Cut, program: Program) -> None:

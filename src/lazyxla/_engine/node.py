@@ -10,8 +10,15 @@ from lazyxla._engine.failures import Failure, Fate
 from lazyxla._engine.run import Run
 from lazyxla._ir.op import DATA, Number, Op, Spec, intern
 
+_serials = itertools.count(1)
 #: Counts the nodes that have been made, which orders them in time.
-next_serial = itertools.count(1).__next__
+next_serial = _serials.__next__
+
+
+def reserve_serials(count: int) -> range:
+    """Serial numbers for nodes that are made later, or never."""
+    stop = next(itertools.islice(_serials, count, None))
+    return range(stop - count, stop)
 
 
 @dataclass(slots=True, eq=False)

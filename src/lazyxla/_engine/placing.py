@@ -61,10 +61,10 @@ class Marks:
 
 
 def placed(node: Node, placement: Placement, record: Callable[[Op, Sequence[Node]], Node]) -> Node:
-    """The node's value with this placement. A computed array moves at once."""
+    """The node's value with this placement. A computed array moves at once, unless the move must be replayed."""
     if isinstance(node.result, Buffer) and node.result.array is None:
         return node  # It failed, and must stay an error of whoever uses it.
-    if node.result is not None and not scope.is_tracing:
+    if node.result is not None and not (scope.is_tracing or scope.is_watched):
         return moved(node, placement)
     if sharded.declared(node.op) == placement:
         return node

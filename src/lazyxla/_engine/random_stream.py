@@ -1,6 +1,7 @@
 """The device's random state: one 64-bit integer on the host, which each random op takes and advances."""
 
 import threading
+from collections.abc import Iterable
 
 import torch
 
@@ -31,6 +32,11 @@ class RandomStream:
         with self._lock:
             self.state = state = (self.state + draws * SEED_STEP) % _MODULUS
         return state
+
+    def draw_some(self, draws: Iterable[int], total: int) -> list[int]:
+        """Moves on by `total` random ops, and gives the seeds of those with these numbers. The first is number 1."""
+        end = self.skip(total)
+        return [seed_of((end + (draw - total) * SEED_STEP) % _MODULUS) for draw in draws]
 
     def save(self) -> torch.Tensor:
         return torch.tensor(list(self.state.to_bytes(8, "little")), dtype=torch.uint8, device="cpu")

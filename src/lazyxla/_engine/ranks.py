@@ -42,6 +42,7 @@ class Ranks:
 
     def agree(self, description: str, ranks: tuple[int, ...]) -> None:
         """Raises unless all these ranks give one description. A rank at a collective in the graph takes part too."""
+        events.note(events.HOST_READ, "the ranks waited for one another", "Use collectives on the device's tensors.")
         self.connect(ranks)
         count = self.flush()
         self._runs.wait()

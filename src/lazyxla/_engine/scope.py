@@ -17,6 +17,8 @@ class Scope(threading.local):
         self.keeps_step_whole = False
         #: A function is being traced, on inputs that have no values.
         self.is_tracing = False
+        #: A captured function is running as Python, and all that it records is to become one program.
+        self.is_watched = False
         self._is_in_signal_handler = False
 
     @property
@@ -51,12 +53,13 @@ class Scope(threading.local):
     @contextlib.contextmanager
     def handling_a_signal(self) -> Iterator[None]:
         """A handler that saves a checkpoint is no part of the step that it interrupts, so only a trace's ban holds."""
-        before = self.launch_bans, self._is_in_signal_handler
-        self.launch_bans, self._is_in_signal_handler = self.launch_bans if self.is_tracing else [], True
+        before = self.launch_bans, self.is_watched, self._is_in_signal_handler
+        self.launch_bans = self.launch_bans if self.is_tracing else []
+        self.is_watched, self._is_in_signal_handler = False, True
         try:
             yield
         finally:
-            self.launch_bans, self._is_in_signal_handler = before
+            self.launch_bans, self.is_watched, self._is_in_signal_handler = before
 
     def refuse_while_tracing(self, action: str) -> None:
         if self.is_tracing:

@@ -8,6 +8,7 @@ from lazyxla import _settings
 from lazyxla._diagnostics import events, registry
 from lazyxla._diagnostics.registry import counters
 from lazyxla._engine.engine import engine
+from lazyxla._engine.scope import scope
 
 
 class _ThreadState(threading.local):
@@ -23,6 +24,8 @@ _unfinished: list[Future[object]] = []
 
 def sync(wait: bool = False) -> None:
     """Runs everything that is pending as one program. With `wait`, also waits for it and raises any new error."""
+    if scope.is_watched and not wait:
+        return  # A captured function ends its step itself.
     counters["MarkStep"] += 1
     end_step(wait)
     if path := _settings.metrics_file.get():
@@ -30,8 +33,8 @@ def sync(wait: bool = False) -> None:
             file.write(f"[MetricsData; step={counters['MarkStep']}]\n{registry.report()}\n")
 
 
-def has_closures() -> bool:
-    return bool(_thread.closures)
+def count_closures() -> int:
+    return len(_thread.closures)
 
 
 def end_step(wait: bool = False) -> None:

@@ -1,6 +1,7 @@
 """The hooks around every optimizer's `step`."""
 
 import threading
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -11,6 +12,7 @@ from lazyxla._engine.scope import scope
 from lazyxla._frontend import backward, callers, steps
 from lazyxla._frontend.optimizers import history, reads
 from lazyxla._spmd import marks
+from lazyxla._staging.capture import watching
 
 
 class _ThreadState(threading.local):
@@ -27,15 +29,19 @@ def after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -
     history.after_step(optimizer)
     _upload_initial_state()
     marks.follow_parameters(optimizer)
-    if scope.region_depth or not (engine.tape or steps.has_closures()):
+    if watcher := watching.current():
+        watcher.after_optimizer()
+    if scope.region_depth or not (engine.tape or steps.count_closures()):
         return
     if callers.optimizer_depth() == 1:
         steps.end_step()
 
 
-def before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+def before_step(optimizer: torch.optim.Optimizer, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     if torch.compiler.is_compiling():
         return
+    if watcher := watching.current():
+        watcher.before_optimizer(optimizer, [*args[1:], *kwargs.values()])
     groups = [group["params"] for group in optimizer.param_groups if group["params"]]
     if any(parameters[0].device.type == "xla" for parameters in groups):
         reads.bring_counts_home(optimizer)

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from torch import Tensor
 
 from lazyxla._backend import platform, sharded
+from lazyxla._diagnostics import events
 from lazyxla._engine import placing, refitting
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Buffer, Node
@@ -138,7 +139,8 @@ def to_jax(tensor: Tensor) -> Array:
     Later writes to the tensor do not change the array. Do not donate it to a JAX function while the tensor is in use.
     """
     node = storage.read(_with_fixed_sizes(tensor.detach()))[1]
-    engine.compute([node])
+    with events.host_read(runs_ops=node.result is None):
+        engine.compute([node])
     with engine.lock:
         refitting.refit(node, node.op.spec.shape)
     if (placement := sharded.declared(node.op)) and node.buffer.get().shape != node.op.spec.shape:

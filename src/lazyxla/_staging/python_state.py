@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import dis
 import enum
 import functools
 import numbers
+import operator
 import os
 import site
 import sys
@@ -14,7 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,12 +27,13 @@ Container = list[Any] | dict[Any, Any] | set[Any]
 
 SCALARS = frozenset((bool, int, float, complex, str, bytes, type(None)))
 #: Their text tells all about them. Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself.
-_PRINTABLE = (numbers.Number, str, bytes, range, slice, np.generic, np.dtype, torch.dtype, torch.device)
+PRINTABLE = (numbers.Number, str, bytes, range, slice, np.generic, np.dtype, torch.dtype, torch.device)
 _PLAIN_COLLECTIONS = (tuple, list, dict)
 _COLLECTIONS = (*_PLAIN_COLLECTIONS, deque, set, frozenset)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 #: Code that mentions one of these may read any attribute.
-_REFLECTION = frozenset(("getattr", "vars", "__dict__", "asdict", "astuple"))
+_REFLECTION = frozenset(("getattr", "vars", "__dict__", "asdict", "astuple", "asdict()", "astuple()"))
+_CALLED = "()"
 #: They name every attribute, and take no part in a call.
 _SETUP_METHODS = ("__init__", "__post_init__", "__repr__", "__setstate__", "__setattr__", "__delattr__", "__dir__")
 #: Where a module keeps its parameters, buffers, submodules and hooks, and its mode.
@@ -82,13 +85,27 @@ class Identity:
         return self._id
 
 
+class Opaque:
+    """The base of lazyxla's own bookkeeping that lies in a user's reach, and takes no part in what a call records."""
+
+
+class Cell(NamedTuple):
+    """Where a value lies, such as an entry of a dict: `read(holder, key)` gives what lies there now."""
+
+    read: Callable[[Any, Any], object]
+    holder: Any
+    key: Any
+
+
 @dataclass(slots=True)
-class _Item:
+class Item:
     """A value that is yet to be described, and how it was reached."""
 
     path: str
     value: object
     depth: int
+    #: None if the value can only be replaced together with its parent.
+    cell: Cell | None = None
 
 
 class Snapshot:
@@ -118,16 +135,23 @@ class Snapshot:
         self.is_complete = True
         #: The lists, dicts and sets in reach, those behind attributes included.
         self.containers: list[Container] = []
+        #: The cells in reach, each with the value that it had.
+        self.cells: list[tuple[Cell, object]] = []
         self._ignored, self._only_named, self._cpu_values = ignored, only_named, cpu_values
         self._paths = dict(aliases or {})
         self._names: set[str] = set()
         self._classes: set[type] = set()
         #: Attributes that no code has mentioned so far, by their name.
-        self._unnamed: dict[str, list[_Item]] = {}
-        self._queue = deque(_Item(name, value, 0) for name, value in roots.items())
+        self._unnamed: dict[str, list[Item]] = {}
+        self._queue = deque(Item(name, value, 0) for name, value in roots.items())
+        self._walk()
+
+    def _walk(self) -> None:
         while self._queue:
             item = self._queue.popleft()
-            if item.path not in ignored:
+            if item.path not in self._ignored:
+                if item.cell:
+                    self.cells.append((item.cell, item.value))
                 self.facts[item.path] = self._describe(item)
 
     def key(self) -> Hashable:
@@ -137,17 +161,21 @@ class Snapshot:
         """The paths whose facts differ."""
         return {path for path, _ in self.facts.items() ^ earlier.facts.items()}
 
-    def _add(self, parent: _Item, name: object, value: object) -> None:
+    def _add(self, parent: Item, name: object, value: object, cell: Cell | None = None) -> None:
         path = f"{parent.path}.{name}"
         if type(value) not in SCALARS:
-            self._queue.append(_Item(path, value, parent.depth + 1))
+            self._queue.append(Item(path, value, parent.depth + 1, cell))
         elif path not in self._ignored:
             self.facts[path] = repr(value)
+            if cell:
+                self.cells.append((cell, value))
 
-    def _describe(self, item: _Item) -> object:
+    def _describe(self, item: Item) -> object:
         value = item.value
         if type(value) in SCALARS:
             return repr(value)
+        if isinstance(value, Opaque):
+            return type(value)
         if isinstance(value, Tensor):
             is_copyable = value.is_cpu and not value.requires_grad and value.numel() <= _MAX_ELEMENTS
             return contents_of(value) if self._cpu_values and is_copyable else Identity(value)
@@ -156,7 +184,7 @@ class Snapshot:
         if isinstance(value, nn.Module):  # Modules may nest to any depth.
             self._paths[id(value)], item.depth = item.path, 0
             return self._describe_instance(item)
-        if type(value) not in _PLAIN_COLLECTIONS and isinstance(value, _PRINTABLE):
+        if type(value) not in _PLAIN_COLLECTIONS and isinstance(value, PRINTABLE):
             return type(value), repr(value)
         if isinstance(value, np.ndarray) and (value.size <= _MAX_ELEMENTS or item.depth <= 1):
             return value.shape, value.dtype, value.tobytes()
@@ -167,24 +195,25 @@ class Snapshot:
             self._paths[id(value)] = item.path
         return self._describe_items(item, value) if isinstance(value, _COLLECTIONS) else self._describe_object(item)
 
-    def _describe_items(self, item: _Item, value: Collection[object]) -> object:
+    def _describe_items(self, item: Item, value: Collection[object]) -> object:
         if isinstance(value, list | dict | set):
             self.containers.append(value)
         if type(value) not in _PLAIN_COLLECTIONS:  # A subclass may have attributes too.
-            self._add_attributes(item, getattr(value, "__dict__", {}))
+            self._add_attributes(item, cells_of(getattr(value, "__dict__", {})))
         if not isinstance(value, dict):
             entries = list(value)
             for at, entry in enumerate(entries):
-                self._add(item, at, entry)
+                self._add(item, at, entry, Cell(operator.getitem, value, at) if isinstance(value, list) else None)
             return type(value), len(entries)
         for at, (key, entry) in enumerate(list(value.items())):
             if type(key) in SCALARS:
-                self._add(item, repr(key), entry)
+                self._add(item, repr(key), entry, Cell(dict.get, value, key))
             else:
-                self._add(item, f"<entry {at}>", (key, entry))
+                self._add(item, f"<key {at}>", key)
+                self._add(item, f"<entry {at}>", entry, Cell(dict.get, value, key))
         return type(value)
 
-    def _describe_object(self, item: _Item) -> object:
+    def _describe_object(self, item: Item) -> object:
         value = item.value
         if isinstance(value, types.FunctionType):
             return self._describe_function(item, value)
@@ -202,44 +231,45 @@ class Snapshot:
             return type(value)
         if isinstance(value, types.ModuleType):
             if (file := vars(value).get("__file__")) and not _is_in_library(file):
-                self._add_named(item, vars(value))
+                self._add_named(item, cells_of(vars(value)))
         elif isinstance(value, type):
             self._add_class(item, value)
         elif not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             return self._describe_instance(item)
         return Identity(value)
 
-    def _describe_function(self, item: _Item, function: types.FunctionType) -> object:
+    def _describe_function(self, item: Item, function: types.FunctionType) -> object:
         code = function.__code__
         is_in_library = _is_in_library(code.co_filename)
         # A library's `getattr`, as in a decorator or a dataclass's methods, is no sign that all attributes are read.
         self._mention(set(_names_in(code)) - _REFLECTION if is_in_library else _names_in(code))
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with contextlib.suppress(ValueError):  # It has not been assigned yet.
-                self._add(item, name, cell.cell_contents)
+                self._add(item, name, cell.cell_contents, Cell(getattr, cell, "cell_contents"))
         if function.__defaults__ or function.__kwdefaults__:
             self._add(item, "<defaults>", (function.__defaults__, function.__kwdefaults__))
-        for name in _names_in(code):
+        for name in _globals_in(code):
             value = function.__globals__.get(name)
-            if value is not None and (not is_in_library or isinstance(value, _SETTINGS_AND_WEIGHTS)):
-                self._add(item, f"<global {name}>", value)
+            if not is_in_library or isinstance(value, _SETTINGS_AND_WEIGHTS):
+                self._add(item, f"<global {name}>", value, Cell(dict.get, function.__globals__, name))
         if not is_in_library:
-            self._add_attributes(item, vars(function))
+            self._add_attributes(item, cells_of(vars(function)))
         return code
 
-    def _describe_instance(self, item: _Item) -> object:
+    def _describe_instance(self, item: Item) -> object:
         value = item.value
         kind: type = type(value)
         namespace = getattr(value, "__dict__", None)
         if isinstance(namespace, dict):
             self.containers.append(namespace)
-        attributes = dict(namespace or {})
+        attributes = cells_of(namespace or {})
         for name, slot in _slots_of(kind):
             with contextlib.suppress(AttributeError):
-                attributes[name] = slot.__get__(value)
+                slot.__get__(value)
+                attributes[name] = Cell(object.__getattribute__, value, name)
         if isinstance(value, nn.Module):
             for name in MODULE_TABLES:
-                if table := attributes.pop(name, None):
+                if (cell := attributes.pop(name, None)) and (table := value_in(cell)):
                     self._add(item, name, comparable(name, table))
         if self._only_named and not _is_read_by_library(kind):
             self._add_named(item, attributes)
@@ -253,34 +283,59 @@ class Snapshot:
         self.is_complete &= callable(value) or isinstance(value, jax.Array | enum.Enum)
         return Identity(value)
 
-    def _add_class(self, item: _Item, kind: type) -> None:
+    def _add_class(self, item: Item, kind: type) -> None:
         for at, base in enumerate(kind.__mro__):
             if not _is_library_class(base):
-                members = {name: member for name, member in vars(base).items() if name not in _SETUP_METHODS}
-                self._add_named(_Item(f"{item.path}.{at}", base, item.depth), members)
+                members = {name: cell for name, cell in cells_of(vars(base)).items() if name not in _SETUP_METHODS}
+                self._add_named(Item(f"{item.path}.{at}", base, item.depth), members)
         if self._only_named:
             self._mention(_names_called_implicitly(kind))
 
-    def _add_attributes(self, item: _Item, attributes: Mapping[str, object]) -> None:
-        for name, value in list(attributes.items()):
-            self._add(item, name, value)
+    def _add_attributes(self, item: Item, attributes: Mapping[str, Cell]) -> None:
+        for name, cell in attributes.items():
+            self._add(item, name, value_in(cell), cell)
 
-    def _add_named(self, item: _Item, attributes: Mapping[str, object]) -> None:
+    def _add_named(self, item: Item, attributes: Mapping[str, Cell]) -> None:
         """Adds the attributes that code mentions. The others wait, since code that is reached later may do so."""
-        for name, value in list(attributes.items()):
-            if self._is_mentioned(name):
-                self._add(item, name, value)
-            else:
-                self._unnamed.setdefault(name, []).append(_Item(f"{item.path}.{name}", value, item.depth + 1))
+        for name, cell in attributes.items():
+            self._add_once_named(name, Item(f"{item.path}.{name}", value_in(cell), item.depth + 1, cell))
+
+    def _add_once_named(self, name: str, item: Item) -> None:
+        # The `step` of `optimizer.step()` says nothing about a trainer's count of that name.
+        spelling = name if type(item.value) in SCALARS else name + _CALLED
+        if self._is_mentioned(spelling):
+            self._queue.append(item)
+        else:
+            self._unnamed.setdefault(spelling, []).append(item)
 
     def _is_mentioned(self, name: str) -> bool:
-        return name in self._names or not (name.startswith("__") or self._names.isdisjoint(_REFLECTION))
+        if name in self._names or name.removesuffix(_CALLED) in self._names:
+            return True
+        return not (name.startswith("__") or self._names.isdisjoint(_REFLECTION))
 
     def _mention(self, names: Collection[str]) -> None:
         if not self._names.issuperset(names):
             self._names.update(names)
             for name in list(filter(self._is_mentioned, self._unnamed)):
                 self._queue.extend(self._unnamed.pop(name))
+
+
+def value_in(cell: Cell) -> object:
+    return cell.read(cell.holder, cell.key)
+
+
+def can_put_in(cell: Cell) -> bool:
+    return not isinstance(cell.holder, types.MappingProxyType | tuple)
+
+
+def put_in(cell: Cell, value: object) -> None:
+    write = operator.setitem if cell.read in (dict.get, operator.getitem) else object.__setattr__
+    write(cell.holder, cell.key, value)
+
+
+def cells_of(namespace: Mapping[str, object]) -> dict[str, Cell]:
+    read = dict.get if isinstance(namespace, dict) else operator.getitem
+    return {name: Cell(read, namespace, name) for name in list(namespace)}
 
 
 def comparable(name: str, attribute: object) -> object:
@@ -291,10 +346,32 @@ def comparable(name: str, attribute: object) -> object:
 
 @functools.lru_cache(4096)
 def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    """The globals and attributes that the code may use."""
+    """The globals and attributes that the code may use. A method that is only called ends in `_CALLED`."""
     inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part)]
     texts = [part for part in code.co_consts if isinstance(part, str) and part.isidentifier()]
-    return tuple(dict.fromkeys([*code.co_names, *inner, *texts]))
+    own = [
+        each.argval + _CALLED * _loads_a_method(each)
+        for each in dis.get_instructions(code)
+        if each.opcode in dis.hasname
+    ]
+    return tuple(dict.fromkeys([*own, *inner, *texts]))
+
+
+def _loads_a_method(instruction: dis.Instruction) -> bool:
+    """Python 3.12 merged the two instructions, and tells them apart by the argument's lowest bit."""
+    if sys.version_info < (3, 12):
+        return instruction.opname == "LOAD_METHOD"
+    return instruction.opname == "LOAD_ATTR" and bool((instruction.arg or 0) & 1)
+
+
+@functools.lru_cache(4096)
+def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+    """The globals that the code may use."""
+    if "globals" in code.co_names:
+        return _names_in(code)
+    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _globals_in(part)]
+    own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_NAME"))]
+    return tuple(dict.fromkeys([*own, *inner]))
 
 
 @functools.lru_cache(1024)

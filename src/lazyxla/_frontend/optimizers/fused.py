@@ -128,7 +128,7 @@ def predict(optimizer: Optimizer, members: Members) -> Prediction | None:
             return None
         needed = "step" if not is_sgd else "momentum_buffer" if group["momentum"] else None
         params = map(group["params"].__getitem__, indices if needed else ())
-        kept = [state and state.get(needed) for state in map(optimizer.state.get, params)]
+        kept: list[Any] = [state and state.get(needed) for state in map(optimizer.state.get, params)]
         if not all(type(each) is Tensor and (is_sgd or each.is_cpu) for each in kept):
             return None
         counts = [] if is_sgd else kept

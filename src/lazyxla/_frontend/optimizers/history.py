@@ -25,17 +25,17 @@ _FORGOTTEN = object()
 
 
 class _Snapshot:
-    """The host's part of an optimizer's state, just before one step."""
+    """The host's part of an optimizer's state, just before one step. Give `counts` if it changes only those."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, counts: list[Tensor] | None = None) -> None:
         #: The serial numbers of the step's nodes.
         self.serials = range(next_serial(), sys.maxsize)
         #: `load_state_dict` makes a new table, to which the snapshot does not apply.
         self.table = id(optimizer.state)
         self._length = len(optimizer.state)
         #: A copy of each parameter's entries. It is kept only if the step replaces or adds any.
-        self._entries: list[State] = list(map(dict.copy, optimizer.state.values()))
-        self._counts = [x for x in _values(self._entries) if type(x) is Tensor and x.is_cpu and not x.ndim]
+        self._entries: list[State] = [] if counts is not None else list(map(dict.copy, optimizer.state.values()))
+        self._counts = counts or [x for x in _values(self._entries) if type(x) is Tensor and x.is_cpu and not x.ndim]
         #: Optimizers in the manner of Apex count steps in their groups.
         self._group_counts = [(group, group.get("step")) for group in optimizer.param_groups]
         self._numbers = list(map(Tensor.item, self._counts))
@@ -122,13 +122,24 @@ _histories = WeakIdKeyDictionary()
 
 def before_step(optimizer: Optimizer) -> None:
     after_step(optimizer)  # The last step may have raised.
-    if not _has_plain_state(optimizer):
-        return
-    history = _histories.get(optimizer) or _histories.setdefault(optimizer, _History(optimizer))
+    if _has_plain_state(optimizer):
+        catch_up(optimizer).append(_Snapshot(optimizer))
+
+
+def catch_up(optimizer: Optimizer) -> deque[_Snapshot]:
+    """Takes back the steps that are known by now to have failed, and returns the snapshots of the others."""
+    history: _History = _histories.get(optimizer) or _histories.setdefault(optimizer, _History(optimizer))
     history.undo_failed_steps()
     if history.snapshots:
         history.snapshots[-1].forget_device_tensors()
-    history.snapshots.append(_Snapshot(optimizer))
+    return history.snapshots
+
+
+def before_replayed_step(optimizer: Optimizer, counts: list[Tensor], serials: range) -> None:
+    """For a step that only advances `counts` on the host, and whose nodes have these serial numbers."""
+    snapshot = _Snapshot(optimizer, counts)
+    snapshot.serials = serials
+    _histories[optimizer].snapshots.append(snapshot)
 
 
 def after_step(optimizer: Optimizer) -> None:

@@ -63,4 +63,5 @@ def adafactor(
 
 def _root_mean_square(x: Tensor) -> Tensor:
     """In at least float32, since PyTorch goes on with the norm as a Python number."""
-    return x.norm(2).to(torch.promote_types(x.dtype, torch.float32)) / math.sqrt(x.numel())
+    norm: Tensor = x.norm(2)
+    return norm.to(torch.promote_types(x.dtype, torch.float32)) / math.sqrt(x.numel())

@@ -37,7 +37,7 @@ class _Switch:
         return self.setting is not False and any(map(padded.is_symbolic, tensors))
 
 
-_switch = _Switch()
+switch = _Switch()
 
 
 class dynamic_shapes:
@@ -47,20 +47,20 @@ class dynamic_shapes:
     """
 
     def __init__(self, enabled: bool = True) -> None:
-        self._before, _switch.setting = _switch.setting, bool(enabled)
+        self._before, switch.setting = switch.setting, bool(enabled)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        _switch.setting = self._before
+        switch.setting = self._before
 
 
 _counted_nonzero = kernel_table.handing_over_dynamic_sizes("nonzero", counted.nonzero)
 
 
 def _nonzero(x: Tensor) -> object:
-    if not _switch.keeps_lazy("nonzero", x):
+    if not switch.keeps_lazy("nonzero", x):
         return _counted_nonzero(x)
     interception.start()
     counters["xla::nonzero"] += 1
@@ -84,11 +84,11 @@ def _count(x: Tensor) -> Symbol:
 def nonzero_of_cpu_mask(mask: Tensor) -> Tensor:
     """The indices by which a mask on the CPU selects from a tensor on the device."""
     indices = mask.nonzero()
-    return bounded(indices, 0, mask.numel()) if _switch.keeps_lazy("nonzero") and mask.numel() else indices
+    return bounded(indices, 0, mask.numel()) if switch.keeps_lazy("nonzero") and mask.numel() else indices
 
 
 def _masked_select(otherwise: Callable[..., object], x: Tensor, mask: Tensor) -> object:
-    if not _switch.keeps_lazy("masked_select", x, mask):
+    if not switch.keeps_lazy("masked_select", x, mask):
         return otherwise(x, mask)
     counters["xla::masked_select"] += 1
     with dynamic_shapes():
@@ -97,7 +97,7 @@ def _masked_select(otherwise: Callable[..., object], x: Tensor, mask: Tensor) ->
 
 def _unique(name: str, x: Tensor, *args: object, **kwargs: object) -> object:
     function, op = unique.KERNELS[name], _torch_private.find_op(name)
-    if _switch.keeps_lazy("nonzero", x) and x.dim():
+    if switch.keeps_lazy("nonzero", x) and x.dim():
         with contextlib.suppress(NoRule), dynamic_shapes():
             return function(operator.getitem, x, *args, **kwargs)
     if storage.locate(x)[2].numel == 0:  # There are no values for the results to depend on.
