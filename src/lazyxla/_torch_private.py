@@ -4,12 +4,14 @@ import contextlib
 import functools
 import gc
 import inspect
+import operator
 import os
 import re
 import sys
 import warnings
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -279,6 +281,25 @@ def has_python_dispatch(tensor: torch.Tensor) -> bool:
 def version_of(tensor: torch.Tensor) -> int:
     """The counter that autograd uses to notice writes. An inference tensor has none, and gives 0."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def test_for_like_tensors(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A function in C++ that compares the types, layouts and `requires_grad` of as many tensors with those of these."""
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    return check
+
+
+def count_references(tensors: Sequence[torch.Tensor]) -> list[Iterable[int]]:
+    """Columns with each tensor's references, and its storage's, from Python and from C++."""
+    storages = list(map(torch.Tensor.untyped_storage, tensors))
+    return [
+        map(sys.getrefcount, tensors),
+        map(weakref.getweakrefcount, tensors),
+        map(torch.Tensor._use_count, tensors),
+        map(sys.getrefcount, storages),
+        map(_C._storage_Use_Count, map(operator.attrgetter("_cdata"), storages)),
+    ]
 
 
 #: The attributes in which a tensor keeps the hooks on its gradient.

@@ -3,6 +3,7 @@
 import atexit
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 from weakref import ref
 
@@ -23,13 +24,13 @@ from lazyxla._engine.cut import Cut
 from lazyxla._engine.cut_policy import CutPolicy
 from lazyxla._engine.failures import Failure, FailureLog
 from lazyxla._engine.modes import OpModes
-from lazyxla._engine.node import Buffer, Node
+from lazyxla._engine.node import Node
 from lazyxla._engine.order import Order
 from lazyxla._engine.pieces import Piece
 from lazyxla._engine.placing import Marks
 from lazyxla._engine.random_stream import RandomStream
 from lazyxla._engine.ranks import Ranks
-from lazyxla._engine.replay import Replay
+from lazyxla._engine.replay import Rerun
 from lazyxla._engine.run import Launch, Run
 from lazyxla._engine.run_queue import RunQueue
 from lazyxla._engine.scope import scope
@@ -46,8 +47,6 @@ _TOO_LARGE_TO_QUEUE = 64 << 20
 _PIECES_IN_FLIGHT = 16
 #: A captured step ends by itself, so it may record this many times as much as other code before it is cut.
 _CAPTURED_STEP_FACTOR = 50
-#: The result of the nodes that nothing held when their graph ran.
-_DROPPED = Buffer(None)
 _AS_IT_IS = Exact()
 _LAUNCHED = "a program was launched"
 
@@ -202,24 +201,21 @@ class Engine:
         """Waits while the host is too many steps ahead of the device."""
         self.runs.shorten_to(_settings.max_steps_in_flight.get())
 
-    def launch_replay(self, replay: Replay) -> None:
-        """Hold the lock. Whatever needs more than its program, such as padding or a failure, is left pending."""
-        trouble, has_launched = None, False
+    def launch_again(self, rerun: Rerun) -> bool:
+        """Hold the lock. Gives False, and changes nothing, if the graph needs more than its program: padding, say."""
+        options = self.options()
+        if rerun.misfits or (program := self.programs.find(rerun.graph, options)) is None:
+            return False
+        self.runs.wait_for_fallible_inputs(rerun.cut, program)
+        if self.failures.alive or not rerun.claim():
+            return False
+        self.cuts += 1
+        self.planner.note_exact(program.graph, Role.DIVISIBLE)
         try:
-            options = self.options()
-            if program := replay.find_program(self.programs, options):
-                self.runs.wait_for_fallible_inputs(replay, program)
-                if not self.failures.alive:
-                    self.cuts += 1
-                    self.planner.note_exact(replay.graph, Role.DIVISIBLE)
-                    with events.span(events.EXECUTE, _LAUNCHED):
-                        trouble = self._launch(Order(replay, None, None), options)
-                        has_launched = not isinstance(trouble, _Shortage)
+            with events.span(events.EXECUTE, _LAUNCHED):
+                return not isinstance(self._launch(rerun, options), _Shortage)
         finally:
-            if not has_launched:
-                replay.put_on_tape()
-        if isinstance(trouble, Failure):
-            self.raise_unreported()
+            rerun.release()
 
     def _cut(self, select: Selection) -> Cut | None:
         self.memo.clear()
@@ -329,29 +325,26 @@ class Engine:
             if capacity.is_out_of_memory(error) and not any(array.is_deleted() for array in arrays):
                 return _Shortage(str(error), program.new_bytes)
             failure = self.failures.add(Failure.of(error))
-            for position in program.outputs:
-                cut.nodes[position].lose((failure,))
-            self._drop_the_rest(cut, program)
+            order.lose(program, failure)
+            self._end_launch(order, program)
             return failure
         run = Run(self._launch_record(cut, program, findings, started))
         self.runs.add(run)
         order.hand_out(program, results, run)
-        self._drop_the_rest(cut, program)
+        self._end_launch(order, program)
         return None
 
     def _launch_record(self, cut: Cut, program: Program, findings: jax.Array, started: int) -> Launch:
-        origins = [(buffer.run, buffer.output) for buffer in map(cut.buffers.__getitem__, program.arrays)]
+        buffers = list(map(cut.buffers.__getitem__, program.arrays))
+        origins = list(map(attrgetter("run"), buffers)), list(map(attrgetter("output"), buffers))
         verdicts = {at: x.verdict for at, x in enumerate(cut.nodes) if x.verdict} if self.failures.alive else {}
         checked = [cut.serial_of(fault.time) for fault in program.fallout.faults]
         return Launch(program, findings, origins, verdicts, checked, cut.serials, started)
 
-    def _drop_the_rest(self, cut: Cut, program: Program) -> None:
-        """Ends a launch. The nodes that are no outputs let go of their inputs."""
-        for node in cut.nodes:
-            if node.result is None:
-                node.result, node.inputs, node.replaces = _DROPPED, (), None  # `resolve`, without a call for each node.
+    def _end_launch(self, order: Order, program: Program) -> None:
+        order.drop_the_rest()
         self.tape.forget_finished_assertions()
-        metrics["TensorsGraphSize"].add(len(cut.nodes))
+        metrics["TensorsGraphSize"].add(len(order.cut.graph.ops))
         metrics["InputOutputAliasCount"].add(program.donated)
 
     # Failures

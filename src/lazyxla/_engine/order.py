@@ -1,5 +1,7 @@
 """A cut together with the graph that it is to run as: its own, or one that is padded to bounds."""
 
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -9,12 +11,17 @@ from lazyxla._backend.program import Program
 from lazyxla._diagnostics.places import Place
 from lazyxla._engine import refitting
 from lazyxla._engine.cut import Cut
+from lazyxla._engine.failures import Failure
 from lazyxla._engine.node import Buffer
 from lazyxla._engine.run import Run
 from lazyxla._ir.difference import Difference
 from lazyxla._ir.op import Number
 from lazyxla._passes import explaining
 from lazyxla._passes.family import Choice
+
+#: The result of the nodes that nothing held when their graph ran.
+_DROPPED = Buffer(None)
+_is_shared = operator.attrgetter("is_shared")
 
 
 class Order:
@@ -57,10 +64,11 @@ class Order:
         cut = self.cut
         for position in self.misfits:
             cut.buffers[position] = refitting.refit(cut.nodes[position], self._shape(position))
-        arrays = [cut.buffers[position].get() for position in program.arrays]
-        for index, position in enumerate(program.arrays[: program.donated]):
-            if cut.held[position] or cut.buffers[position].is_shared:
-                arrays[index] = platform.current().copy(arrays[index])
+        buffers = list(map(cut.buffers.__getitem__, program.arrays))
+        arrays = [buffer.get() if buffer.array is None else buffer.array for buffer in buffers]
+        is_held = map(cut.held.__getitem__, program.arrays[: program.donated])
+        for index in itertools.compress(itertools.count(), map(operator.or_, is_held, map(_is_shared, buffers))):
+            arrays[index] = platform.current().copy(arrays[index])
         return arrays
 
     def hand_out(self, program: Program, arrays: Sequence[jax.Array], run: Run) -> None:
@@ -72,3 +80,14 @@ class Order:
                 placement = sharded.declared(op)
                 buffer.padded_shape, op = op.spec.shape, sharded.placed_op(real, placement) if placement else real
             nodes[position].resolve(op, buffer)
+
+    def lose(self, program: Program, failure: Failure) -> None:
+        """In the place of `hand_out`, for a program that could not be launched."""
+        for position in program.outputs:
+            self.cut.nodes[position].lose((failure,))
+
+    def drop_the_rest(self) -> None:
+        """Ends a launch. The nodes that are no outputs let go of their inputs."""
+        for node in self.cut.nodes:
+            if node.result is None:
+                node.result, node.inputs, node.replaces = _DROPPED, (), None  # `resolve`, without a call for each node.

@@ -1,79 +1,140 @@
-"""A graph that has been recorded before, on new leaves. Its program can be launched without a node for each op."""
+"""A graph that has been recorded before, on new leaves: put on the tape, or launched at once without any new nodes."""
 
 import operator
-from weakref import ref
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+
+import jax
 
 from lazyxla._backend.program import Program
-from lazyxla._backend.program_cache import ProgramCache
-from lazyxla._engine.cut import Cut, find_held
+from lazyxla._engine.cut import Cut
+from lazyxla._engine.failures import Failure
 from lazyxla._engine.node import Buffer, Node
+from lazyxla._engine.order import Order
+from lazyxla._engine.run import Run
 from lazyxla._engine.tape import Tape
 from lazyxla._ir.graph import Graph
-from lazyxla._lowering.options import CompileOptions
 
-_padded_shape, _op = operator.attrgetter("padded_shape"), operator.attrgetter("op")
+_result, _is_shared = operator.attrgetter("result"), operator.attrgetter("is_shared")
 
 
-class Replay(Cut):
-    """A cut in which only the leaves and the outputs have nodes. Make it, hand out `outputs`, and then launch it.
+def record_again(graph: Graph, leaves: Iterable[Node], serials: range, tape: Tape) -> list[Node]:
+    """Makes the graph's nodes, as recording its ops would have, and returns the outputs. Each position has a serial."""
+    nodes = list(leaves)
+    first = len(nodes)
+    for (op, inputs, replaces, writes_state), serial in zip(graph.instructions[first:], serials[first:]):
+        node = Node(op, [nodes[at] for at in inputs])
+        node.serial = serial
+        if replaces is not None:
+            node.replaces, node.writes_state = nodes[replaces], writes_state
+        if op.is_assertion:
+            tape.assertions.append(node)
+        nodes.append(node)
+    tape.entries.extend(list(map(weakref.ref, nodes[first:])))
+    return [nodes[position] for position in graph.outputs]
 
-    Hold the lock throughout, since the outputs are pending and on no tape.
+
+class Routing:
+    """What all reruns of one graph share.
 
     Args:
-        leaves: a node for each leaf of the graph. The list is taken over.
-        serials: a serial number for each position.
+        in_place: the positions of the outputs that go into the node of a value which they replace.
+        references: for each of those nodes, how many references it has when the user's program no longer needs it.
+        held_inputs: as for a cut.
     """
 
-    def __init__(self, graph: Graph, leaves: list[Node], serials: range, tape: Tape) -> None:
-        self.graph, self._whole_graph, self.nodes = graph, graph, leaves
-        self._leaves, self._all_serials = len(leaves), serials
-        self.serials = serials[len(leaves) :]
-        self._tape, self._place_on_tape = tape, len(tape)
-        ops = graph.ops
-        if ops:
-            leaves += [Node(ops[0], (), Buffer(None))] * (len(ops) - len(leaves))
-        for position in graph.outputs:
-            leaves[position] = Node(ops[position], ())
+    def __init__(
+        self, graph: Graph, in_place: Sequence[int], references: Sequence[int], held_inputs: list[bool]
+    ) -> None:
+        self.graph, self.held_inputs = graph, held_inputs
+        (unheld,) = map(sys.getrefcount, [object()])  # It depends on Python's version.
+        self.counts = [unheld + count for count in references]
+        self.numbers = sorted(set(range(len(held_inputs))).difference(graph.arrays))
+        self._in_place, self._others = in_place, sorted(set(graph.outputs).difference(in_place))
+        self._program: weakref.ref[Program] | None = None
 
-    @property
-    def outputs(self) -> list[Node]:
-        return list(map(self.nodes.__getitem__, self.graph.outputs))
+    def indices_among(self, program: Program) -> tuple[list[int], list[int]]:
+        """Where the outputs that go in place, and the others, are among the program's results."""
+        if self._program is None or self._program() is not program:
+            index_of = {position: index for index, position in enumerate(program.outputs)}
+            self._indices = [index_of[at] for at in self._in_place], [index_of[at] for at in self._others]
+            self._program, self.graph = weakref.ref(program), program.graph
+        return self._indices
+
+
+class _LeavesAlone(Cut):
+    """A cut whose ops have no nodes."""
+
+    def __init__(self, routing: Routing, leaves: list[Node], serials: range) -> None:
+        self.graph, self.nodes, self._all_serials = routing.graph, leaves, serials
+        self.serials = serials[len(leaves) :]
+        self.held = self.held_inputs = routing.held_inputs
+        result_at = list(map(_result, leaves)).__getitem__
+        self.buffers = dict(zip(self.graph.arrays, map(result_at, self.graph.arrays)))
+        self.numbers = dict(zip(routing.numbers, map(result_at, routing.numbers)))
 
     def serial_of(self, position: int) -> int:
         return self._all_serials[position]
 
-    def find_program(self, programs: ProgramCache, options: CompileOptions) -> Program | None:
-        """The program that takes the leaves as they are, if there is one. Call it once the outputs are handed out."""
-        graph, nodes = self.graph, self.nodes
-        results = [node.result for node in nodes[: self._leaves]]
-        self.buffers = {at: x for at, x in enumerate(results) if type(x) is Buffer}
-        self.numbers = {at: x for at, x in enumerate(results) if x is not None and type(x) is not Buffer}  # type: ignore[misc]
-        is_as_recorded = tuple(map(_op, nodes[: self._leaves])) == graph.ops[: self._leaves]
-        if not is_as_recorded or any(map(_padded_shape, self.buffers.values())):
-            return None
-        self.held = self.held_inputs = find_held(nodes[: self._leaves], references=range(self._leaves))
-        for position in self.numbers:
-            self.held[position] = False
-        if (program := programs.find(graph, options)) is None:
-            is_held = find_held(self.outputs, references=range(len(graph.outputs)))
-            outputs = tuple([position for position, held in zip(graph.outputs, is_held) if held])
-            program = programs.find(Graph(graph.ops, graph.edges, outputs, graph.writes), options)
-        if program:
-            self.graph = program.graph  # The next lookups then need no comparison.
-        return program
+    def place_of(self, position: int) -> None:
+        return None
 
-    def put_on_tape(self) -> None:
-        """Makes all the graph's nodes, as recording its ops would have."""
-        nodes, graph = self.nodes, self._whole_graph
-        is_output = set(graph.outputs)
-        for position in range(self._leaves, len(nodes)):
-            op, inputs, replaces, writes_state = graph.instructions[position]
-            node = nodes[position] if position in is_output else Node(op, ())
-            node.inputs, node.result, node.serial = [nodes[at] for at in inputs], None, self._all_serials[position]
-            if replaces is not None:
-                node.replaces, node.writes_state = nodes[replaces], writes_state
-            if op.is_assertion:
-                self._tape.assertions.append(node)
-            nodes[position] = node
-        # Ahead of anything that another thread has recorded on the outputs meanwhile.
-        self._tape.entries[self._place_on_tape : self._place_on_tape] = map(ref, nodes[self._leaves :])
+
+class Rerun(Order):
+    """An order whose results mostly go into the nodes that they replace, so that a step of many weights is cheap.
+
+    A node's value never changes for anyone who can see it. `claim` makes sure that only its storage can.
+
+    Args:
+        leaves: all computed.
+        replaced: the node for each output that goes in place.
+    """
+
+    def __init__(self, routing: Routing, leaves: list[Node], replaced: list[Node], serials: range) -> None:
+        super().__init__(_LeavesAlone(routing, leaves, serials), None, None)
+        self._routing, self._replaced = routing, replaced
+        self._buffers: list[Buffer] = list(map(_result, replaced))
+        #: The outputs that did not go in place, in the graph's order, once the program has been launched.
+        self.new_nodes: list[Node] = []
+        self.has_failed = False
+
+    def claim(self) -> bool:
+        """Says whether the replaced nodes are free. If so they count as pending, which makes other threads wait."""
+        nodes = self._replaced
+        if any(map(_is_shared, self._buffers)) or any(map(weakref.getweakrefcount, nodes)):
+            return False
+        if list(map(sys.getrefcount, nodes)) != self._routing.counts:
+            return False
+        _set_each(nodes, "result", repeat(None))
+        return True
+
+    def release(self) -> None:
+        """Ends a claim, whether or not the program was launched."""
+        if not self.has_failed:
+            _set_each(self._replaced, "result", self._buffers)
+
+    def hand_out(self, program: Program, arrays: Sequence[jax.Array], run: Run) -> None:
+        in_place, others = self._routing.indices_among(program)
+        _set_each(self._buffers, "array", map(arrays.__getitem__, in_place))
+        _set_each(self._buffers, "run", repeat(run))
+        _set_each(self._buffers, "output", in_place)
+        if program.options.is_partitioned:
+            _set_each(self._replaced, "op", map(program.result_ops.__getitem__, in_place))
+        self.new_nodes = [Node(program.result_ops[at], (), Buffer(arrays[at], run, at)) for at in others]
+
+    def lose(self, program: Program, failure: Failure) -> None:
+        self.new_nodes = [Node(program.result_ops[at], ()) for at in self._routing.indices_among(program)[1]]
+        for node in (*self._replaced, *self.new_nodes):
+            node.lose((failure,))
+        self.has_failed = True
+
+    def drop_the_rest(self) -> None:
+        """There are no other nodes."""
+
+
+def _set_each(objects: Iterable[object], name: str, values: Iterable[object]) -> None:
+    """A loop of assignments in C, which takes a third of the time."""
+    deque(map(setattr, objects, repeat(name), values), maxlen=0)

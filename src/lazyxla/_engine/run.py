@@ -23,8 +23,8 @@ class Launch(NamedTuple):
 
     program: Program
     findings: jax.Array
-    #: For each of the program's arrays, the run that computes it, if any, and which of that run's outputs it is.
-    origins: Sequence[tuple["Run | None", int]]
+    #: Two columns: the run that computes each of the program's arrays, if any, and which of its outputs that is.
+    origins: tuple[Sequence["Run | None"], Sequence[int]]
     #: The fates that the host had given to nodes of the graph, by position.
     verdicts: Mapping[int, Fate]
     #: The serial numbers of the ops with checks, and a range with those of all ops.
@@ -60,14 +60,14 @@ class Run:
         """Waits for the program, and changes nothing. `finish` deals with any error."""
         if launch := self._launch:
             with contextlib.suppress(*_DEVICE_ERRORS):
-                jax.block_until_ready(launch.findings)
+                launch.findings.block_until_ready()
 
     def finish(self, log: FailureLog) -> None:
         """Examines the program's checks. Earlier runs must have finished."""
         if (launch := self._launch) is None:
             return
         try:
-            found = np.asarray(jax.block_until_ready(launch.findings)).tolist()
+            found = np.asarray(launch.findings).tolist()
         except _DEVICE_ERRORS as error:
             inherited = [failure for fate in _fates_of_inputs(launch).values() for failure in fate.failures]
             lost = Fate((inherited[0] if inherited else log.add(Failure.of(error)),), has_value=False)
@@ -132,8 +132,8 @@ def _failed_checks(checks: Sequence[Sequence[Check]], found: list[float]) -> Ite
 
 
 def _fates_of_inputs(launch: Launch) -> dict[int, Fate]:
-    origins = zip(launch.program.arrays, launch.origins)
-    fates = {position: run.fates[output] for position, (run, output) in origins if run and output in run.fates}
+    origins = zip(launch.program.arrays, *launch.origins)
+    fates = {position: run.fates[output] for position, run, output in origins if run and output in run.fates}
     return {position: fate for position, fate in sorted({**fates, **launch.verdicts}.items()) if fate.errors()}
 
 

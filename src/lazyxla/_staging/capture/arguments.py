@@ -3,6 +3,7 @@
 import dataclasses
 from collections import UserDict
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor

@@ -24,7 +24,6 @@ _PARTS_OF_KEY = (
     "which tensors have gradients or share memory",
     "a tensor's shape or dtype",
     "which tensors require gradients",
-    "a tensor's conjugate bit",
     "a tensor's storage",
 )
 
@@ -42,7 +41,7 @@ class Call:
         self.arguments, self.surroundings = arguments, surroundings
         #: What the cells of the surroundings held when the call began.
         self.in_reach, self.in_reach_on_host = in_reach
-        self.tensors = Tensors(self.in_reach, arguments.on_device, hidden)
+        self.tensors = Tensors(surroundings.census_of(self.in_reach), arguments.on_device, hidden)
         self.on_host = self.in_reach_on_host + arguments.on_host
         self.key: tuple[Hashable, ...] = (
             surroundings.key,

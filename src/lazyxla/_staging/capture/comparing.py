@@ -16,7 +16,7 @@ def difference(earlier: Recording, later: Recording) -> Obstacle:
     for old, new in zip(earlier.segments, later.segments):
         if found := _in_ops(old, new) or _in_sources(old, new):
             return found
-    if earlier.result_key != later.result_key:
+    if (earlier.result_key, earlier.result_tensors) != (later.result_key, later.result_tensors):
         return Obstacle("it returns other Python values from call to call", "Return only tensors and constants.")
     return Obstacle("it leaves its tensors in other places from call to call", _PASS_IT)
 

@@ -16,9 +16,10 @@ from lazyxla._engine.scope import scope
 from lazyxla._errors import CaptureError
 from lazyxla._frontend.region import Region
 from lazyxla._frontend.slot import Slot
-from lazyxla._staging.capture import comparing, playing, watching
+from lazyxla._staging.capture import comparing, in_place, playing, watching
 from lazyxla._staging.capture.arguments import Parts
 from lazyxla._staging.capture.call import Call, what_differs
+from lazyxla._staging.capture.in_place import InPlace
 from lazyxla._staging.capture.obstacle import Obstacle
 from lazyxla._staging.capture.recording import Recording
 from lazyxla._staging.capture.surroundings import Surroundings
@@ -80,6 +81,7 @@ class _Entry:
 
     patience: _Patience
     recording: Recording | None = None
+    in_place: InPlace | None = None
     #: Why the last watched call gave nothing to replay.
     obstacle: Obstacle | None = None
     #: The replays between two checks, and those that are left. Both are 0 until two runs have agreed.
@@ -135,11 +137,14 @@ class _Captured(Opaque):
         else:
             entry = self._entry_for(call)
             player = playing.prepare(entry.recording, call) if entry.recording and entry.gap else None
-            if player and entry.replays_left:
+            if player and entry.recording and entry.replays_left:
+                if entry.replays_left == entry.gap:
+                    entry.in_place = in_place.plan(entry.recording, call.tensors)
                 entry.replays_left -= 1
                 self._patience.renew()
                 counters["CaptureReplay"] += 1
-                return player.play(), None, False
+                return player.play(entry.in_place), None, False
+            call.surroundings.census = None
             if is_check := player is not None:
                 del self._surroundings[1:]  # They would keep what the program has replaced alive.
             if is_check or (entry.patience.allows_an_attempt() and may_attempt()):
@@ -175,6 +180,8 @@ class _Captured(Opaque):
         if others and others[0] is self._surroundings[0]:
             reason = f"its Python state changes between calls: {surroundings.change_since(others[0])}"
             self._novelty = Obstacle(reason, "Keep that out of the step's reach, or in a tensor on the device.")
+        for other in others:
+            other.census = None
         self._surroundings = [surroundings, *others][:_SURROUNDINGS_KEPT]
 
     def _entry_for(self, call: Call) -> _Entry:

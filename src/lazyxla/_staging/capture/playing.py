@@ -1,7 +1,6 @@
 """Repeats a recording for a call."""
 
 import itertools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,11 +9,12 @@ from torch import Tensor
 from lazyxla import _torch_private
 from lazyxla._containers import map_instances
 from lazyxla._engine.engine import engine
-from lazyxla._engine.node import Node, reserve_serials
-from lazyxla._engine.replay import Replay
+from lazyxla._engine.node import reserve_serials
+from lazyxla._engine.replay import Rerun, record_again
 from lazyxla._frontend import storage
 from lazyxla._frontend.slot import Slot, slot_of
 from lazyxla._staging.capture.call import Call
+from lazyxla._staging.capture.in_place import InPlace
 from lazyxla._staging.capture.recording import Contents, Effects, History, Hole, NewTensor, Recording, Segment
 from lazyxla._staging.capture.sources import Supply
 from lazyxla._staging.python_state import put_in
@@ -30,67 +30,73 @@ class Player:
     """One replay. `recording.py` describes its lists."""
 
     def __init__(self, recording: Recording, call: Call, supplies: list[list[Supply]]) -> None:
-        self._recording, self._supplies = recording, supplies
-        self._optimizers, self._cells = call.surroundings.optimizers, call.surroundings.on_device.cells
-        self._owners, self._tensors, self._slots = call.tensors.owners, call.tensors.all, call.tensors.slots
+        self._recording, self._call, self._supplies = recording, call, supplies
+        self._tensors: list[Any] = call.tensors.all
+        self._slots = call.tensors.slots
         self._values: list[Any] = call.tensors.nodes
-        call.tensors.grads.clear()
 
-    def play(self) -> object:
+    def play(self, in_place: InPlace | None) -> object:
         """Launches the step or leaves it pending, and gives its result."""
-        *earlier, last = zip(self._recording.segments, self._supplies)
-        for segment, supplies in earlier:
+        for segment, supplies in zip(self._recording.segments, self._supplies):
             with engine.lock:
-                self._begin(segment, supplies).put_on_tape()
-            assert segment.optimizer is not None
-            optimizer = self._optimizers[segment.optimizer]
-            # Not `optimizer.step()`: what a wrapper of that method does is in the segments.
-            type(optimizer).step(optimizer)
-            self._values += [slot.node for slot in self._slots]
-        with engine.lock:
-            replay = self._begin(*last)
-            result = map_instances(
-                self._recording.result, Hole.__instancecheck__, lambda hole: self._tensors[hole.tensor]
-            )
-            # The launch must see what the user's program holds, and nothing else.
-            for held in self._values, self._slots, self._tensors:
-                held.clear()
-            if earlier:
-                replay.put_on_tape()
-            else:
-                engine.launch_replay(replay)
+                serials = reserve_serials(len(segment.graph.ops))
+                for supply in supplies:
+                    self._values += supply(serials)
+                if not (in_place and self._launch(segment, in_place, serials)):
+                    self._record(segment, serials)
+            if segment.optimizer is not None:
+                optimizer = self._call.surroundings.optimizers[segment.optimizer]
+                # Not `optimizer.step()`: what a wrapper of that method does is in the segments.
+                type(optimizer).step(optimizer)
+                self._values += [slot.node for slot in self._slots]
         engine.keep_pace()
-        return result
+        return map_instances(self._recording.result, Hole.__instancecheck__, lambda hole: self._tensors[hole.tensor])
 
-    def _begin(self, segment: Segment, supplies: Iterable[Supply]) -> Replay:
-        values, serials = self._values, reserve_serials(len(segment.graph.ops))
-        for supply in supplies:
-            values += supply(serials)
-        replay = Replay(segment.graph, list(map(values.__getitem__, segment.leaves)), serials, engine.tape)
-        values += replay.outputs
+    def _record(self, segment: Segment, serials: range) -> None:
+        self._call.surroundings.census = None  # It would keep the tensors that the step replaces.
+        self._values += record_again(segment.graph, map(self._values.__getitem__, segment.leaves), serials, engine.tape)
         self._apply(segment.effects)
-        return replay
+
+    def _launch(self, segment: Segment, plan: InPlace, serials: range) -> bool:
+        values = self._values
+        if engine.tape or (plan.grads and not self._call.tensors.are_private_grads(plan.grads)):
+            return False  # With anything on the tape, another thread may have made a leaf pending.
+        leaves, replaced = (list(map(values.__getitem__, indices)) for indices in (segment.leaves, plan.slots))
+        rerun = Rerun(plan.routing, leaves, replaced, serials)
+        if not engine.launch_again(rerun):
+            return False
+        values += [None] * len(segment.graph.outputs)
+        for index, node in zip(plan.other_values, rerun.new_nodes):
+            values[index] = node
+        self._apply(plan.effects)
+        if plan.effects.grads or plan.effects.cells:
+            self._call.surroundings.census = None
+        if rerun.has_failed:
+            engine.raise_unreported()
+        return True
 
     def _apply(self, effects: Effects) -> None:
-        tensors, slots = self._tensors, self._slots
+        tensors, owners = self._tensors, self._call.tensors.owners
         for index, contents in effects.writes:
-            self._fill(slots[index], contents)
-        torch.autograd.graph.increment_version([tensors[index] for index in effects.written])
+            self._fill(self._slots[index], contents)
+        if effects.written:
+            torch.autograd.graph.increment_version(list(map(tensors.__getitem__, effects.written)))
         for new in effects.new_tensors:
-            tensors.append(self._make(new))
+            tensors.append(new and self._make(new))
         for index, requires_grad in effects.requires_grad:
             tensors[index].requires_grad_(requires_grad)
         for index, grad in effects.grads:
-            self._owners[index].grad = None if grad is None else tensors[grad]
+            owners[index].grad = None if grad is None else tensors[grad]
         for index, tensor in effects.cells:
-            put_in(self._cells[index], tensors[tensor])
+            put_in(self._call.surroundings.on_device.cells[index], tensors[tensor])
 
     def _fill(self, slot: Slot, contents: Contents) -> None:
         value, layout, mark = contents
-        node: Node | None = None if value is None else self._values[value]
-        slot.node, slot.layout = node, layout
-        if mark is not slot.mark:
-            engine.marks.add(slot, mark.placement) if mark else engine.marks.remove(slot)
+        slot.node, slot.layout = None if value is None else self._values[value], layout
+        if mark and mark != slot.mark:
+            engine.marks.add(slot, mark.placement)
+        elif slot.mark and not mark:
+            engine.marks.remove(slot)
 
     def _make(self, new: NewTensor) -> Tensor:
         layout, offset, contents, history = new
@@ -98,8 +104,8 @@ class Player:
             tensor = _view_of(self._tensors[contents], new)
         else:
             tensor = storage.new_tensor(contents.layout, None)
-            self._slots.append(slot_of(tensor))
-            self._fill(self._slots[-1], contents)
+            self._slots.append(slot := slot_of(tensor))
+            self._fill(slot, contents)
             if layout is not contents.layout or offset:
                 tensor = _view_of(tensor, new)
         if history is History.NONE:
@@ -129,6 +135,7 @@ class _Spent(torch.autograd.Function):
 
 
 def _with_spent_history(tensor: Tensor) -> Tensor:
+    anchor = torch.empty((), device="cpu", requires_grad=True)
     with torch.enable_grad():
-        result: Tensor = _Spent.apply(torch.empty((), device="cpu", requires_grad=True), [tensor])  # type: ignore[no-untyped-call]
+        result: Tensor = _Spent.apply(anchor, [tensor])  # type: ignore[no-untyped-call]
     return result

@@ -54,7 +54,8 @@ class Effects(NamedTuple):
     writes: tuple[tuple[int, Contents], ...]
     #: The tensors whose version counters move on.
     written: tuple[int, ...]
-    new_tensors: tuple[NewTensor, ...]
+    #: None keeps the index of a tensor that need not be made.
+    new_tensors: tuple[NewTensor | None, ...]
     #: By tensor.
     requires_grad: tuple[tuple[int, bool], ...]
     #: By `Tensors.owners`, and by cell, the tensor that it is set to.
@@ -70,6 +71,8 @@ class Segment:
     #: The value of each of the graph's leaves.
     leaves: tuple[int, ...]
     graph: Graph
+    #: The value of the graph's first output. The others follow.
+    first_output: int
     effects: Effects
     #: The index of that optimizer.
     optimizer: int | None
@@ -90,3 +93,4 @@ class Recording:
     #: The step's result with holes, and a form of that which compares.
     result: object = field(compare=False)
     result_key: Hashable
+    result_tensors: tuple[int | None, ...]

@@ -65,6 +65,9 @@ class Values:
                 self._index[node.serial] = self._length
             self._length += 1
 
+    def __len__(self) -> int:
+        return self._length
+
     def __contains__(self, node: Node) -> bool:
         return node.serial in self._index
 

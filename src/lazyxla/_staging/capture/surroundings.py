@@ -2,6 +2,7 @@
 
 import operator
 import random
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -15,10 +16,13 @@ from lazyxla import _torch_private
 from lazyxla._frontend.generator import Builtin, XlaGenerator
 from lazyxla._frontend.optimizers import fused
 from lazyxla._staging.capture.arguments import is_on_device, is_on_host
+from lazyxla._staging.capture.tensors import StateCensus
 from lazyxla._staging.python_state import MODULE_TABLES, Cell, Item, Snapshot, cells_of, value_in
 
 #: What reading a cell raises once it is gone, or holds no tensor any more.
 _CELL_IS_GONE = (LookupError, AttributeError, ValueError)
+#: The tables of a module that no call looks at, or that only change together with another.
+_IRRELEVANT_TABLES = re.compile("state_dict|persistent|kwargs|always_called|is_full")
 _HOST_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, Builtin)
 
 
@@ -90,7 +94,7 @@ class _Walk(Snapshot):
     def _watch_tables(self, module: nn.Module) -> None:
         """The description leaves out a module's empty tables and its hooks' handles, which can change too."""
         for name, cell in cells_of(vars(module)).items():
-            if name in MODULE_TABLES:
+            if name in MODULE_TABLES and not _IRRELEVANT_TABLES.search(name):
                 table = value_in(cell)
                 if "hooks" not in name:
                     self.cells.append((cell, table))
@@ -165,6 +169,8 @@ class Surroundings:
         #: One object for all surroundings with equal facts.
         self.key = _keys.setdefault(walk.key(), _Key())
         self.optimizers = walk.optimizers
+        #: That of the last call. It holds the tensors, so set it to None before a step replaces any.
+        self.census: StateCensus | None = None
         self.device_generators = [each for each in walk.generators if isinstance(each, XlaGenerator)]
         self.host_generators = [each for each in walk.generators if not isinstance(each, XlaGenerator)]
         #: Where the tensors lie.
@@ -193,11 +199,18 @@ class Surroundings:
             ):
                 return None
             on_device, on_host = list(self.on_device.read()), list(self.on_host.read())
-            if all(map(is_on_host, on_host)) and not any(map(_is_cpu, on_device)):
+            if self.census and not self.census.still_holds_for(on_device):
+                self.census = None
+            if all(map(is_on_host, on_host)) and (self.census or all(map(is_on_device, on_device))):
                 return on_device, on_host
         except _CELL_IS_GONE:
             pass
         return None
+
+    def census_of(self, on_device: list[Tensor]) -> StateCensus:
+        """For the tensors that `tensors_if_current` has just given."""
+        self.census = self.census or StateCensus(on_device)
+        return self.census
 
     def again(self) -> "Surroundings":
         return Surroundings(self._function, self._objects)
@@ -213,6 +226,3 @@ class Surroundings:
         """The path to one thing that differs."""
         paths = (path for path in (*self.facts, *earlier.facts) if self.facts.get(path) != earlier.facts.get(path))
         return next(paths, "step").replace(".<method>.1", ".self").replace("<global ", "<").replace("'", "")
-
-
-_is_cpu = operator.attrgetter("is_cpu")

@@ -4,25 +4,31 @@ This runs on every call and over every weight, so it is written as columns, with
 """
 
 import itertools
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from lazyxla import _torch_private
+from lazyxla._backend import platform
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
-from lazyxla._frontend.layout import LAYOUTS, Layout, Symbolic, layout_of
+from lazyxla._frontend import storage
+from lazyxla._frontend.layout import LAYOUTS, Layout, Symbolic, contiguous, layout_of
 from lazyxla._frontend.sizes import on_host, padded
 from lazyxla._frontend.sizes.expr import Dim
 from lazyxla._frontend.sizes.geometry import Geometry
 from lazyxla._frontend.slot import Slot, slot_of
 from lazyxla._staging.capture.obstacle import Obstacle
-from lazyxla._torch_private import is_symbolic
 
 _shape, _dtype, _grad = attrgetter("shape"), attrgetter("dtype"), attrgetter("grad")
 _is_leaf, _requires_grad = attrgetter("is_leaf"), attrgetter("requires_grad")
-_slot, _node, _layout, _mark = attrgetter("_xla"), attrgetter("node"), attrgetter("layout"), attrgetter("mark")
+_node, _layout, _mark = attrgetter("node"), attrgetter("layout"), attrgetter("mark")
+
+_SAMPLE = contiguous((1,), torch.float32)
 
 
 class _Token:
@@ -42,67 +48,140 @@ class _Token:
 TOKEN: Any = _Token()
 
 
-def _numbered(items: Sequence[Any]) -> tuple[list[Any], tuple[int, ...]]:
-    """The distinct objects in order, and each item's index among those. The indices are left out if all differ."""
-    ids = list(map(id, items))
-    distinct = dict(zip(ids, items))
-    if len(distinct) == len(items):
-        return list(items), ()
-    return list(distinct.values()), tuple(map(dict(zip(distinct, itertools.count())).__getitem__, ids))
+class _Numbering:
+    """Gives distinct objects their indices, which go on from those of an earlier numbering."""
+
+    def __init__(self, earlier: "_Numbering | None") -> None:
+        #: The objects that the earlier numbering lacks.
+        self.new: list[Any] = []
+        self._earlier: dict[int, int] = earlier._index if earlier else {}
+        self._index: dict[int, int] = {}
+
+    def add(self, items: Iterable[Any]) -> tuple[int, ...]:
+        indices = []
+        for item in items:
+            if (index := self._earlier.get(id(item), self._index.get(id(item)))) is None:
+                index = self._index[id(item)] = len(self._earlier) + len(self.new)
+                self.new.append(item)
+            indices.append(index)
+        return tuple(indices)
+
+
+class Census:
+    """Some tensors and their gradients, numbered, with all about them that only a change in place can alter."""
+
+    def __init__(self, given: list[Tensor], earlier: "Census | None" = None) -> None:
+        self._given = given
+        self._tensors: _Numbering = _Numbering(earlier and earlier._tensors)
+        self._slots: _Numbering = _Numbering(earlier and earlier._slots)
+        repeats = self._tensors.add(given)
+        self.tensors: list[Tensor] = self._tensors.new
+        is_leaf = tuple(map(_is_leaf, self.tensors))
+        #: The tensors whose `grad` the step may read or set.
+        self.owners = list(itertools.compress(self.tensors, is_leaf))
+        self._grads = list(map(_grad, self.owners))
+        has_grad = tuple([grad is not None for grad in self._grads])
+        grads = self._tensors.add(itertools.compress(self._grads, has_grad))
+        #: By tensor, the index of its slot.
+        self.aliases = self._slots.add(map(slot_of, self.tensors))
+        self.slots: list[Slot] = self._slots.new
+        self._layouts, self.offsets = placements(self.tensors)
+        self._sharing = repeats, has_grad, grads, self.aliases
+        self._autograd = is_leaf, tuple(map(_requires_grad, self.tensors))
+        self._is_alike: Callable[..., bool] | None = None
+
+    def key(self) -> tuple[Hashable, ...]:
+        return self._sharing, (self._layouts, tuple(self.offsets), tuple(map(type, self.tensors))), self._autograd
+
+    def prepare_for_reuse(self) -> None:
+        if all(type(layout) is Layout for layout in self._layouts):
+            self._is_alike = _torch_private.test_for_like_tensors(self.tensors)
+            self._addresses = list(map(Tensor.data_ptr, self.tensors))
+
+    def still_holds_for(self, given: list[Tensor]) -> bool:
+        return (
+            self._is_alike is not None
+            and all(map(operator.is_, given, self._given))
+            and self._is_alike(*self.tensors)
+            and all(map(operator.is_, map(_grad, self.owners), self._grads))
+            and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
+        )
+
+
+class StateCensus(Census):
+    """That of a step's surroundings, which is large and seldom changes."""
+
+    def __init__(self, in_reach: list[Tensor]) -> None:
+        #: A gradient that only its owner refers to, as a yardstick for the others. It is the last of the tensors.
+        self._sample_owner = storage.new_tensor(_SAMPLE, None)
+        self._sample_owner.grad = storage.new_tensor(_SAMPLE, None)
+        super().__init__([*in_reach, self._sample_owner])
+        self.fixed_key = tuple(map(_Hashed, self.key()))
+        self.prepare_for_reuse()
+
+
+class _Hashed:
+    """A large tuple that is hashed only once."""
+
+    def __init__(self, value: Hashable) -> None:
+        self._value, self._hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hashed) and self._value == other._value
 
 
 class Tensors:
-    """The tensors in a call's surroundings, their gradients and the call's own arguments, and the slots of them all.
+    """The tensors in a call's surroundings, the call's own arguments, their gradients, and the slots of them all.
 
     Args:
         hidden: slots that the function has been seen to use, although no tensor in reach has them.
     """
 
-    def __init__(self, in_reach: list[Tensor], arguments: list[Tensor], hidden: list[Slot]) -> None:
-        given, repeats = _numbered(in_reach + arguments)
-        is_leaf = tuple(map(_is_leaf, given))
-        #: The tensors whose `grad` the step may read or set.
-        self.owners: list[Tensor] = list(itertools.compress(given, is_leaf))
-        self.grads: list[Tensor | None] = list(map(_grad, self.owners))
-        has_grad = tuple([grad is not None for grad in self.grads])
-        self.all: list[Tensor]
-        self.all, shared_grads = _numbered([*given, *itertools.compress(self.grads, has_grad)])
-        own_slots = list(map(_slot, map(Tensor.untyped_storage, self.all)))
-        self.slots: list[Slot]
-        self.slots, aliases = _numbered([*own_slots, *hidden, TOKEN])
+    def __init__(self, state: StateCensus, arguments: list[Tensor], hidden: list[Slot]) -> None:
+        own = Census(arguments, state)
+        self.all, self.owners = state.tensors + own.tensors, state.owners + own.owners
+        self._sample = len(state.tensors) - 1
+        also_hidden = own._slots.add(hidden)
+        self.slots: list[Slot] = [*state.slots, *own.slots, TOKEN]
         self.nodes = list(map(_node, self.slots))
-
-        layouts, offsets = placements(self.all)
         #: By the index of a slot that only arguments use, where the first of those begins. So `data[i : i + 8]` has
         #: one key for every `i`.
         self.shifts: dict[int, int] = {}
-        if sliced := {slot_of(x) for x in arguments if _is_part_of_its_storage(x)}:
-            self._take_out_shifts(sliced, own_slots, offsets, set(map(id, arguments)).difference(map(id, in_reach)))
+        for slot, tensor in zip(own.aliases, own.tensors):
+            if slot >= len(state.slots) and slot not in self.shifts and _is_part_of_its_storage(tensor):
+                self._take_out_shift(slot, own)
+        flags = tuple(map(Tensor.is_conj, arguments)), tuple(map(Tensor.is_neg, arguments))
         self.key: tuple[Hashable, ...] = (
-            (repeats, has_grad, shared_grads, aliases),
-            (layouts, tuple(offsets), tuple(map(type, self.all))),
-            (is_leaf, tuple(map(_requires_grad, self.all))),
-            (tuple(map(Tensor.is_conj, arguments)), tuple(map(Tensor.is_neg, arguments))),
-            (
-                tuple(self.shifts),
-                _bases(self.slots),
-                tuple(map(_mark, self.slots)),
-                tuple([node and node.op for node in self.nodes]),
-            ),
+            *zip(state.fixed_key, own.key()),
+            (tuple(self.shifts), also_hidden, flags, _bases(self.slots), *_placements_on_devices(self)),
         )
 
-    def _take_out_shifts(self, sliced: set[Slot], own_slots: list[Slot], offsets: list[int], movable: set[int]) -> None:
-        for slot in sorted(sliced, key=self.slots.index):
-            sharing = [at for at, own in enumerate(own_slots) if own is slot]
-            if all(id(self.all[at]) in movable and self.all[at].dtype == slot.layout.dtype for at in sharing):
-                self.shifts[self.slots.index(slot)] = shift = min(offsets[at] for at in sharing)
-                for at in sharing:
-                    offsets[at] -= shift
+    def _take_out_shift(self, slot: int, own: Census) -> None:
+        sharing = [at for at, index in enumerate(own.aliases) if index == slot]
+        if all(own.tensors[at].dtype == self.slots[slot].layout.dtype for at in sharing):
+            self.shifts[slot] = shift = min(own.offsets[at] for at in sharing)
+            for at in sharing:
+                own.offsets[at] -= shift
+
+    def are_private_grads(self, indices: Sequence[int]) -> bool:
+        """Whether nothing but their owners can see these gradients, neither through a view nor through a storage."""
+        grads = list(map(self.all.__getitem__, (*indices, self._sample)))
+        return all(len(set(counts)) == 1 for counts in _torch_private.count_references(grads))
+
+
+def _placements_on_devices(tensors: Tensors) -> tuple[Hashable, ...]:
+    """Which slots have a value, and under SPMD how each is divided."""
+    if platform.is_spmd():
+        return tuple(map(_mark, tensors.slots)), tuple([node and node.op for node in tensors.nodes])
+    return (bytes(map(operator.not_, tensors.nodes)),)
 
 
 def _is_part_of_its_storage(tensor: Tensor) -> bool:
     base = slot_of(tensor).layout
-    return type(base) is Layout and not is_symbolic(tensor) and layout_of(tensor).nbytes < base.nbytes
+    return type(base) is Layout and not _torch_private.is_symbolic(tensor) and layout_of(tensor).nbytes < base.nbytes
 
 
 def placements(tensors: Sequence[Tensor]) -> tuple[tuple[Hashable, ...], list[int]]:

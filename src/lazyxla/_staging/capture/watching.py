@@ -175,7 +175,7 @@ class Watcher:
         self._refuse_live_histories()
         indices = tuple(map(self._ledger.index_of, parts.on_device))
         with_holes = map_tensors(result, lambda x: x if (at := self._ledger.index_of(x)) is None else Hole(at))  # type: ignore[arg-type, return-value]
-        return Recording(tuple(self._segments), with_holes, (parts.shape, indices, *map(Identity, parts.objects)))
+        return Recording(tuple(self._segments), with_holes, (parts.shape, *map(Identity, parts.objects)), indices)
 
     def _refuse_work_on_the_host(self, arguments: Parts) -> None:
         if self._reads.first:
@@ -208,10 +208,13 @@ class Watcher:
             shifted = {slot: self._if_only_read(slot, new_tensors) for slot in self._call.tensors.shifts}
             sources = cutout.sources(self._call, self._values, self._cpu_use.uploads, shifted)
             leaves = tuple(map(self._values.__getitem__, cutout.leaves))
+            first_output = len(self._values)
             self._values.extend(cutout.outputs)
             effects = ledger.close(cells, new_tensors, self._values)
         sources += self._cpu_use.conditions() if optimizer is None else []
-        self._segments.append(Segment(tuple(sources), leaves, cutout.graph, effects, optimizer, cutout.places()))
+        self._segments.append(
+            Segment(tuple(sources), leaves, cutout.graph, first_output, effects, optimizer, cutout.places())
+        )
 
     def _tensors_in_cells(self) -> list[Tensor]:
         """What the cells of the surroundings hold now. Anything else in reach must be as it was."""
@@ -250,7 +253,9 @@ class Watcher:
 
     def _refuse_live_histories(self) -> None:
         has_backward = any(op.name == GRADIENT_OF for segment in self._segments for op in segment.graph.ops)
-        has_history = any(new.history is History.SPENT for each in self._segments for new in each.effects.new_tensors)
+        has_history = any(
+            new and new.history is History.SPENT for each in self._segments for new in each.effects.new_tensors
+        )
         if has_history and not has_backward:
             remedy = "Use `torch.no_grad()`, or move the backward pass into the captured function."
             raise Obstacle("it gives out a tensor that autograd still tracks", remedy)
