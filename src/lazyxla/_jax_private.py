@@ -1,5 +1,6 @@
 """Every use of a private JAX name. `_requirements.py` reads this file, to name what a newer JAX lacks."""
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -33,9 +34,12 @@ def embedding_constants() -> AbstractContextManager[None]:
     return setting
 
 
+_abstract = functools.lru_cache(256)(jax.core.ShapedArray)
+
+
 def put(host: npt.NDArray[np.generic], sharding: jax.sharding.Sharding, devices: list[Device]) -> jax.Array:
     """`jax.device_put` of a whole array to each device, without its overhead. The result may alias `host`."""
-    shape = jax.core.ShapedArray(host.shape, host.dtype)
+    shape = _abstract(host.shape, host.dtype)
     array: jax.Array = pxla.batched_device_put(shape, sharding, [host] * len(devices), devices)
     return array
 

@@ -283,11 +283,17 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def test_for_like_tensors(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A function in C++ that compares the types, layouts and `requires_grad` of as many tensors with those of these."""
+TensorTest = Callable[[Sequence[torch.Tensor]], bool]
+
+
+def like_tensors_test(tensors: Sequence[torch.Tensor]) -> TensorTest:
+    """A quick function that compares the types, layouts and `requires_grad` of as many tensors with those of these."""
     guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    check: Callable[..., bool] = guards.check
-    return check
+    # The guards would read a dynamic size, and abort the process if that raised.
+    return lambda others: not any(map(_is_symbolic, others)) and guards.check(*others)
+
+
+_is_symbolic = operator.attrgetter("_has_symbolic_sizes_strides")
 
 
 def count_references(tensors: Sequence[torch.Tensor]) -> list[Iterable[int]]:

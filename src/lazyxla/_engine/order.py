@@ -73,13 +73,16 @@ class Order:
 
     def hand_out(self, program: Program, arrays: Sequence[jax.Array], run: Run) -> None:
         """Gives the cut's nodes the program's results, which stay padded."""
-        nodes = self.cut.nodes
-        for index, (position, op, array) in enumerate(zip(program.outputs, program.result_ops, arrays)):
-            buffer = Buffer(array, run, index)
-            if position in self._padded and op.spec != (real := nodes[position].op.leaf_op).spec:
+        nodes, padded = self.cut.nodes, self._padded
+        buffers = map(Buffer, arrays, itertools.repeat(run), itertools.count())
+        for position, op, buffer in zip(program.outputs, program.result_ops, buffers):
+            node = nodes[position]
+            if position in padded and op.spec != (real := node.op.leaf_op).spec:
                 placement = sharded.declared(op)
                 buffer.padded_shape, op = op.spec.shape, sharded.placed_op(real, placement) if placement else real
-            nodes[position].resolve(op, buffer)
+            # `resolve`, without a call for each node.
+            node.op, node.inputs, node.replaces, node.verdict = op, (), None, None
+            node.result = buffer
 
     def lose(self, program: Program, failure: Failure) -> None:
         """In the place of `hand_out`, for a program that could not be launched."""

@@ -1,5 +1,6 @@
 """Copies between CPU tensors and device arrays. Neither side ever aliases the other's memory."""
 
+import ctypes
 import time
 from collections.abc import Callable
 
@@ -14,7 +15,7 @@ from lazyxla._diagnostics.registry import metrics
 from lazyxla._engine import refitting
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Buffer, Node
-from lazyxla._ir.op import Op
+from lazyxla._ir.op import Op, Spec
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH
 
 #: NumPy itself lacks bfloat16 and the 8-bit floats, so their bits travel as integers.
@@ -32,15 +33,15 @@ def _upload(source: torch.Tensor, op: Op) -> Node:
     target = engine.start()
     # On the CPU platform this copy, which no one else sees, becomes the device's buffer.
     private = torch.empty(op.spec.shape, dtype=op.spec.dtype, device="cpu")
-    host = as_numpy(private)
-    if type(source) is torch.Tensor and source.is_cpu and source.dtype == private.dtype and _is_plain(source):
+    host = as_numpy(private) if op.spec.dtype in _CARRIERS else private.numpy()
+    if _has_the_bytes_of(source, op.spec):
         # PyTorch's copy would wake its threads, which then spin on the cores that XLA needs.
-        np.copyto(host, as_numpy(source.detach()))
+        ctypes.memmove(private.data_ptr(), source.data_ptr(), host.nbytes)
     else:
         private.copy_(source.detach())
     array = sharded.put(host, placement) if (placement := sharded.declared(op)) else target.put(host)
-    engine.cut_policy.note_upload(private.nbytes)
-    metrics["OutboundData"].add(private.nbytes)
+    engine.cut_policy.note_upload(host.nbytes)
+    metrics["OutboundData"].add(host.nbytes)
     metrics["TransferToDeviceTime"].add(time.perf_counter_ns() - start)
     return Node(op, (), Buffer(array))
 
@@ -53,7 +54,10 @@ def download(node: Node, result: torch.Tensor, select: Callable[[HostArray], Hos
         platform.refuse_if_forked()
         with events.span(events.TRANSFER):
             value = refitting.real_elements(node)
-            np.copyto(as_numpy(result), select(value) if select else value)
+            if select is None and value.flags.c_contiguous and _has_the_bytes_of(result, node.op.spec):
+                ctypes.memmove(result.data_ptr(), value.ctypes.data, value.nbytes)  # Quicker than `as_numpy`.
+            else:
+                np.copyto(as_numpy(result), select(value) if select else value)
     metrics["InboundData"].add(result.nbytes)
     metrics["TransferFromDeviceTime"].add(time.perf_counter_ns() - start)
 
@@ -65,8 +69,13 @@ def to_torch(array: jax.Array | HostArray) -> torch.Tensor:
     return result
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
+def _has_the_bytes_of(tensor: torch.Tensor, spec: Spec) -> bool:
+    """Whether the tensor's memory is an array of this type, as it lies."""
+    is_alike = (
+        type(tensor) is torch.Tensor and tensor.is_cpu and (tensor.shape, tensor.dtype) == (spec.shape, spec.dtype)
+    )
+    is_plain = is_alike and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return is_plain and tensor.data_ptr() != 0
 
 
 def as_numpy(tensor: torch.Tensor) -> HostArray:

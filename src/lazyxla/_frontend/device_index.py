@@ -12,7 +12,7 @@ def check(device: DeviceLike) -> None:
     if device is None:
         return
     if not isinstance(device, int):
-        named = torch.device(device)
+        named = device if isinstance(device, torch.device) else torch.device(device)
         if named.type != "xla":
             raise ValueError(f"Expected an xla device, but got {named}")
         device = named.index

@@ -11,7 +11,7 @@ from lazyxla import _torch_private
 from lazyxla._diagnostics.registry import counters
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
-from lazyxla._frontend import aliasing, callers, fallback, kernel_table, lists, rng, scalars, storage
+from lazyxla._frontend import aliasing, callers, fallback, kernel_table, lists, long_lists, rng, scalars, storage
 from lazyxla._frontend.layout import Layout, Layouts, Symbolic, layout_of
 from lazyxla._frontend.op_modes import under_modes
 from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
@@ -43,6 +43,10 @@ def _input_scanner(numbers: scalars.Table, by_value: bool) -> Scanner:
             inputs.append(node)
         elif type(value) is list:
             key.append(len(value))
+            if len(value) >= long_lists.SHORTEST and (whole := long_lists.read(value)):
+                key += whole.layouts
+                inputs += whole.nodes
+                return
             last = None
             for item in value:
                 if type(item) in PLAIN_TYPES:

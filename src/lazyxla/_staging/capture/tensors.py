@@ -5,7 +5,7 @@ This runs on every call and over every weight, so it is written as columns, with
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -88,21 +88,21 @@ class Census:
         self._layouts, self.offsets = placements(self.tensors)
         self._sharing = repeats, has_grad, grads, self.aliases
         self._autograd = is_leaf, tuple(map(_requires_grad, self.tensors))
-        self._is_alike: Callable[..., bool] | None = None
+        self._is_alike: _torch_private.TensorTest | None = None
 
     def key(self) -> tuple[Hashable, ...]:
         return self._sharing, (self._layouts, tuple(self.offsets), tuple(map(type, self.tensors))), self._autograd
 
     def prepare_for_reuse(self) -> None:
         if all(type(layout) is Layout for layout in self._layouts):
-            self._is_alike = _torch_private.test_for_like_tensors(self.tensors)
+            self._is_alike = _torch_private.like_tensors_test(self.tensors)
             self._addresses = list(map(Tensor.data_ptr, self.tensors))
 
     def still_holds_for(self, given: list[Tensor]) -> bool:
         return (
             self._is_alike is not None
             and all(map(operator.is_, given, self._given))
-            and self._is_alike(*self.tensors)
+            and self._is_alike(self.tensors)
             and all(map(operator.is_, map(_grad, self.owners), self._grads))
             and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
         )
