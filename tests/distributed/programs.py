@@ -228,6 +228,35 @@ def data_parallel(rank, world):
     trains_like_one_process(rank, world, functools.partial(DistributedDataParallel, gradient_as_bucket_view=True))
 
 
+def captured(rank, world):
+    """The last rank runs its Python throughout, so its peers' replays must issue the very same collectives."""
+
+    def replays(wrap, update):
+        reference = network()
+        model = wrap(copy.deepcopy(reference).to("xla"))
+        optimizer, expected = (torch.optim.Adam(each.parameters(), 0.01) for each in (model, reference))
+
+        def step(x):
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            update(optimizer)
+            return xm.all_reduce("sum", loss.detach(), 1 / world)
+
+        step, before = step if rank == world - 1 else lazyxla.capture(step), lazyxla.metrics.counters()
+        for batch in torch.randn(10, world, 3, 5):
+            expected.zero_grad()
+            (loss := reference(batch).square().mean()).backward()
+            expected.step()
+            near(step(batch[rank].to("xla")), loss.detach())
+        return lazyxla.metrics.counters().get("CaptureReplay", 0) - before.get("CaptureReplay", 0)
+
+    if not dist.is_initialized():
+        dist.init_process_group("xla", init_method="xla://")
+    counts = replays(lambda model: model, xm.optimizer_step), replays(DistributedDataParallel, lambda x: x.step())
+    assert rank == world - 1 or min(counts) >= 4, counts
+
+
 def changing_shapes(rank, world):
     """Each rank has batches of its own sizes, and so its own bounds. A gather of all their rows is not padded."""
     reference = network()

@@ -47,7 +47,7 @@ TWO_FORKED = launch(2, "fork")
 @pytest.mark.parametrize(
     "case",
     [
-        *cases(TWO_FORKED, "data_parallel changing_shapes zero sharded bad_values"),
+        *cases(TWO_FORKED, "data_parallel captured changing_shapes zero sharded bad_values"),
         *cases(TWO_FORKED, "sync_batch_norm", pytest.mark.slow),
         *cases(launch(2, "spawn"), "collectives uneven_graphs c10d compiled_collectives"),
         *cases(launch(1, "fork"), "sync_batch_norm"),

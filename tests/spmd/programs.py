@@ -91,6 +91,31 @@ def changing_shapes(folder):
     assert share(results[0]) == 2 / 3
 
 
+def captured(folder):
+    """The step marks its own batch. The first batches are equal, which must not make them constants."""
+    mesh, cpu = mesh_of(2, -1), nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    model = copy.deepcopy(cpu).to("xla")
+    xs.mark_sharding(model[0].weight, mesh, ("model", None))
+
+    def step(model, optimizer, x):
+        if not x.is_cpu:
+            xs.mark_sharding(x, mesh, ("data", None))
+        optimizer.zero_grad()
+        (result := model(x)).square().mean().backward()
+        optimizer.step()
+        return result.detach()
+
+    ours, theirs = (torch.optim.Adam(each.parameters(), 0.01) for each in (model, cpu))
+    replayed = lazyxla.capture(step)
+    with counting() as cost:
+        for x in [torch.randn(6, 4)] * 7 + [torch.randn(6, 4) for _ in range(4)]:
+            result = replayed(model, ours, x.to("xla"))
+            torch.testing.assert_close(result.cpu(), step(cpu, theirs, x))
+    assert cost.counters["CaptureReplay"] >= 6
+    weight = model[0].weight
+    assert list(map(share, (weight, weight.grad, ours.state[weight]["exp_avg"], result))) == [1 / 2] * 4
+
+
 def tensor_parallel(folder):
     mesh = mesh_of(2, -1)
 

@@ -7,7 +7,8 @@ import torch
 
 from lazyxla import _torch_private
 
-_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+#: The code of the function that wraps every optimizer's `step`, and calls its hooks.
+OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def is_in_module_or_optimizer() -> bool:
@@ -15,7 +16,7 @@ def is_in_module_or_optimizer() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if code is _OPTIMIZER_STEP or code is _torch_private.MODULE_CALL:
+        if code is OPTIMIZER_STEP or code is _torch_private.MODULE_CALL:
             return True
         frame = frame.f_back
     return False
@@ -26,6 +27,6 @@ def optimizer_depth() -> int:
     frame: FrameType | None = sys._getframe(1)
     depth = 0
     while frame is not None:
-        depth += frame.f_code is _OPTIMIZER_STEP
+        depth += frame.f_code is OPTIMIZER_STEP
         frame = frame.f_back
     return depth

@@ -152,8 +152,8 @@ class _Captured(Opaque):
                 result, recording, hidden = watching.watch(run, (args, kwargs), call)
                 self._hidden.update(dict.fromkeys(hidden))
                 found = self._learn(entry, recording, is_check)
-                return result, found or self._keeps_changing(), is_check and bool(found and not found.may_be_chance)
-            found = entry.obstacle or self._keeps_changing()
+                return result, self._worth_a_report(found), is_check and bool(found and not found.may_be_chance)
+            found = self._worth_a_report(entry.obstacle)
             del call, player  # They hold the values that the step replaces.
         return run(), found, False
 
@@ -195,8 +195,10 @@ class _Captured(Opaque):
             self._novelty = Obstacle(f"{what_differs(call.key, last)} changes between calls", remedy)
         return remember(self._entries, call.key, _Entry(_Patience(free_attempts=4)), _RECORDINGS_KEPT)
 
-    def _keeps_changing(self) -> Obstacle | None:
-        return self._novelty if self._new_keys > _FIRST_CALLS else None
+    def _worth_a_report(self, obstacle: Obstacle | None) -> Obstacle | None:
+        if self._new_keys > _FIRST_CALLS:
+            return obstacle or self._novelty
+        return None if self._new_keys else obstacle
 
     def _learn(self, entry: _Entry, found: Recording | Obstacle, is_check: bool) -> Obstacle | None:
         """Takes in a watched run, and gives what speaks against replaying it."""

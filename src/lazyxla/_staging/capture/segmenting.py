@@ -78,13 +78,23 @@ class Values:
 class Stretch:
     """The part of a step that is being recorded now."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, earlier: "Stretch | None" = None) -> None:
         self.start = next_serial()
         self.fused_steps: list[FusedStep] = []
         self._states = [stream.state for stream in call.streams]
+        #: By stream, the draws of this stretch, once it has ended.
+        self.totals: list[int] = []
+        #: By stream, the draws of earlier stretches, which a checkpoint's second pass goes back to. They count only
+        #: as far back as no optimizer has drawn, since an optimizer may draw more on another call.
+        self.behind = [0] * len(self._states)
+        for stream, state in enumerate(self._states):
+            if earlier and earlier.draws_to(stream, state) == earlier.totals[stream]:
+                self.behind[stream] = earlier.behind[stream] + earlier.totals[stream]
 
     def draws_to(self, stream: int, state: int) -> int:
-        return random_stream.draws_between(self._states[stream], state)
+        """Negative for a state that lies `behind`."""
+        back = random_stream.draws_between(state, self._states[stream])
+        return -back if back < self.behind[stream] else random_stream.draws_between(self._states[stream], state)
 
 
 class Cutout:
@@ -153,6 +163,7 @@ class Cutout:
 
     def _seeds(self, call: Call, seeds: list[Node]) -> list[tuple[Source, Sequence[Node]]]:
         totals = [self._stretch.draws_to(index, stream.state) for index, stream in enumerate(call.streams)]
+        self._stretch.totals = totals
         draws: list[dict[Node, int]] = [{} for _ in totals]
         for node in seeds:
             stream, draw = self._origin(random_stream.state_of(int(node.number.real)), totals)
@@ -165,7 +176,11 @@ class Cutout:
     def _origin(self, state: int, totals: Sequence[int]) -> tuple[int, int]:
         """The stream that passed through this state, and at which draw. `fork_rng` may have taken it back since."""
         draws = [(stream, self._stretch.draws_to(stream, state)) for stream in range(len(totals))]
-        found = [(stream, draw) for stream, draw in draws if draw <= totals[stream] != 0]
+        found = [
+            (stream, draw)
+            for stream, draw in draws
+            if draw <= totals[stream] and (totals[stream] or self._stretch.behind[stream])
+        ]
         found = found or [(stream, draw) for stream, draw in draws if 0 < draw < _MOST_DRAWS]
         if len(found) > 1:
             raise Obstacle("it draws from two generators that are in the same state", "Give them different seeds.")

@@ -3,6 +3,7 @@
 import operator
 import random
 import re
+import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lazyxla import _torch_private
+from lazyxla._frontend import callers
 from lazyxla._frontend.generator import Builtin, XlaGenerator
 from lazyxla._frontend.optimizers import fused
 from lazyxla._staging.capture.arguments import is_on_device, is_on_host
@@ -51,6 +53,8 @@ class _Walk(Snapshot):
         value = item.value
         if isinstance(value, Tensor):
             return self._describe_tensor(item, value)
+        if isinstance(value, types.FunctionType) and value.__code__ is callers.OPTIMIZER_STEP:
+            return "an optimizer's step"  # Its Python runs on every call, or is known.
         if id(value) not in self._paths:
             if isinstance(value, Optimizer) and "param_groups" in vars(value):
                 return self._describe_optimizer(item, value)
@@ -110,7 +114,8 @@ class _Walk(Snapshot):
         self._paths[id(optimizer)] = item.path
         self.optimizers.append(optimizer)
         own = cells_of(vars(optimizer))
-        self.cells += [(own[name], value_in(own[name])) for name in ("param_groups", "state")]
+        self.cells += [(cell, value_in(cell)) for cell in map(own.pop, ("param_groups", "state"))]
+        self._add_named(item, own)
         self.containers += optimizer.param_groups, optimizer.state
         for at, group in enumerate(optimizer.param_groups):
             self.cells.append((Cell(operator.getitem, optimizer.param_groups, at), group))

@@ -62,7 +62,7 @@ def watch(run: Callable[[], object], arguments: object, call: Call) -> Outcome:
     with watcher.watching():
         result = run()
         try:
-            return Outcome(result, watcher.finish(Parts(arguments), result))
+            return Outcome(result, watcher.finish(arguments, result))
         except OutOfReach as obstacle:
             hidden = [owner for owner in gc.get_referrers(*obstacle.nodes) if type(owner) is Slot]
             return Outcome(result, obstacle.without_traceback(), hidden)
@@ -151,7 +151,7 @@ class Watcher:
             self._ledger.after_optimizer(self._tensors_in_cells())
             self._values.extend(slot.node for slot in self._ledger.slots)
             self._between.append(serials)
-            self._stretch, self._cuts = Stretch(self._call), engine.cuts
+            self._stretch, self._cuts = Stretch(self._call, self._stretch), engine.cuts
         self._step, self._settings = None, _settings_of(self._call.surroundings.optimizers)
         self._reads.is_paused = self._cpu_use.is_paused = False
 
@@ -162,12 +162,12 @@ class Watcher:
 
     # Segments
 
-    def finish(self, arguments: Parts, result: object) -> Recording:
+    def finish(self, arguments: object, result: object) -> Recording:
         """Raises `Obstacle` if the step cannot be replayed."""
         self._cpu_use.is_paused = True
         if self._obstacle:
             raise self._obstacle
-        self._refuse_work_on_the_host(arguments)
+        self._refuse_work_on_the_host(Parts(arguments))
         parts = Parts(result)
         if parts.on_host:
             raise Obstacle("it returns a CPU tensor", "Return the tensor on the device, and move it outside.")

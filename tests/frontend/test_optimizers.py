@@ -1,0 +1,70 @@
+"""Each optimizer of `torch.optim` that reads no value: one program a step, with the CPU's results."""
+
+import io
+
+import pytest
+import torch
+from harness import counting, matches_cpu
+from torch import nn, optim
+
+CASES = [
+    *((name, {}) for name in ("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam")),
+    *((name, {}) for name in ("RMSprop", "Rprop")),
+    ("Adafactor", {"weight_decay": 0.1, "maximize": True, "d": 2.0, "eps": (1e-6, 0.5), "foreach": True}),
+    ("ASGD", {"t0": 2, "lambd": 0.1, "weight_decay": 0.1, "foreach": False}),
+    ("AdamW", {"foreach": True}),
+    ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+    ("SGD", {"momentum": 0.5, "nesterov": True, "maximize": True}),
+]
+
+
+def take_steps(parameters, optimizer, count):
+    for _ in range(count):
+        optimizer.zero_grad()
+        sum(p.sin().sum() for p in parameters).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_a_step_is_one_program_before_and_after_a_checkpoint(name, options):
+    def run(*tensors):
+        parameters = list(map(nn.Parameter, tensors))
+        optimizer, file = getattr(optim, name)(parameters, lr=0.05, **options), io.BytesIO()
+        with counting() as before:
+            take_steps(parameters, optimizer, 3)
+        torch.save(optimizer.state_dict(), file)
+        optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location=tensors[0].device))
+        with counting() as after:
+            take_steps(parameters, optimizer, 2)
+        assert tensors[0].is_cpu or (before.executions, after.executions) == (3, 2)
+        return parameters
+
+    matches_cpu(run, torch.randn(2, 3, 4), torch.randn(5))
+
+
+def test_sgds_first_step_has_the_program_of_the_others():
+    parameters = [nn.Parameter(torch.randn(3).to("xla"))]
+    with counting() as cost:
+        take_steps(parameters, optim.SGD(parameters, 0.1, momentum=0.9), 3)
+    assert cost.compiles == 1
+
+
+def test_sgd_starts_the_momentum_of_a_parameter_that_joins_late():
+    def run(*tensors):
+        parameters = list(map(nn.Parameter, tensors))
+        optimizer = optim.SGD(parameters, 0.1, momentum=0.9, dampening=0.5)
+        take_steps(parameters[:1], optimizer, 2)
+        take_steps(parameters, optimizer, 2)
+        return parameters, [state["momentum_buffer"] for state in optimizer.state.values()]
+
+    matches_cpu(run, torch.randn(3), torch.randn(4))
+
+
+def test_a_long_list_is_read_anew_when_a_tensor_becomes_a_view():
+    def run(x):
+        tensors = [x + at for at in range(10)]
+        first = torch._foreach_mul(tensors, 2.0)
+        tensors[3], tensors[7] = tensors[3].t(), torch._neg_view(tensors[7])
+        return first, torch._foreach_mul(tensors, 2.0)
+
+    matches_cpu(run, torch.randn(3, 3))
