@@ -184,3 +184,22 @@ def test_a_saved_model_keeps_tied_weights_and_changes_mode_on_the_device(tmp_pat
     loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path).to("xla").train().eval()
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     torch.testing.assert_close(*lazyxla.to_cpu([loaded.state_dict(), model.state_dict()]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", slow("bert")])
+def test_a_step_with_an_attention_mask_is_captured(name):
+    def step(model, optimizer, batch):
+        optimizer.zero_grad()
+        loss = model(**batch, labels=batch["input_ids"]).loss
+        loss.backward()
+        optimizer.step()
+        return loss.item() if loss.is_cpu else loss
+
+    cpu = CONFIGS[name]().eval()
+    model, captured = copy.deepcopy(cpu).to("xla"), lazyxla.capture(step)
+    ours, theirs = (torch.optim.SGD(each.parameters(), 0.1) for each in (model, cpu))
+    with counting() as cost:
+        for batch in [text(2, 6, is_padded=at == 4) for at in range(6)]:
+            loss = captured(model, ours, lazyxla.to_device(batch))
+            assert loss.item() == pytest.approx(step(cpu, theirs, batch), rel=1e-5)
+    assert cost.counters["CaptureReplay"] == 3

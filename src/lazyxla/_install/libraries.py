@@ -7,6 +7,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from lazyxla._staging.capture import watching
+
 #: The modules that call `is_torch_xla_available`, besides `accelerate.state`.
 ASK_FOR_XLA = (
     "accelerate.accelerator",
@@ -62,6 +66,15 @@ def honour_a_request_for_the_cpu(module: ModuleType) -> None:
         return original(self, self._cpu, *args, **kwargs)
 
     state._prepare_backend = prepare_backend
+
+
+def announce_captures(module: ModuleType) -> None:
+    if is_capturing := vars(module).get("is_cuda_stream_capturing"):
+        vars(module)["is_cuda_stream_capturing"] = lambda: is_capturing() or _is_announced()
+
+
+def _is_announced() -> bool:
+    return not torch.compiler.is_compiling() and watching.is_announced()
 
 
 def let_the_dispatcher_be_wrapped(module: ModuleType) -> None:

@@ -370,6 +370,12 @@ CHANGES = (
         how=[AfterImport(libraries.let_the_dispatcher_be_wrapped, "accelerate.data_loader")],
     ),
     Change(
+        what="Transformers takes a captured step that has read a value for the capture of a CUDA graph.",
+        why="It then builds its attention masks without reading them, and the step can be replayed.",
+        test="test_a_step_with_an_attention_mask_is_captured",
+        how=[AfterImport(libraries.announce_captures, "transformers.utils.import_utils")],
+    ),
+    Change(
         what="The `kernels` package accepts the device type `xla`.",
         why="Transformers calls it in `train()` and `eval()` of a pretrained model, and it refuses an unknown type.",
         test="test_a_saved_model_keeps_tied_weights_and_changes_mode_on_the_device",

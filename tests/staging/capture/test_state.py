@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 from harness import counting
+from staging.capture.twins import both_ways, on_device
 from torch import nn
 
 import lazyxla
-from staging.capture.twins import both_ways, on_device
 
 SCALE = 1.0
 

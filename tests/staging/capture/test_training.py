@@ -10,12 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import counting
+from staging.capture.twins import Training, batch, both_ways, network, on_device
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import lazyxla
 import torch_xla.core.xla_model as xm
-from staging.capture.twins import Training, batch, both_ways, network, on_device
 
 
 class Lion(optim.Optimizer):

@@ -80,6 +80,8 @@ class _Entry:
     """What is known of the calls with one key."""
 
     patience: _Patience
+    #: A run has read a value, so later ones tell libraries that they are being captured.
+    has_read: bool
     recording: Recording | None = None
     in_place: InPlace | None = None
     #: Why the last watched call gave nothing to replay.
@@ -100,6 +102,7 @@ class _Captured(Opaque):
         #: The latest first.
         self._surroundings: list[Surroundings] = []
         self._hidden: weakref.WeakKeyDictionary[Slot, None] = weakref.WeakKeyDictionary()
+        self._has_read = False
         self._patience = _Patience(free_attempts=16)
         #: The key of the last call, how many calls in a row had a new one, and what was new about the last.
         self._last_key: tuple[Hashable, ...] = ()
@@ -149,7 +152,9 @@ class _Captured(Opaque):
                 del self._surroundings[1:]  # They would keep what the program has replaced alive.
             if is_check or (entry.patience.allows_an_attempt() and may_attempt()):
                 del player
-                result, recording, hidden = watching.watch(run, (args, kwargs), call)
+                result, recording, hidden, has_read = watching.watch(run, (args, kwargs), call, entry.has_read)
+                if has_read:
+                    entry.has_read = self._has_read = True
                 self._hidden.update(dict.fromkeys(hidden))
                 found = self._learn(entry, recording, is_check)
                 return result, self._worth_a_report(found), is_check and bool(found and not found.may_be_chance)
@@ -193,7 +198,7 @@ class _Captured(Opaque):
         if last and last[0] is call.key[0] and last != call.key:
             remedy = "Each kind of call must come twice to be captured. Pass a number that keeps changing as a tensor."
             self._novelty = Obstacle(f"{what_differs(call.key, last)} changes between calls", remedy)
-        return remember(self._entries, call.key, _Entry(_Patience(free_attempts=4)), _RECORDINGS_KEPT)
+        return remember(self._entries, call.key, _Entry(_Patience(free_attempts=4), self._has_read), _RECORDINGS_KEPT)
 
     def _worth_a_report(self, obstacle: Obstacle | None) -> Obstacle | None:
         if self._new_keys > _FIRST_CALLS:

@@ -49,16 +49,22 @@ def current() -> "Watcher | None":
     return _thread.watcher if scope.is_watched else None
 
 
+def is_announced() -> bool:
+    """Whether libraries should take their paths for CUDA graphs, which avoid reads but may do more work."""
+    return (watcher := current()) is not None and watcher.is_announced
+
+
 class Outcome(NamedTuple):
     result: object
     recording: Recording | Obstacle
     #: Slots that the step used or left, and that no tensor in its reach has.
     hidden: Sequence[Slot] = ()
+    has_read: bool = False
 
 
-def watch(run: Callable[[], object], arguments: object, call: Call) -> Outcome:
+def watch(run: Callable[[], object], arguments: object, call: Call, is_announced: bool) -> Outcome:
     """Calls `run`, which is the step with these arguments, and leaves its ops pending."""
-    watcher = Watcher(call)
+    watcher = Watcher(call, is_announced)
     with watcher.watching():
         result = run()
         try:
@@ -67,18 +73,18 @@ def watch(run: Callable[[], object], arguments: object, call: Call) -> Outcome:
             hidden = [owner for owner in gc.get_referrers(*obstacle.nodes) if type(owner) is Slot]
             return Outcome(result, obstacle.without_traceback(), hidden)
         except Obstacle as obstacle:
-            return Outcome(result, obstacle.without_traceback())
+            return Outcome(result, obstacle.without_traceback(), has_read=watcher.reads.first is not None)
 
 
 class Watcher:
     """One run. An optimizer's step is either part of a segment, if it is fused, or lies between two segments."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, is_announced: bool) -> None:
+        self._call, self.is_announced = call, is_announced
         _give_each_its_own_node(call.tensors)
         self._values, self._ledger, self._stretch = Values(call.tensors.nodes), Ledger(call), Stretch(call)
         self._segments: list[Segment] = []
-        self._reads = host_work.Reads()
+        self.reads = host_work.Reads()
         self._cpu_use = host_work.CpuUse(call.on_host, len(call.in_reach_on_host))
         self._random_states = host_work.random_states(call.surroundings.host_generators)
         self._settings = _settings_of(call.surroundings.optimizers)
@@ -93,12 +99,12 @@ class Watcher:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         _thread.watcher, scope.is_watched = self, True
-        events.listeners.append(self._reads)
+        events.listeners.append(self.reads)
         try:
             with self._cpu_use if self._call.on_host else contextlib.nullcontext():
                 yield
         finally:
-            events.listeners.remove(self._reads)
+            events.listeners.remove(self.reads)
             _thread.watcher, scope.is_watched = None, False
 
     # Optimizers
@@ -124,7 +130,7 @@ class Watcher:
             obstacle.__traceback__ = None
 
     def _begin_step(self, optimizer: Optimizer, arguments: Sequence[object]) -> None:
-        self._reads.is_paused = self._cpu_use.is_paused = True
+        self.reads.is_paused = self._cpu_use.is_paused = True
         known = [id(each) for each in self._call.surroundings.optimizers]
         if id(optimizer) not in known:
             raise Obstacle("it steps an optimizer that is out of its reach", "Pass the optimizer as an argument.")
@@ -153,7 +159,7 @@ class Watcher:
             self._between.append(serials)
             self._stretch, self._cuts = Stretch(self._call, self._stretch), engine.cuts
         self._step, self._settings = None, _settings_of(self._call.surroundings.optimizers)
-        self._reads.is_paused = self._cpu_use.is_paused = False
+        self.reads.is_paused = self._cpu_use.is_paused = False
 
     def _refuse_new_settings(self) -> None:
         now = _settings_of(self._call.surroundings.optimizers)
@@ -178,8 +184,8 @@ class Watcher:
         return Recording(tuple(self._segments), with_holes, (parts.shape, *map(Identity, parts.objects)), indices)
 
     def _refuse_work_on_the_host(self, arguments: Parts) -> None:
-        if self._reads.first:
-            raise self._reads.first
+        if self.reads.first:
+            raise self.reads.first
         if self._step:
             raise Obstacle("its optimizer raised an exception")
         if not arguments.is_same_as(self._call.arguments):
@@ -191,8 +197,8 @@ class Watcher:
         self._refuse_new_settings()
 
     def _close_segment(self, optimizer: int | None, results: Sequence[Tensor] = ()) -> None:
-        if self._reads.first:
-            raise self._reads.first
+        if self.reads.first:
+            raise self.reads.first
         cells, ledger = self._tensors_in_cells(), self._ledger
         with engine.lock:
             if engine.cuts != self._cuts:
