@@ -302,7 +302,7 @@ def count_references(tensors: Sequence[torch.Tensor]) -> list[Iterable[int]]:
     return [
         map(sys.getrefcount, tensors),
         map(weakref.getweakrefcount, tensors),
-        map(torch.Tensor._use_count, tensors),
+        map(_C.TensorBase._use_count, tensors),
         map(sys.getrefcount, storages),
         map(_C._storage_Use_Count, map(operator.attrgetter("_cdata"), storages)),
     ]

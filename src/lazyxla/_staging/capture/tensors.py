@@ -72,8 +72,8 @@ class Census:
 
     def __init__(self, given: list[Tensor], earlier: "Census | None" = None) -> None:
         self._given = given
-        self._tensors: _Numbering = _Numbering(earlier and earlier._tensors)
-        self._slots: _Numbering = _Numbering(earlier and earlier._slots)
+        self._tensors: _Numbering = _Numbering(earlier._tensors if earlier else None)
+        self._slots: _Numbering = _Numbering(earlier._slots if earlier else None)
         repeats = self._tensors.add(given)
         self.tensors: list[Tensor] = self._tensors.new
         is_leaf = tuple(map(_is_leaf, self.tensors))
