@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import comparison
-from benchmarks.models import WORKLOADS
+from benchmarks.models import ARCHITECTURES, WORKLOADS
 from benchmarks.running import ROOT, interleaved, peer_options, run, worker
 from benchmarks.tables import Results, header, median, ratio, row
 
@@ -109,23 +109,28 @@ def against(options: argparse.Namespace) -> None:
 
 def main() -> None:
     tables = {each.__name__: each for each in (comparison.training, comparison.second, comparison.inference)}
+    tables |= {each.__name__: each for each in (comparison.architectures, comparison.other_forms, comparison.warm_up)}
     tables |= {each.__name__: each for each in (overhead, scan, changing, memory, encoder, parallel)}
+    # For each model or job, the table that its name alone selects.
+    homes = dict.fromkeys(WORKLOADS, "training") | dict.fromkeys(ARCHITECTURES, "architectures")
+    homes |= dict.fromkeys(_JOBS, "changing")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join([*tables, *WORKLOADS, *_JOBS])}; by default all")
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join([*tables, *homes])}; by default all")
     parser.add_argument("--rounds", type=int, default=5, help="how often each contender is timed")
     parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="PyTorch/XLA's environment")
     parser.add_argument("--chart", type=Path, default=ROOT / "speed.svg", help="where to draw the training figures")
     parser.add_argument("--against", type=Path, help="another checkout, to time beside this one instead")
     options = parser.parse_args()
-    if unknown := set(options.names) - {*WORKLOADS, *_JOBS, *tables}:
+    if unknown := set(options.names) - {*homes, *tables}:
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
     options.workloads = [name for name in options.names if name in WORKLOADS] or list(WORKLOADS)
+    options.architectures = [name for name in options.names if name in ARCHITECTURES] or list(ARCHITECTURES)
     options.jobs = [name for name in options.names if name in _JOBS] or list(_JOBS)
     if options.against:
         if not (options.against / "src" / "lazyxla").is_dir():
             parser.error(f"{options.against} is not a checkout of lazyxla")
         return against(options)
-    chosen = [name if name in tables else "changing" if name in _JOBS else "training" for name in options.names]
+    chosen = [name for name in options.names if name in tables] or list(map(homes.get, options.names))
     for name in dict.fromkeys(chosen or tables):
         tables[name](options)
 

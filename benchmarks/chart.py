@@ -9,7 +9,7 @@ from benchmarks.tables import Results, ratios
 
 _BARS = {
     "lazy": ("lazyxla", "#0072b2"),
-    "dynamo": ("lazyxla, torch.compile", "#56b4e9"),
+    "capture": ("lazyxla, captured", "#56b4e9"),
     "inductor": ("Inductor", "#999999"),
     "torch_xla": ("PyTorch/XLA 2.9", "#e69f00"),
 }
