@@ -3,11 +3,9 @@
 import ctypes
 import json
 import os
-import re
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import lazyxla
+from benchmarks import resident
 from benchmarks.models import Classifier, mlp
 from lazyxla import distributed
 
@@ -24,15 +23,9 @@ WARM_UP, STEPS = 4, 30
 LAYERS, WIDTH = 24, 1536
 
 
-def _memory(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) * 1024
-
-
-def _resident() -> int:
+def _trimmed_mb() -> float:
     ctypes.CDLL(None).malloc_trim(0)
-    return _memory("VmRSS")
+    return resident.now_mb()
 
 
 def speed(rank: int, mode: str) -> dict[str, Any]:
@@ -58,7 +51,7 @@ def speed(rank: int, mode: str) -> dict[str, Any]:
 
 
 def memory(rank: int, mode: str) -> dict[str, Any]:
-    idle = _resident()
+    idle = _trimmed_mb()
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU()) for _ in range(LAYERS)]
     whole_bytes = 3 * sum(p.nbytes for block in blocks for p in block.parameters())
@@ -70,8 +63,8 @@ def memory(rank: int, mode: str) -> dict[str, Any]:
     for index in range(6):
         if index == 3:
             lazyxla.wait()
-            _resident()
-            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+            _trimmed_mb()
+            resident.forget_peak()
         batch = torch.randn(16, WIDTH), torch.randint(10, (16,))
         model(*(batch if mode == "gloo" else lazyxla.to_device(batch))).backward()
         optimizer.step()
@@ -79,7 +72,7 @@ def memory(rank: int, mode: str) -> dict[str, Any]:
     lazyxla.sync(wait=True)
     tensors = [*model.parameters(), *(value for state in optimizer.state.values() for value in state.values())]
     held = sum(x.untyped_storage().nbytes() for x in tensors)
-    return {"held_share": held / whole_bytes, "peak_mb": (_memory("VmHWM") - idle) / 1e6}
+    return {"held_share": held / whole_bytes, "peak_mb": resident.peak_mb() - idle}
 
 
 def _run(rank: int, what: str, mode: str, count: int, folder: str) -> None:

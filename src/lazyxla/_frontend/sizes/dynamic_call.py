@@ -72,6 +72,8 @@ class DynamicCall:
     def of(cls, form: Form, given: dict[str, object]) -> "DynamicCall":
         arguments = {name: _described(given[name]) for name in form.parameters if name in given}
         for name, value in arguments.items():
+            if type(value) is Padded:
+                continue
             parameter = form.parameters[name]
             for number in (item for item in flatten([value]) if isinstance(item, Expr)):
                 if not parameter.may_vary:
@@ -140,7 +142,7 @@ class DynamicCall:
         nodes = []
         for name, value in self.arguments.items():
             if table := self.form.parameters[name].numbers:
-                nodes += [_as_input(item, table) for item in flatten([value])]
+                nodes += [value.node] if type(value) is Padded else [_as_input(x, table) for x in flatten([value])]
         return nodes
 
 

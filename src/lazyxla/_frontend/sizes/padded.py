@@ -73,11 +73,15 @@ def dense_like(shape: tuple[int, ...], like: Layout) -> Layout:
 
 def from_buffer(buffer: Tensor, shape: Sequence[Dim]) -> Padded:
     """The inverse of `Padded.to_buffer`. `shape` has the real sizes."""
-    found, node = storage.read(buffer)
-    if len(shape) != len(found.shape):
+    value = _without_padding(buffer)
+    if len(shape) != value.rank:
         raise NoRule
-    dense = found if found.is_dense else contiguous(found.shape, found.dtype)
-    return Padded(node, dense, dense.shape).resized(shape)
+    return value.resized(shape)
+
+
+def _without_padding(tensor: Tensor) -> Padded:
+    found, node = storage.read(tensor)
+    return Padded(node, found if found.is_dense else contiguous(found.shape, found.dtype), found.shape)
 
 
 def is_symbolic(tensor: Tensor) -> bool:
@@ -98,7 +102,7 @@ def place(tensor: Tensor) -> tuple[Geometry, Dim]:
 def read(tensor: Tensor) -> Padded:
     """The value of any tensor on the device. A tensor of fixed size just has no padding."""
     if not is_dynamic(tensor):
-        return from_buffer(tensor, tensor.shape)
+        return _without_padding(tensor)
     view, offset = place(tensor)
     node, base = _storage_as(tensor)
     if node is None or offset != 0 or (base.shape, base.stride) != (view.shape, view.stride):
