@@ -60,6 +60,31 @@ def test_sgd_starts_the_momentum_of_a_parameter_that_joins_late():
     matches_cpu(run, torch.randn(3), torch.randn(4))
 
 
+@pytest.mark.parametrize("name", ["SGD", "ASGD"])
+def test_a_differentiable_step_has_its_gradient(name):
+    def run(x):
+        weight = x.clone().requires_grad_()
+        updated = weight.clone()
+        optimizer = getattr(optim, name)([updated], 0.1, differentiable=True)
+        for _ in range(2):
+            updated.grad = weight * 3
+            optimizer.step()
+        return torch.autograd.grad(updated.sum(), weight)
+
+    matches_cpu(run, torch.randn(3))
+
+
+def test_asgd_takes_a_group_that_is_partly_on_the_cpu():
+    def run(x):
+        parameters = [nn.Parameter(x), nn.Parameter(torch.ones(2))]
+        for p in parameters:
+            p.grad = p.detach().sin()
+        optim.ASGD(parameters).step()
+        return parameters[0]
+
+    matches_cpu(run, torch.randn(3))
+
+
 def test_a_long_list_is_read_anew_when_a_tensor_becomes_a_view():
     def run(x):
         tensors = [x + at for at in range(10)]

@@ -10,9 +10,9 @@ from lazyxla._frontend import lists
 from lazyxla._frontend.optimizers import fused, reads
 
 
-def _is_on_device(args: Sequence[Any], at: int = 0) -> bool:
-    """Whether this argument is a list of tensors on the device."""
-    return len(args) > at and bool(args[at]) and args[at][0].device.type == "xla"
+def _is_on_device(args: Sequence[Any]) -> bool:
+    """Whether the first argument is a list of tensors on the device."""
+    return bool(args) and bool(args[0]) and args[0][0].device.type == "xla"
 
 
 def adam(original: Callable[..., None], *args: Any, **options: Any) -> None:
@@ -44,7 +44,8 @@ def adafactor(original: Callable[..., None], *args: Any, **options: Any) -> None
 
 def asgd(original: Callable[..., None], *args: Any, **options: Any) -> None:
     """ASGD makes its counts on the device, and only its capturable form leaves them there."""
-    if len(args) == 6 and _is_on_device(args) and _is_on_device(args, at=5):
+    is_on_device = len(args) == 6 and {x.device.type for x in (*args[0], *args[5])} == {"xla"}
+    if is_on_device and not options.get("differentiable"):
         options["capturable"] = True
     original(*args, **options)
 

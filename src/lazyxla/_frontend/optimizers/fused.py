@@ -77,6 +77,8 @@ def sgd(args: Sequence[Any], options: Options) -> bool:
     """Takes the step of `torch.optim.sgd.sgd` if it can, and says whether it did."""
     if len(args) != 3 or not (_can_fuse(args[0]) and _is_default_form(options, _SGD_NUMBERS)):
         return False
+    if torch.is_grad_enabled():  # The only sign here of `differentiable=True`. The fused op has no gradient.
+        return False
     params, grads, buffers = args
     numbers = {name: float(options[name]) for name in _SGD_NUMBERS}
     velocities = buffers if numbers["momentum"] else []
