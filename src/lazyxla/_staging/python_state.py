@@ -1,5 +1,6 @@
 """What a function takes from outside, for telling whether a trace of it holds for another call or another layer."""
 
+import abc
 import argparse
 import contextlib
 import dis
@@ -16,7 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -31,6 +32,8 @@ PRINTABLE = (numbers.Number, str, bytes, range, slice, np.generic, np.dtype, tor
 _PLAIN_COLLECTIONS = (tuple, list, dict)
 _COLLECTIONS = (*_PLAIN_COLLECTIONS, deque, set, frozenset)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+#: Their own code reads no attribute of a subclass, and calls only its `forward` and its special methods.
+_PASSIVE_BASES = (object, nn.Module, abc.ABC, Generic, Protocol, *_NAMESPACES)
 #: Code that mentions one of these may read any attribute.
 _REFLECTION = frozenset(("getattr", "vars", "__dict__", "asdict", "astuple", "asdict()", "astuple()"))
 _CALLED = "()"
@@ -199,7 +202,10 @@ class Snapshot:
         if isinstance(value, list | dict | set):
             self.containers.append(value)
         if type(value) not in _PLAIN_COLLECTIONS:  # A subclass may have attributes too.
-            self._add_attributes(item, cells_of(getattr(value, "__dict__", {})))
+            self._add_attributes(item, cells_of(namespace := getattr(value, "__dict__", {})))
+            if not is_library_class(type(value)):
+                self.containers.append(namespace)
+                self._add_class_of(item)
         if not isinstance(value, dict):
             entries = list(value)
             for at, entry in enumerate(entries):
@@ -230,7 +236,7 @@ class Snapshot:
             self._add(item, "<function>", value.fget if isinstance(value, property) else value.__func__)
             return type(value)
         if isinstance(value, types.ModuleType):
-            if (file := vars(value).get("__file__")) and not _is_in_library(file):
+            if is_the_users(value):
                 self._add_named(item, cells_of(vars(value)))
         elif isinstance(value, type):
             self._add_class(item, value)
@@ -275,21 +281,30 @@ class Snapshot:
             self._add_named(item, attributes)
         else:
             self._add_attributes(item, attributes)
-        if self._only_named and kind not in self._classes:
-            self._classes.add(kind)
-            self._add(item, "<class>", kind)
+        self._add_class_of(item)
         if _is_all_in_python(kind) and (attributes or callable(value)):  # Without either, it serves as a marker.
             return kind
         self.is_complete &= callable(value) or isinstance(value, jax.Array | enum.Enum)
         return Identity(value)
 
+    def _add_class_of(self, item: Item) -> None:
+        if self._only_named and (kind := type(item.value)) not in self._classes:
+            self._classes.add(kind)
+            self._add(item, "<class>", kind)
+
     def _add_class(self, item: Item, kind: type) -> None:
+        overrides = _called_by_libraries(kind) if self._only_named else ()
         for at, base in enumerate(kind.__mro__):
-            if not _is_library_class(base):
-                members = {name: cell for name, cell in cells_of(vars(base)).items() if name not in _SETUP_METHODS}
-                self._add_named(Item(f"{item.path}.{at}", base, item.depth), members)
+            if not is_library_class(base):
+                owner, members = Item(f"{item.path}.{at}", base, item.depth), self._members_of(base)
+                self._add_attributes(owner, {name: members.pop(name) for name in overrides if name in members})
+                self._add_named(owner, members)
         if self._only_named:
             self._mention(_names_called_implicitly(kind))
+
+    def _members_of(self, kind: type) -> dict[str, Cell]:
+        """Those that could take part in a call."""
+        return {name: cell for name, cell in cells_of(vars(kind)).items() if name not in _SETUP_METHODS}
 
     def _add_attributes(self, item: Item, attributes: Mapping[str, Cell]) -> None:
         for name, cell in attributes.items():
@@ -382,6 +397,15 @@ def _names_called_implicitly(kind: type) -> tuple[str, ...]:
 
 
 @functools.lru_cache(1024)
+def _called_by_libraries(kind: type) -> tuple[str, ...]:
+    """The members of its libraries' bases, such as an autograd function's `backward`, which a user may override."""
+    bases = [base for base in kind.__mro__ if is_library_class(base) and base not in _PASSIVE_BASES]
+    if issubclass(kind, torch.optim.Optimizer):  # They are for its step, which is not looked into, and for checkpoints.
+        return ()
+    return tuple({name: None for base in bases for name in vars(base) if not name.startswith("__")})
+
+
+@functools.lru_cache(1024)
 def _is_all_in_python(kind: type) -> bool:
     """Whether an instance is no more than its attributes. Types in C, such as that of `torch.relu`, hide state."""
     constructor: object = kind.__new__
@@ -394,12 +418,17 @@ def _slots_of(kind: type) -> list[tuple[str, types.MemberDescriptorType]]:
     return [(name, member) for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
+def is_the_users(value: types.FunctionType | types.ModuleType) -> bool:
+    file = vars(value).get("__file__") if isinstance(value, types.ModuleType) else value.__code__.co_filename
+    return bool(file and not _is_in_library(file))
+
+
 def _is_in_library(file: str) -> bool:
     return file.startswith(_LIBRARY_FOLDERS)
 
 
 @functools.lru_cache(1024)
-def _is_library_class(kind: type) -> bool:
+def is_library_class(kind: type) -> bool:
     if kind.__module__ in sys.builtin_module_names:
         return True
     return _is_in_library(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
@@ -408,4 +437,4 @@ def _is_library_class(kind: type) -> bool:
 @functools.lru_cache(1024)
 def _is_read_by_library(kind: type) -> bool:
     """Whether code that is not looked into may read its attributes, as that of `nn.Dropout` reads `p`."""
-    return any(_is_library_class(base) for base in kind.__mro__ if base not in (object, nn.Module, *_NAMESPACES))
+    return any(is_library_class(base) for base in kind.__mro__ if base not in _PASSIVE_BASES)

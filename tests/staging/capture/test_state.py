@@ -1,10 +1,15 @@
 """What a captured step sees of its arguments and of Python's state, and what it leaves there."""
 
+import abc
 import collections
+import contextlib
 import dataclasses
+import gc
 import itertools
 import random
+import tracemalloc
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -22,20 +27,56 @@ class Settings:
     __slots__ = ("scale",)
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * SCALE
+
+
+class ScaledConvolution(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x[None], weight * SCALE, bias)
+
+
+def _gradient_through_scaled(x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(Scaled.apply(x).sum(), x)
+
+
+def _set_global(value):
+    globals().update(SCALE=value)
+
+
+def _unless_one(holder):
+    return lambda value: value == 1 or setattr(holder, "scale", value)
+
+
 def _holders():
     """For each kind of place, a step that reads a number there and a function that sets it."""
     table, items, space, slotted = {"scale": 1.0}, [1.0], types.SimpleNamespace(scale=1.0), Settings()
     array, tensor, members, queue = np.ones(2), torch.ones(()), {1.0}, collections.deque([1.0], 1)
     kind = type("Kind", (), {"scale": 1.0, "__module__": __name__})
     instance, slotted.scale = kind(), 1.0
+    subclass, module = type("Subclass", (kind,), {"__module__": __name__}), types.ModuleType("settings")
+    module.__file__, mask = __file__, on_device(2)
     return {
-        "global": (lambda x: x * SCALE, lambda value: globals().update(SCALE=value)),
+        "global": (lambda x: x * SCALE, _set_global),
         "dict": (lambda x: x * table["scale"], lambda value: table.update(scale=value)),
         "list": (lambda x: x * items[-1], items.append),
         "attribute": (lambda x: x * space.scale, lambda value: setattr(space, "scale", value)),
         "slot": (lambda x: x * slotted.scale, lambda value: setattr(slotted, "scale", value)),
         "class": (lambda x: x * kind.scale, lambda value: setattr(kind, "scale", value)),
         "shadow": (lambda x: x * instance.scale, lambda value: setattr(instance, "scale", value)),
+        "new_in_class": (lambda x: x * subclass.scale, _unless_one(subclass)),
+        "new_in_module": (lambda x: x * getattr(module, "scale", 1.0), _unless_one(module)),
+        "new_on_tensor": (lambda x: x * getattr(mask, "scale", 1.0), _unless_one(mask)),
+        "on_tensor": (lambda x: x * mask.scale, lambda value: setattr(mask, "scale", value)),
+        "backward": (_gradient_through_scaled, _set_global),
+        "override": (ScaledConvolution(1, 1, 1).to("xla").requires_grad_(False), _set_global),
         "array": (lambda x: x * float(array[0]), array.fill),
         "cpu_tensor": (lambda x: x * tensor, tensor.fill_),
         "set": (lambda x: x * max(members), members.add),
@@ -76,6 +117,131 @@ def test_a_count_that_the_step_never_reads_is_no_obstacle():
         return trainer.weight
 
     assert both_ways(program).replays == 5
+
+
+@pytest.mark.parametrize("base", [object, abc.ABC])
+def test_a_trainers_loop_and_its_count_are_no_part_of_the_step(base):
+    def program(wrap):
+        @dataclasses.dataclass
+        class Trainer(base):
+            model: nn.Module
+            last: torch.Tensor
+            steps: int = 0
+
+            @wrap
+            def predict(self, x):
+                self.last = self.model.train()(x)
+
+            def train(self):
+                while self.steps < 6:
+                    self.predict(on_device(2))
+                    self.steps += 1
+                return self.last
+
+        return Trainer(nn.Tanh(), on_device(2)).train()
+
+    assert both_ways(program).replays == 4
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+    def scaled(self):
+        return self.x * SCALE
+
+
+class Table(dict):
+    pass
+
+
+def _gradient(x):
+    return torch.autograd.grad(x.sin().sum(), x)
+
+
+@pytest.mark.parametrize(
+    ("make", "step", "change"),
+    [
+        (Batch, lambda batch: batch.scaled(), lambda batch: _set_global(2.0)),
+        (lambda x: Table(x=x), lambda table: table["x"] * getattr(table, "k", 1), lambda table: setattr(table, "k", 2)),
+        (lambda x: x, lambda x: x * getattr(x, "scale", 1), lambda x: setattr(x, "scale", 2)),
+        (nn.Parameter, _gradient, lambda x: x.register_hook(torch.neg)),
+    ],
+)
+def test_the_state_behind_an_argument_is_seen(make, step, change):
+    def program(wrap):
+        _set_global(1.0)
+        argument, captured = make(on_device(2)), wrap(step)
+        results = [captured(argument) for _ in range(4)]
+        change(argument)
+        return results, [captured(argument) for _ in range(4)]
+
+    assert both_ways(program).replays == 4
+
+
+def test_a_hook_on_a_parameter_that_has_replaced_another():
+    def program(wrap):
+        weights = {}
+        step, results = wrap(lambda: _gradient(weights["only"])), []
+        for _ in range(2):
+            weights["only"] = nn.Parameter(on_device(2))
+            results += [step() for _ in range(3)]
+        weights["only"].register_hook(torch.neg)
+        return results, step()
+
+    assert both_ways(program).replays == 4
+
+
+def test_hooks_for_saved_tensors_and_anomaly_detection_get_the_python():
+    def program(wrap):
+        step, x = wrap(lambda x: _gradient(x.detach().requires_grad_())), on_device(2)
+        results = [step(x) for _ in range(3)]
+        with torch.autograd.set_detect_anomaly(True), pytest.warns(), pytest.raises(RuntimeError, match="nan"):
+            step(x * torch.nan)
+        with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone):
+            return results, step(x)
+
+    assert both_ways(program).replays == 1
+
+
+def test_a_result_of_inference_mode_is_an_inference_tensor():
+    step = lazyxla.capture(torch.inference_mode()(lambda x: x * 2))
+    assert all(step(on_device(2)).is_inference() for _ in range(4))
+
+
+def test_a_generator_that_the_step_seeds_is_not_taken_for_the_default_one():
+    def program(wrap):
+        step = wrap(lambda: torch.rand(2, device="xla", generator=torch.Generator("xla").manual_seed(0)))
+        return [step() for _ in range(4)], torch.rand(2, device="xla"), step()
+
+    assert "sets a seed" in both_ways(program).report
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+        lambda x: lazyxla.scan(lambda total, row: (total + row, total), x[0], x),
+    ],
+)
+def test_a_traced_function_that_draws_nothing(step):
+    def program(wrap):
+        captured = wrap(step)
+        return [captured(on_device(3, 2)) for _ in range(5)]
+
+    assert both_ways(program).replays == 3
+
+
+def test_a_changing_array_is_not_kept_for_each_call():
+    array, x = np.zeros(1 << 17), on_device(2)
+    step = lazyxla.capture(lambda: x * array.size)
+    step()
+    tracemalloc.start()
+    for array[0] in range(12):
+        step()
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 5 * array.nbytes
 
 
 def test_a_learning_rate_that_the_step_reads_is_guarded():
@@ -269,8 +435,11 @@ def _obstacles(device="xla"):
         np.random.default_rng(0),
     )
     pair, numbers = {"state": (torch.ones(2, device=device), 1)}, itertools.count()
-    optimizer = torch.optim.SGD([weight], 0.1)
+    optimizer, on_cpu = torch.optim.SGD([weight], 0.1), nn.Parameter(torch.ones(2))
     return {
+        "CPU tensor that requires": lambda x: (on_cpu.sum().backward(), x)[1],
+        "an optimizer's settings": lambda x: (optimizer.param_groups[0].update(lr=0.1), x)[1],
+        "assign to `data`": lambda x: (setattr(weight, "data", x + 1), x)[1],
         "reading a tensor": lambda x: x * x.sum().item(),
         "changes Python state: step.log": lambda x: (log.append(x), x * len(log))[1],
         "writes to a CPU tensor": lambda x: x * counter.add_(1),
@@ -331,6 +500,40 @@ def test_a_check_raises_on_what_was_frozen_wrongly(later, words):
             step(x)
     assert "> return x.sin() if" in str(caught.value)
     assert step(x).item() == pytest.approx({3.0: 3, "branch": np.sin(1), "read": 1}[later])
+
+
+def test_a_check_does_not_blame_the_step_for_a_loaders_ops():
+    with ThreadPoolExecutor(1) as loader:
+        batches = []
+        meanwhile = itertools.chain([int] * 2, itertools.repeat(lambda: batches.append(loader.submit(load).result())))
+        step, x = lazyxla.capture(lambda x: (next(meanwhile)(), x * 2)[1]), on_device(2)
+
+        def load():
+            return x + 1
+
+        for _ in range(35):
+            step(x)
+    assert len(batches) == 2
+
+
+def test_a_check_does_not_depend_on_when_garbage_is_collected():
+    weight = nn.Parameter(on_device(2))
+    optimizer = torch.optim.RMSprop([weight])
+
+    @lazyxla.capture
+    def step():
+        cycle = [weight.detach() * 2]
+        cycle.append(cycle)
+        del cycle
+        optimizer.zero_grad()
+        weight.square().sum().backward()
+        optimizer.step()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        for at in range(36):
+            gc.set_threshold(100_000 if at < 30 else 2, 1000, 1000)
+            step()
 
 
 def test_inside_a_larger_step_the_python_runs():

@@ -170,6 +170,48 @@ def test_a_gan_with_checkpointing_and_a_mean_of_its_weights():
     assert both_ways(program).replays == 5
 
 
+def test_a_sample_keeps_its_history_for_the_generators_step():
+    def program(wrap):
+        maker, critic = nn.Linear(2, 2).to("xla"), nn.Linear(2, 1).to("xla")
+
+        @wrap
+        def judge(noise):
+            critic((fake := maker(noise)).detach()).sum().backward()
+            return fake
+
+        for _ in range(6):
+            judge(on_device(2)).sum().backward()
+        return maker.weight.grad
+
+    assert "autograd still tracks" in both_ways(program).report
+
+
+def test_an_optimizer_that_replaces_a_storage_now_and_then():
+    class Lookahead(optim.SGD):
+        steps = 0
+
+        def step(self):
+            super().step()
+            self.steps += 1
+            for p in self.param_groups[0]["params"] if self.steps % 5 == 0 else ():
+                p.data = p.data * 0.9
+
+    def program(wrap):
+        weight = nn.Parameter(on_device(2))
+        optimizer = Lookahead([weight], 0.01)
+
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            weight.sin().sum().backward()
+            optimizer.step()
+            return weight.data.mul_(0.99).sum()
+
+        return [step() for _ in range(36)]
+
+    assert both_ways(program).replays == 31
+
+
 @pytest.mark.parametrize("make", [optim.Adam, optim.RAdam])
 def test_a_failed_step_is_skipped_and_not_counted(make):
     def program(wrap):
@@ -200,6 +242,20 @@ def test_nothing_outlives_the_captured_function():
     training = Training(lazyxla.capture).train(6)
     weight = weakref.ref(training.model[0].weight)
     del training
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.parametrize("whole_layer", [False, True])
+def test_weights_that_the_program_has_replaced_are_let_go(whole_layer):
+    model = nn.Sequential(nn.Linear(2, 2)).to("xla")
+    step, weight = lazyxla.capture(torch.no_grad()(model)), weakref.ref(model[0].weight)
+    step(on_device(2))
+    if whole_layer:
+        model[0] = nn.Linear(2, 3).to("xla")
+    else:
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    step(on_device(2))
     gc.collect()
     assert weight() is None
 

@@ -62,6 +62,7 @@ def _modes() -> Hashable:
     return (
         (torch_modes(), torch.is_inference_mode_enabled(), attention, default_device or None),
         (selections.switch.setting, _torch_private.count_global_step_hooks()),
+        torch.are_deterministic_algorithms_enabled(),
     )
 
 

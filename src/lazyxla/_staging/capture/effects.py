@@ -40,7 +40,7 @@ class Ledger:
         self._call = call
         self.tensors, self.slots = list(call.tensors.all), list(call.tensors.slots)
         self._index = {id(tensor): index for index, tensor in enumerate(self.tensors)}
-        self._before = self._state(call.in_reach)
+        self._first = self._before = self._state(call.in_reach)
 
     def _state(self, cells: Sequence[Tensor]) -> _State:
         tensors = self.tensors
@@ -48,13 +48,34 @@ class Ledger:
             [(slot.node.serial if slot.node else None, slot.layout, slot.mark) for slot in self.slots],
             list(map(_torch_private.version_of, tensors)),
             [tensor.requires_grad for tensor in tensors],
-            [(slot_of(x), x.is_leaf, *place) for x, *place in zip(tensors, *placements(tensors))],
+            self._fixed(),
             [owner.grad if owner.is_leaf else None for owner in self._call.tensors.owners],
             cells,
         )
 
+    def _fixed(self) -> list[Hashable]:
+        return [(slot_of(x), x.is_leaf, *place) for x, *place in zip(self.tensors, *placements(self.tensors))]
+
+    def refuse_new_storages(self) -> None:
+        if self._fixed() != self._before.fixed:
+            remedy = "Write with `copy_` under `no_grad`, rather than assign to `data`."
+            raise Obstacle("it gives a tensor another shape, storage or history", remedy)
+
     def index_of(self, tensor: Tensor) -> int | None:
         return self._index.get(id(tensor))
+
+    def gives_out_an_unused_history(self) -> bool:
+        """Whether a new tensor comes only from weights that the step did not train, as a generator's sample may."""
+        tensors = self._call.tensors
+        written = {self.slots[at] for at in _changed(self._first.contents, self._before.contents)}
+        trained = {
+            id(owner)
+            for owner, old, new in zip(tensors.owners, self._first.grads, self._before.grads)
+            if owner.requires_grad
+            and (old is not new or slot_of(owner) in written or (new is not None and slot_of(new) in written))
+        }
+        tracked = [x for x in self.tensors[len(tensors.all) :] if x.grad_fn]
+        return bool(trained) and any(trained.isdisjoint(_leaves_behind(x)) for x in tracked)
 
     def after_optimizer(self, cells: Sequence[Tensor]) -> None:
         """The next segment begins. A replay keeps its lists across an optimizer, so that may only have written."""
@@ -66,7 +87,9 @@ class Ledger:
             or _replaced(before.grads, now.grads)
             or _replaced(before.cells, cells)
         ):
-            raise Obstacle("its optimizer replaces tensors, rather than write into them", "Use `p.copy_(new)` there.")
+            # It may do so only in some steps, as Lookahead does. Replays have followed it there, or have raised.
+            reason = "its optimizer replaces tensors, rather than write into them"
+            raise Obstacle(reason, "Use `p.copy_(new)` there.", may_be_chance=True)
         self._before = now
 
     def new_tensors(self, cells: Sequence[Tensor], results: Iterable[Tensor]) -> list[Tensor]:
@@ -82,8 +105,6 @@ class Ledger:
     def close(self, cells: Sequence[Tensor], new_tensors: Sequence[Tensor], values: Values) -> Effects:
         """All that has changed since the segment began. The new tensors get their indices."""
         before, now = self._before, self._state(cells)
-        if before.fixed != now.fixed:
-            raise Obstacle("it gives a tensor another shape, storage or history", "Write with `copy_` under `no_grad`.")
         writes = []
         for index in _changed(before.contents, now.contents):
             old, new = before.contents[index][1], self.slots[index].layout
@@ -124,8 +145,23 @@ class Ledger:
             self.slots.append(slot)
         self._index[id(tensor)] = len(self.tensors)
         self.tensors.append(tensor)
-        history = History.SPENT if tensor.grad_fn else History.LEAF if tensor.requires_grad else History.NONE
-        return NewTensor(layout_of(tensor), int(tensor.storage_offset()), memory, history)
+        return NewTensor(layout_of(tensor), int(tensor.storage_offset()), memory, _history_of(tensor))
+
+
+def _history_of(tensor: Tensor) -> History:
+    if tensor.requires_grad:
+        return History.SPENT if tensor.grad_fn else History.LEAF
+    return History.INFERENCE if tensor.is_inference() else History.NONE
+
+
+def _leaves_behind(tensor: Tensor) -> set[int]:
+    """By `id`, the tensors that a backward pass from this one would give gradients to."""
+    seen, waiting = {tensor.grad_fn}, [tensor.grad_fn]
+    while waiting:
+        earlier = {function for function, _ in getattr(waiting.pop(), "next_functions", ())}
+        waiting += earlier - seen
+        seen |= earlier
+    return {id(getattr(function, "variable", None)) for function in seen}
 
 
 def _contents(slot: Slot, values: Values) -> Contents:

@@ -1,11 +1,14 @@
 """Decides for each call of a captured function whether it is replayed, watched, or just run."""
 
 import functools
+import inspect
 import time
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
+
+import torch
 
 from lazyxla import _torch_private
 from lazyxla._diagnostics import events, places
@@ -95,7 +98,7 @@ class _Captured(Opaque):
     """The state of one captured function."""
 
     def __init__(self, step: Callable[..., Any]) -> None:
-        code = getattr(getattr(step, "forward", step), "__code__", None)
+        code = getattr(inspect.unwrap(getattr(step, "forward", step)), "__code__", None)
         self._place = code and Place(code.co_filename, code.co_firstlineno, code.co_name)
         self._region = Region()
         self._entries: dict[Hashable, _Entry] = {}
@@ -157,6 +160,8 @@ class _Captured(Opaque):
                     entry.has_read = self._has_read = True
                 self._hidden.update(dict.fromkeys(hidden))
                 found = self._learn(entry, recording, is_check)
+                if found and not self._new_keys:
+                    self._novelty = found  # The key is steady, so this is also why later calls are not looked at.
                 return result, self._worth_a_report(found), is_check and bool(found and not found.may_be_chance)
             found = self._worth_a_report(entry.obstacle)
             del call, player  # They hold the values that the step replaces.
@@ -173,7 +178,9 @@ class _Captured(Opaque):
             surroundings = Surroundings(step, arguments.objects)
             if (in_reach := surroundings.tensors_if_current(arguments.objects)) is None:
                 raise Obstacle("another thread keeps changing the Python state in its reach")
-        if not self._surroundings or surroundings is not self._surroundings[0]:
+            self._put_first(surroundings)
+            self._surroundings[1:] = [other for other in self._surroundings[1:] if not other.keeps_garbage()]
+        if surroundings is not self._surroundings[0]:
             self._put_first(surroundings)
         call = Call(arguments, surroundings, in_reach, list(self._hidden) if self._hidden else [])
         if engine.failures.alive and any(node and node.errors for node in call.tensors.nodes):
@@ -231,7 +238,18 @@ def _circumstance() -> Obstacle | None:
         return Obstacle("it was called under a dispatch mode, a transform or a backward pass", "")
     if not all(map(_torch_private.sets_default_device, _torch_private.function_modes())):
         return Obstacle("it was called under a `TorchFunctionMode`", "")
+    if torch.is_anomaly_enabled() or _has_hooks_for_saved_tensors():
+        return Obstacle("it was called under `detect_anomaly` or `saved_tensors_hooks`", "")
     return None
+
+
+def _has_hooks_for_saved_tensors() -> bool:
+    """PyTorch tells that only by refusing to disable them."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _frozen_wrongly(obstacle: Obstacle, place: Place | None) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from lazyxla import _torch_private
@@ -18,7 +19,7 @@ from lazyxla._frontend import storage
 from lazyxla._frontend.slot import slot_of
 from lazyxla._staging.capture.obstacle import Obstacle
 from lazyxla._staging.capture.sources import SameOnHost, Upload
-from lazyxla._staging.python_state import contents_of
+from lazyxla._staging.python_state import SCALARS, Cell, contents_of
 
 #: A replay compares the CPU tensors that the step computes with, up to this many elements each.
 _MOST_COMPARED = 1 << 20
@@ -62,7 +63,7 @@ class CpuUse(TorchFunctionMode):
         self._tensors, self._index = tensors, {id(x): index for index, x in enumerate(tensors)}
         small = [index for index, x in enumerate(tensors[:in_reach]) if x.numel() <= _ALWAYS_COMPARED]
         self._contents: dict[int, Hashable] = {index: contents_of(tensors[index]) for index in small}
-        self._too_large: Obstacle | None = None
+        self._obstacle: Obstacle | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -85,19 +86,59 @@ class CpuUse(TorchFunctionMode):
 
     def _note_use(self, values: Iterable[object]) -> None:
         for index in [self._index[id(value)] for value in values if id(value) in self._index]:
-            if self._tensors[index].numel() > _MOST_COMPARED:
-                self._too_large = self._too_large or Obstacle(
-                    "it computes with a large CPU tensor", place=places.current()
-                )
+            tensor = self._tensors[index]
+            if tensor.requires_grad and torch.is_grad_enabled():
+                self._refuse("it computes with a CPU tensor that requires a gradient")
+            elif tensor.numel() > _MOST_COMPARED:
+                self._refuse("it computes with a large CPU tensor")
             elif index not in self._contents:
-                self._contents[index] = contents_of(self._tensors[index])
+                self._contents[index] = contents_of(tensor)
+
+    def _refuse(self, reason: str) -> None:
+        self._obstacle = self._obstacle or Obstacle(reason, "Keep that tensor on the device.", places.current())
 
     def conditions(self) -> list[SameOnHost]:
-        if self._too_large:
-            raise self._too_large
+        if self._obstacle:
+            raise self._obstacle
         if any(contents_of(self._tensors[index]) != before for index, before in self._contents.items()):
             raise Obstacle("it writes to a CPU tensor", "Keep that tensor on the device.")
         return [SameOnHost(*entry) for entry in self._contents.items()]
+
+
+class Settings:
+    """Notices a write to the optimizers' attributes or groups.
+
+    Args:
+        guarded: the cells that the call's key covers. A write of the value that is there already does no harm in those.
+            In any other it does, since a replay would go on with whatever a later call finds there.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer], guarded: Iterable[Cell]) -> None:
+        self._optimizers = optimizers
+        groups = {id(group): group for optimizer in optimizers for group in optimizer.param_groups}
+        named = {(id(cell.holder), cell.key) for cell in guarded if id(cell.holder) in groups}
+        #: Each gets a float that is equal but its own, so that even the assignment of an equal one shows.
+        self._marked: list[tuple[dict[str, Any], str, float]] = []
+        for group in groups.values():
+            for name, value in group.items():
+                if type(value) is float and (id(group), name) not in named:
+                    group[name] = float.fromhex(value.hex())
+                    self._marked.append((group, name, group[name]))
+        self._entries = self._read()
+
+    def _read(self) -> list[object]:
+        tables = [table for optimizer in self._optimizers for table in (vars(optimizer), *optimizer.param_groups)]
+        return [part for table in tables for entry in table.items() for part in entry]
+
+    def refuse_changes(self) -> None:
+        now = self._read()
+        is_alike = len(now) == len(self._entries) and all(map(_is_unchanged, self._entries, now))
+        if not is_alike or any(group[name] is not value for group, name, value in self._marked):
+            raise Obstacle("it changes an optimizer's settings", "Step the scheduler outside the captured function.")
+
+
+def _is_unchanged(before: object, now: object) -> bool:
+    return before is now or (type(before) in SCALARS and type(now) in SCALARS and before == now)
 
 
 def random_states(generators: Iterable[Any]) -> list[bytes]:

@@ -1,8 +1,15 @@
 """Why a call cannot be replayed."""
 
+import threading
+
 from lazyxla._diagnostics.places import Place
 
 DO_IT_OUTSIDE = "Do that outside the captured function."
+
+
+def has_other_threads() -> bool:
+    """Whether a change during a step, or an op on the tape, could be the work of a loader or the like."""
+    return threading.active_count() > 1
 
 
 class Obstacle(Exception):
@@ -10,7 +17,7 @@ class Obstacle(Exception):
 
     Args:
         reason: completes "the step ran as Python, because".
-        may_be_chance: another thread could be the cause, so the obstacle does not show that a replay was wrong.
+        may_be_chance: it does not show that a replay was wrong, as when another thread could be the cause.
     """
 
     def __init__(

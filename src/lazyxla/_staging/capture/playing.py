@@ -1,17 +1,21 @@
 """Repeats a recording for a call."""
 
 import itertools
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lazyxla import _torch_private
 from lazyxla._containers import map_instances
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import reserve_serials
 from lazyxla._engine.replay import Rerun, record_again
+from lazyxla._errors import CaptureError
 from lazyxla._frontend import storage
+from lazyxla._frontend.layout import layout_of
 from lazyxla._frontend.slot import Slot, slot_of
 from lazyxla._staging.capture.call import Call
 from lazyxla._staging.capture.in_place import InPlace
@@ -45,12 +49,30 @@ class Player:
                 if not (in_place and self._launch(segment, in_place, serials)):
                     self._record(segment, serials)
             if segment.optimizer is not None:
-                optimizer = self._call.surroundings.optimizers[segment.optimizer]
-                # Not `optimizer.step()`: what a wrapper of that method does is in the segments.
-                type(optimizer).step(optimizer)
-                self._values += [slot.node for slot in self._slots]
+                self._step(self._call.surroundings.optimizers[segment.optimizer])
         engine.keep_pace()
         return map_instances(self._recording.result, Hole.__instancecheck__, lambda hole: self._tensors[hole.tensor])
+
+    def _step(self, optimizer: Optimizer) -> None:
+        """Runs the optimizer's Python, which in some steps may give a parameter a new storage."""
+        owners = self._call.tensors.owners
+        storages = list(map(Tensor.untyped_storage, owners))
+        # Not `optimizer.step()`: what a wrapper of that method does is in the segments.
+        type(optimizer).step(optimizer)
+        has_moved = map(operator.is_not, storages, map(Tensor.untyped_storage, owners))
+        for owner, before in itertools.compress(zip(owners, storages), has_moved):
+            self._follow(owner, slot_of(before))
+        self._values += [slot.node for slot in self._slots]
+
+    def _follow(self, owner: Tensor, old: Slot) -> None:
+        new = slot_of(owner)
+        if old.layout is new.layout is layout_of(owner):
+            self._slots[self._slots.index(old)] = new
+        elif any(segment.graph.ops for segment in self._recording.segments[1:]):
+            raise CaptureError(
+                "The optimizer of a captured step has given a parameter a storage of another layout, so the rest of "
+                "the step cannot be replayed, and has not run. Use `p.copy_(new)` in the optimizer."
+            )
 
     def _record(self, segment: Segment, serials: range) -> None:
         self._call.surroundings.census = None  # It would keep the tensors that the step replaces.
@@ -99,18 +121,22 @@ class Player:
             engine.marks.remove(slot)
 
     def _make(self, new: NewTensor) -> Tensor:
-        layout, offset, contents, history = new
+        if new.history is History.INFERENCE and not torch.is_inference_mode_enabled():
+            with torch.inference_mode():
+                return self._make_without_history(new)
+        tensor = self._make_without_history(new)
+        if new.history is History.SPENT:
+            return _with_spent_history(tensor)
+        return tensor.requires_grad_() if new.history is History.LEAF else tensor
+
+    def _make_without_history(self, new: NewTensor) -> Tensor:
+        layout, offset, contents, _ = new
         if isinstance(contents, int):
-            tensor = _view_of(self._tensors[contents], new)
-        else:
-            tensor = storage.new_tensor(contents.layout, None)
-            self._slots.append(slot := slot_of(tensor))
-            self._fill(slot, contents)
-            if layout is not contents.layout or offset:
-                tensor = _view_of(tensor, new)
-        if history is History.NONE:
-            return tensor
-        return tensor.requires_grad_() if history is History.LEAF else _with_spent_history(tensor)
+            return _view_of(self._tensors[contents], new)
+        tensor = storage.new_tensor(contents.layout, None)
+        self._slots.append(slot := slot_of(tensor))
+        self._fill(slot, contents)
+        return _view_of(tensor, new) if layout is not contents.layout or offset else tensor
 
 
 def _view_of(other: Tensor, new: NewTensor) -> Tensor:

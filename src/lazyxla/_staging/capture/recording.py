@@ -26,6 +26,8 @@ class History(enum.Enum):
     """What autograd knows of a new tensor."""
 
     NONE = enum.auto()
+    #: It was made in inference mode.
+    INFERENCE = enum.auto()
     LEAF = enum.auto()
     #: It was computed from parameters, as a loss is, and the step has run the backward pass itself.
     SPENT = enum.auto()

@@ -16,7 +16,7 @@ from lazyxla._frontend.optimizers import fused
 from lazyxla._ir.graph import Graph, Writes
 from lazyxla._ir.window import Window
 from lazyxla._staging.capture.call import Call
-from lazyxla._staging.capture.obstacle import Obstacle
+from lazyxla._staging.capture.obstacle import Obstacle, has_other_threads
 from lazyxla._staging.capture.sources import (
     Constants,
     Hyperparameters,
@@ -47,7 +47,8 @@ class OutOfReach(Obstacle):
 
     def __init__(self, nodes: Sequence[Node], place: Place | None) -> None:
         reason = "it uses or keeps a tensor that is neither among its arguments, its results nor the state in its reach"
-        super().__init__(reason, "Pass that tensor as an argument. Detach a result that has no backward pass.", place)
+        remedy = "Pass that tensor as an argument. Detach a result that has no backward pass."
+        super().__init__(reason, remedy, place, may_be_chance=has_other_threads())
         self.nodes = nodes
 
 
@@ -165,8 +166,12 @@ class Cutout:
         totals = [self._stretch.draws_to(index, stream.state) for index, stream in enumerate(call.streams)]
         self._stretch.totals = totals
         draws: list[dict[Node, int]] = [{} for _ in totals]
+        # A traced function takes the default stream's state as it is, even if nothing has drawn from that stream.
+        of_traces = {source for node in self.body if _has_subgraph(node.op.args) for source in node.inputs}
         for node in seeds:
-            stream, draw = self._origin(random_stream.state_of(int(node.number.real)), totals)
+            state = random_stream.state_of(int(node.number.real))
+            is_first_state = node in of_traces and self._stretch.draws_to(0, state) == 0
+            stream, draw = (0, 0) if is_first_state else self._origin(state, totals)
             draws[stream][node] = draw
         if max(totals) >= _MOST_DRAWS:
             raise Obstacle(_SETS_A_SEED)
@@ -181,7 +186,8 @@ class Cutout:
             for stream, draw in draws
             if draw <= totals[stream] and (totals[stream] or self._stretch.behind[stream])
         ]
-        found = found or [(stream, draw) for stream, draw in draws if 0 < draw < _MOST_DRAWS]
+        # A stream that stands still proves nothing: the step may seed a generator with the seed of the whole program.
+        found = found or [(stream, draw) for stream, draw in draws if 0 < draw < _MOST_DRAWS and totals[stream]]
         if len(found) > 1:
             raise Obstacle("it draws from two generators that are in the same state", "Give them different seeds.")
         if not found:
@@ -208,6 +214,10 @@ class Cutout:
             views.append(View(window, int(offset.number.real) - shift))
         assert isinstance(base, Layout)
         return Offsets(slot, base, tuple(views)), offsets
+
+
+def _has_subgraph(argument: object) -> bool:
+    return type(argument) is Graph or (type(argument) is tuple and any(map(_has_subgraph, argument)))
 
 
 def _value_of(node: Node) -> Hashable:

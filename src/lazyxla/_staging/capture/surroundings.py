@@ -1,12 +1,18 @@
 """The Python state within a step's reach, and a quick test that it has not changed."""
 
+import dataclasses
+import hashlib
+import inspect
+import itertools
 import operator
 import random
 import re
+import sys
+import traceback
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,19 +25,28 @@ from lazyxla._frontend.generator import Builtin, XlaGenerator
 from lazyxla._frontend.optimizers import fused
 from lazyxla._staging.capture.arguments import is_on_device, is_on_host
 from lazyxla._staging.capture.tensors import StateCensus
-from lazyxla._staging.python_state import MODULE_TABLES, Cell, Item, Snapshot, cells_of, value_in
+from lazyxla._staging.python_state import MODULE_TABLES, SCALARS, Cell, Item, Snapshot, cells_of, is_the_users, value_in
 
 #: What reading a cell raises once it is gone, or holds no tensor any more.
 _CELL_IS_GONE = (LookupError, AttributeError, ValueError)
 #: The tables of a module that no call looks at, or that only change together with another.
 _IRRELEVANT_TABLES = re.compile("state_dict|persistent|kwargs|always_called|is_full")
 _HOST_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, Builtin)
+#: A step calls these on modules and optimizers, and a trainer's loop often has one of the names too.
+_NAMES_OF_LOOPS = ("train", "eval", "step")
+
+_is_leaf, _requires_grad = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad")
 
 
 class _Walk(Snapshot):
-    """A snapshot whose facts leave open what a replay takes anew: tensors, hyperparameters and random states."""
+    """A snapshot whose facts leave open what a replay takes anew: tensors, hyperparameters and random states.
 
-    def __init__(self, roots: Mapping[str, object]) -> None:
+    Args:
+        loops: the code of methods that call the step, and so are no part of it.
+    """
+
+    def __init__(self, roots: Mapping[str, object], loops: Collection[types.CodeType]) -> None:
+        self._loops = loops
         self.on_device: list[Item] = []
         self.on_host: list[Item] = []
         self.optimizers: list[Optimizer] = []
@@ -49,6 +64,17 @@ class _Walk(Snapshot):
             self._queue.extend(item for _, item in named)
             super()._walk()
 
+    def _members_of(self, kind: type) -> dict[str, Cell]:
+        self.containers.append(vars(kind))  # type: ignore[arg-type]
+        members = super()._members_of(kind)
+        if dataclasses.is_dataclass(kind):  # The methods that were generated for it name every field.
+            members = {name: cell for name, cell in members.items() if not _is_generated(value_in(cell))}
+        for name in _NAMES_OF_LOOPS:
+            method = vars(kind).get(name)
+            if inspect.isfunction(method) and getattr(inspect.unwrap(method), "__code__", None) in self._loops:
+                del members[name]
+        return members
+
     def _describe(self, item: Item) -> object:
         value = item.value
         if isinstance(value, Tensor):
@@ -64,10 +90,13 @@ class _Walk(Snapshot):
                 return type(value)
             if isinstance(value, nn.Module):
                 self._watch_tables(value)
+            elif isinstance(value, types.FunctionType | types.ModuleType) and is_the_users(value):
+                self.containers.append(vars(value))  # It may gain an attribute.
         fact = super()._describe(item)
         if isinstance(value, np.ndarray) and isinstance(fact, tuple):
             self.probes.append(value.tobytes)
-        elif isinstance(value, set | deque):
+            return *fact[:-1], hashlib.blake2b(fact[-1]).digest()  # Each key that is remembered keeps its facts.
+        if isinstance(value, set | deque):
             self.probes.append(lambda: list(map(id, value)))
         elif isinstance(value, list | dict) and id(value) not in self._paths:  # It is too large to look into.
             self.containers.append(value)
@@ -81,8 +110,9 @@ class _Walk(Snapshot):
         if not is_on_device(tensor):
             return super()._describe(item)
         self.on_device.append(item)
-        if id(tensor) not in self._paths and tensor.requires_grad and tensor.is_leaf:
+        if id(tensor) not in self._paths and all(_have_own_state([tensor])):
             self._paths[id(tensor)] = item.path
+            self.containers.append(vars(tensor))
             self._add_named(item, cells_of(vars(tensor)))
             for name in _torch_private.GRADIENT_HOOKS:
                 self.cells.append((Cell(getattr, tensor, name), hooks := getattr(tensor, name)))
@@ -149,6 +179,21 @@ class Cells:
         return map(operator.call, *self._columns)
 
 
+def _have_own_state(tensors: Sequence[Tensor]) -> Iterable[bool]:
+    """Whether each has attributes, or could have hooks. Any other tensor can take the place of another."""
+    trained = map(operator.and_, map(_requires_grad, tensors), map(_is_leaf, tensors))
+    return map(operator.or_, trained, map(bool, map(vars, tensors)))
+
+
+def _is_generated(member: object) -> bool:
+    return inspect.isfunction(member) and member.__code__.co_filename == "<string>" and member.__name__.startswith("__")
+
+
+def _loops_in_progress() -> set[types.CodeType]:
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return {code for code in codes if code.co_name in _NAMES_OF_LOOPS}
+
+
 def _cell_of(item: Item) -> Cell:
     return item.cell or Cell(operator.getitem, (item.value,), 0)
 
@@ -166,10 +211,11 @@ class Surroundings:
     Equal `facts` mean that the Python does the same, given tensors of the same kinds in the same places.
     """
 
-    def __init__(self, function: object, objects: Sequence[object]) -> None:
+    def __init__(self, function: object, objects: Sequence[object], loops: set[types.CodeType] | None = None) -> None:
+        self._loops = _loops_in_progress() if loops is None else loops
         roots = {f"<object {at} of the arguments>": each for at, each in enumerate(objects)}
         with _torch_private.without_function_modes():
-            walk = _Walk({"step": function, **roots, "<hooks>": _torch_private.global_module_hooks()})
+            walk = _Walk({"step": function, **roots, "<hooks>": _torch_private.global_module_hooks()}, self._loops)
         self._function, self.facts = function, walk.facts
         #: One object for all surroundings with equal facts.
         self.key = _keys.setdefault(walk.key(), _Key())
@@ -185,7 +231,12 @@ class Surroundings:
         open_cells = {id(item.cell) for item in (*walk.on_device, *walk.on_host)}
         fixed = [(cell, value) for cell, value in walk.cells if id(cell) not in open_cells]
         self._objects = list(objects)
-        self._fixed, self._values = Cells([cell for cell, _ in fixed]), [value for _, value in fixed]
+        tensors: list[Any] = [item.value for item in walk.on_device]
+        #: By cell, whether the facts depend on which tensor it holds; and those tensors.
+        self._is_pinned = list(_have_own_state(tensors))
+        self._pinned = list(itertools.compress(tensors, self._is_pinned))
+        #: The cells that must keep holding the same objects.
+        self.fixed, self._values = Cells([cell for cell, _ in fixed]), [value for _, value in fixed]
         self._empty = [each for each in walk.containers if not len(each)]
         self._filled = [each for each in walk.containers if len(each)]
         self._lengths = list(map(len, self._filled))
@@ -199,18 +250,36 @@ class Surroundings:
                 and all(map(operator.is_, objects, self._objects))
                 and not any(self._empty)
                 and list(map(len, self._filled)) == self._lengths
-                and all(map(operator.is_, self._fixed.read(), self._values))
+                and all(map(operator.is_, self.fixed.read(), self._values))
                 and list(map(operator.call, self._probes)) == self._answers
             ):
                 return None
             on_device, on_host = list(self.on_device.read()), list(self.on_host.read())
             if self.census and not self.census.still_holds_for(on_device):
                 self.census = None
-            if all(map(is_on_host, on_host)) and (self.census or all(map(is_on_device, on_device))):
+            if all(map(is_on_host, on_host)) and (self.census or self._were_described(on_device)):
                 return on_device, on_host
         except _CELL_IS_GONE:
             pass
         return None
+
+    def _were_described(self, on_device: list[Tensor]) -> bool:
+        """Whether the facts hold for these tensors, which may have replaced others."""
+        return (
+            all(map(is_on_device, on_device))
+            and all(map(operator.is_, itertools.compress(on_device, self._is_pinned), self._pinned))
+            and all(itertools.compress(self._is_pinned, _have_own_state(on_device)))
+        )
+
+    def keeps_garbage(self) -> bool:
+        """Whether the program has replaced an object, such as a model, which these cells would keep alive."""
+        try:
+            pairs = zip(self._values, self.fixed.read())
+            if any(old is not new and type(old) not in SCALARS for old, new in pairs):
+                return True
+            return not self._were_described(list(self.on_device.read()))
+        except _CELL_IS_GONE:
+            return True
 
     def census_of(self, on_device: list[Tensor]) -> StateCensus:
         """For the tensors that `tensors_if_current` has just given."""
@@ -218,7 +287,7 @@ class Surroundings:
         return self.census
 
     def again(self) -> "Surroundings":
-        return Surroundings(self._function, self._objects)
+        return Surroundings(self._function, self._objects, self._loops)
 
     def still_has(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the cells that were found to hold the device's tensors now hold these."""

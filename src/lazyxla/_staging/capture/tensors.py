@@ -97,12 +97,14 @@ class Census:
         if all(type(layout) is Layout for layout in self._layouts):
             self._is_alike = _torch_private.like_tensors_test(self.tensors)
             self._addresses = list(map(Tensor.data_ptr, self.tensors))
+            self._empty_namespaces = list(itertools.filterfalse(None, map(vars, self.tensors)))
 
     def still_holds_for(self, given: list[Tensor]) -> bool:
         return (
             self._is_alike is not None
             and all(map(operator.is_, given, self._given))
             and self._is_alike(self.tensors)
+            and not any(self._empty_namespaces)
             and all(map(operator.is_, map(_grad, self.owners), self._grads))
             and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
         )
@@ -153,7 +155,7 @@ class Tensors:
         for slot, tensor in zip(own.aliases, own.tensors):
             if slot >= len(state.slots) and slot not in self.shifts and _is_part_of_its_storage(tensor):
                 self._take_out_shift(slot, own)
-        flags = tuple(map(Tensor.is_conj, arguments)), tuple(map(Tensor.is_neg, arguments))
+        flags = tuple([tuple(map(flag, arguments)) for flag in (Tensor.is_conj, Tensor.is_neg, Tensor.is_inference)])
         self.key: tuple[Hashable, ...] = (
             *zip(state.fixed_key, own.key()),
             (tuple(self.shifts), also_hidden, flags, _bases(self.slots), *_placements_on_devices(self)),

@@ -27,11 +27,11 @@ from lazyxla._staging.capture import host_work
 from lazyxla._staging.capture.arguments import Parts
 from lazyxla._staging.capture.call import Call
 from lazyxla._staging.capture.effects import Ledger
-from lazyxla._staging.capture.obstacle import Obstacle
+from lazyxla._staging.capture.obstacle import Obstacle, has_other_threads
 from lazyxla._staging.capture.recording import History, Hole, Recording, Segment
 from lazyxla._staging.capture.segmenting import Cutout, FusedStep, OutOfReach, Stretch, Values
 from lazyxla._staging.capture.tensors import Tensors
-from lazyxla._staging.python_state import SCALARS, Identity
+from lazyxla._staging.python_state import Identity
 
 #: The hooks around every optimizer's step that lazyxla itself has.
 _OWN_STEP_HOOKS = 2
@@ -87,7 +87,7 @@ class Watcher:
         self.reads = host_work.Reads()
         self._cpu_use = host_work.CpuUse(call.on_host, len(call.in_reach_on_host))
         self._random_states = host_work.random_states(call.surroundings.host_generators)
-        self._settings = _settings_of(call.surroundings.optimizers)
+        self._settings = _settings_of(call)
         self._cuts, self._closures = engine.cuts, steps.count_closures()
         self._obstacle: Obstacle | None = None
         #: The optimizer that is taking its step, as far as is known before that ends. Its `prediction` may be None.
@@ -100,10 +100,15 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         _thread.watcher, scope.is_watched = self, True
         events.listeners.append(self.reads)
+        # All that the step makes stays in the youngest generation, which is quick to collect at a segment's end.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             with self._cpu_use if self._call.on_host else contextlib.nullcontext():
                 yield
         finally:
+            if was_collecting:
+                gc.enable()
             events.listeners.remove(self.reads)
             _thread.watcher, scope.is_watched = None, False
 
@@ -138,7 +143,7 @@ class Watcher:
             raise Obstacle("it passes a closure or another argument to its optimizer", "Call `step()` with none.")
         if _torch_private.count_global_step_hooks() > _OWN_STEP_HOOKS:
             raise Obstacle("a hook is registered for all optimizers", "Register it on this optimizer alone.")
-        self._refuse_new_settings()
+        self._settings.refuse_changes()
         index = known.index(id(optimizer))
         members = None if index in self._have_stepped else fused.members_of(optimizer)
         prediction = None if members is None else fused.predict(optimizer, members)
@@ -158,13 +163,8 @@ class Watcher:
             self._values.extend(slot.node for slot in self._ledger.slots)
             self._between.append(serials)
             self._stretch, self._cuts = Stretch(self._call, self._stretch), engine.cuts
-        self._step, self._settings = None, _settings_of(self._call.surroundings.optimizers)
+        self._step, self._settings = None, _settings_of(self._call)
         self.reads.is_paused = self._cpu_use.is_paused = False
-
-    def _refuse_new_settings(self) -> None:
-        now = _settings_of(self._call.surroundings.optimizers)
-        if len(now) != len(self._settings) or not all(map(_is_unchanged, self._settings, now)):
-            raise Obstacle("it changes an optimizer's settings", "Step the scheduler outside the captured function.")
 
     # Segments
 
@@ -194,11 +194,12 @@ class Watcher:
             raise Obstacle("it adds a closure for the end of the step")
         if host_work.random_states(self._call.surroundings.host_generators) != self._random_states:
             raise Obstacle("it draws random numbers on the host", "Draw them on the device.", may_be_chance=True)
-        self._refuse_new_settings()
+        self._settings.refuse_changes()
 
     def _close_segment(self, optimizer: int | None, results: Sequence[Tensor] = ()) -> None:
         if self.reads.first:
             raise self.reads.first
+        gc.collect(0)  # Garbage in a cycle would hold nodes in one run and not in another.
         cells, ledger = self._tensors_in_cells(), self._ledger
         with engine.lock:
             if engine.cuts != self._cuts:
@@ -207,6 +208,7 @@ class Watcher:
             engine.marks.restore()
             for slot in ledger.slots:
                 slot.nonzero_count = None
+            ledger.refuse_new_storages()
             new_tensors = ledger.new_tensors(cells, results)
             if optimizer is None:
                 self._refuse_other_holders(ledger.nodes(new_tensors))
@@ -229,7 +231,8 @@ class Watcher:
         if (found := before.tensors_if_current(objects)) is None:
             now = before.again()
             if now.key is not before.key:
-                raise Obstacle(f"it changes Python state: {now.change_since(before)}")
+                reason = f"it changes Python state: {now.change_since(before)}"
+                raise Obstacle(reason, may_be_chance=has_other_threads())
             found = now.tensors_if_current(objects)
             if found is None or not before.still_has(found[0]) or _differ(now.optimizers, before.optimizers):
                 raise Obstacle("it replaces a tuple, a list or an object that holds tensors", "Write with `copy_`.")
@@ -253,7 +256,7 @@ class Watcher:
             return [node for node in own if node not in accounted and not _is_size(node)]
 
         if strays():
-            gc.collect()  # They may be garbage in a cycle.
+            gc.collect()  # They may be in a cycle with older objects.
             if nodes := strays():
                 raise OutOfReach(nodes, engine.tape.places.get(nodes[0]))
 
@@ -262,7 +265,7 @@ class Watcher:
         has_history = any(
             new and new.history is History.SPENT for each in self._segments for new in each.effects.new_tensors
         )
-        if has_history and not has_backward:
+        if has_history and (not has_backward or self._ledger.gives_out_an_unused_history()):
             remedy = "Use `torch.no_grad()`, or move the backward pass into the captured function."
             raise Obstacle("it gives out a tensor that autograd still tracks", remedy)
         tensors, used = self._call.tensors, {value for segment in self._segments for value in segment.leaves}
@@ -288,13 +291,8 @@ def _is_size(node: Node) -> bool:
     return node.replaces is None and node.op.spec == Spec((), torch.int64)
 
 
-def _settings_of(optimizers: Sequence[Optimizer]) -> list[object]:
-    tables = [table for optimizer in optimizers for table in (vars(optimizer), *optimizer.param_groups)]
-    return [part for table in tables for entry in table.items() for part in entry]
-
-
-def _is_unchanged(before: object, now: object) -> bool:
-    return before is now or (type(before) in SCALARS and type(now) in SCALARS and before == now)
+def _settings_of(call: Call) -> host_work.Settings:
+    return host_work.Settings(call.surroundings.optimizers, call.surroundings.fixed.cells)
 
 
 def _differ(some: Sequence[object], others: Sequence[object]) -> bool:
