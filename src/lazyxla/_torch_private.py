@@ -396,6 +396,10 @@ def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def has_hooks_for_saved_tensors() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def running_backward() -> str:
     """The name of the autograd node that this thread is running, such as "SumBackward0", or ""."""
     node = _C._current_autograd_node()

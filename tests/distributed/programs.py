@@ -253,7 +253,8 @@ def captured(rank, world):
 
     if not dist.is_initialized():
         dist.init_process_group("xla", init_method="xla://")
-    counts = replays(lambda model: model, xm.optimizer_step), replays(DistributedDataParallel, lambda x: x.step())
+    counts = [replays(lambda model: model, xm.optimizer_step)]
+    counts += [replays(wrap, lambda optimizer: optimizer.step()) for wrap in (DistributedDataParallel, FSDP)]
     assert rank == world - 1 or min(counts) >= 4, counts
 
 

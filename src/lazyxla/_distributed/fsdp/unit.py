@@ -82,7 +82,8 @@ class Unit:
     def reduce(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The shards' gradients, from those of the whole parameters."""
         remaining = iter(grads)
-        rows, self._held_back = self._held_back, {}
+        rows = dict(self._held_back)
+        self._held_back.clear()
         for index, shard in enumerate(self.shards):
             own = [(next(remaining), original.shape) for original in shard.originals]
             given = next((grad for grad, _ in own if grad is not None), None)
@@ -92,7 +93,8 @@ class Unit:
                 new = sharding.as_rows(whole, self.group.size, shard.parameter.numel()).to(dtype)
                 rows[index] = rows[index] + new if index in rows else new
         if not self.reduces:
-            rows, self._held_back = {}, rows
+            self._held_back.update(rows)
+            rows = {}
         means = dict(zip(rows, sharding.average_rows(list(rows.values()), self.group)))
         return [
             means[index].to(shard.parameter.dtype, copy=True).view(shard.parameter.shape) if index in means else None

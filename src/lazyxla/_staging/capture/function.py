@@ -5,8 +5,7 @@ import inspect
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -19,12 +18,11 @@ from lazyxla._engine.scope import scope
 from lazyxla._errors import CaptureError
 from lazyxla._frontend.region import Region
 from lazyxla._frontend.slot import Slot
-from lazyxla._staging.capture import comparing, in_place, playing, watching
+from lazyxla._staging.capture import in_place, playing, watching
 from lazyxla._staging.capture.arguments import Parts
 from lazyxla._staging.capture.call import Call, what_differs
-from lazyxla._staging.capture.in_place import InPlace
+from lazyxla._staging.capture.entry import Entry, Patience
 from lazyxla._staging.capture.obstacle import Obstacle
-from lazyxla._staging.capture.recording import Recording
 from lazyxla._staging.capture.surroundings import Surroundings
 from lazyxla._staging.python_state import Opaque
 from lazyxla._tables import remember
@@ -32,12 +30,11 @@ from lazyxla._tables import remember
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
 
-#: How many replays come before the first check, and at most between two. The gaps, 31, 63 and so on, share no factor
-#: with a usual period, such as that of a log line.
-_FIRST_GAP, _LONGEST_GAP = 31, 1023
 _RECORDINGS_KEPT, _SURROUNDINGS_KEPT = 256, 3
 #: A step's first calls differ, as it makes gradients and optimizer state. More new keys in a row are worth a report.
 _FIRST_CALLS = 3
+#: In the place of a result: the Python has yet to run.
+_NOT_RUN = object()
 
 
 def capture(step: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
@@ -59,39 +56,11 @@ def capture(step: Callable[Parameters, Returned]) -> Callable[Parameters, Return
     return _torch_private.hide_from_dynamo(replayed)
 
 
-class _Patience:
-    """Thins out attempts that keep failing, since each costs more than the plain Python."""
-
-    def __init__(self, free_attempts: int) -> None:
-        self._free = free_attempts
-        self.renew()
-
-    def renew(self) -> None:
-        self._attempts = self._rest = 0
-
-    def allows_an_attempt(self) -> bool:
-        if self._rest:
-            self._rest -= 1
-            return False
-        self._attempts += 1
-        self._rest = min(max(self._attempts - self._free, 0) ** 2, _LONGEST_GAP)
-        return True
-
-
-@dataclass
-class _Entry:
-    """What is known of the calls with one key."""
-
-    patience: _Patience
-    #: A run has read a value, so later ones tell libraries that they are being captured.
-    has_read: bool
-    recording: Recording | None = None
-    in_place: InPlace | None = None
-    #: Why the last watched call gave nothing to replay.
+class _Outcome(NamedTuple):
+    result: object
+    #: What kept the call from being replayed, if that is worth a report.
     obstacle: Obstacle | None = None
-    #: The replays between two checks, and those that are left. Both are 0 until two runs have agreed.
-    gap: int = 0
-    replays_left: int = 0
+    replays_were_wrong: bool = False
 
 
 class _Captured(Opaque):
@@ -101,12 +70,12 @@ class _Captured(Opaque):
         code = getattr(inspect.unwrap(getattr(step, "forward", step)), "__code__", None)
         self._place = code and Place(code.co_filename, code.co_firstlineno, code.co_name)
         self._region = Region()
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, Entry] = {}
         #: The latest first.
         self._surroundings: list[Surroundings] = []
         self._hidden: weakref.WeakKeyDictionary[Slot, None] = weakref.WeakKeyDictionary()
         self._has_read = False
-        self._patience = _Patience(free_attempts=16)
+        self._patience = Patience(free_attempts=16)
         #: The key of the last call, how many calls in a row had a new one, and what was new about the last.
         self._last_key: tuple[Hashable, ...] = ()
         self._new_keys = 0
@@ -115,67 +84,64 @@ class _Captured(Opaque):
     def call(self, step: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         if scope.is_tracing or scope.is_watched:
             return step(*args, **kwargs)  # It becomes part of the function around it.
-        start, obstacle = time.perf_counter(), _circumstance()
+        start, circumstance = time.perf_counter(), _circumstance()
         with self._region:
-            if obstacle:
-                result, wrong = step(*args, **kwargs), False
-            else:
-                result, obstacle, wrong = self._replay_or_run(step, args, kwargs)
-        if obstacle is None:
-            return result
-        place = obstacle.place or self._place or places.current()
-        if wrong:
-            raise CaptureError(_frozen_wrongly(obstacle, place))
-        if events.listeners:
+            outcome = _Outcome(_NOT_RUN, circumstance) if circumstance else self._replay_or_watch(step, args, kwargs)
+            # Only here, where nothing of the attempt still holds the values that the step replaces.
+            result = step(*args, **kwargs) if outcome.result is _NOT_RUN else outcome.result
+        if obstacle := outcome.obstacle:
+            place = obstacle.place or self._place or places.current()
+            if outcome.replays_were_wrong:
+                raise CaptureError(_frozen_wrongly(obstacle, place))
             end, reason = time.perf_counter(), f"the step ran as Python, because {obstacle.reason}"
             events.tell(events.Event(events.UNCAPTURED, reason, obstacle.remedy, place, end - start, end=end))
         return result
 
-    def _replay_or_run(
+    def _replay_or_watch(
         self, step: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> tuple[object, Obstacle | None, bool]:
-        """The result, what kept the call from being replayed, and whether that shows earlier replays to be wrong."""
-        run, may_attempt = functools.partial(step, *args, **kwargs), functools.cache(self._patience.allows_an_attempt)
+    ) -> _Outcome:
         try:
-            call = self._look(step, Parts((args, kwargs)), may_attempt)
+            call, has_walked = self._look(step, Parts((args, kwargs)))
         except Obstacle as obstacle:
-            found: Obstacle | None = obstacle.without_traceback()
-        else:
-            entry = self._entry_for(call)
-            player = playing.prepare(entry.recording, call) if entry.recording and entry.gap else None
-            if player and entry.recording and entry.replays_left:
-                if entry.replays_left == entry.gap:
-                    entry.in_place = in_place.plan(entry.recording, call.tensors)
-                entry.replays_left -= 1
-                self._patience.renew()
-                counters["CaptureReplay"] += 1
-                return player.play(entry.in_place), None, False
-            call.surroundings.census = None
-            if is_check := player is not None:
-                del self._surroundings[1:]  # They would keep what the program has replaced alive.
-            if is_check or (entry.patience.allows_an_attempt() and may_attempt()):
-                del player
-                result, recording, hidden, has_read = watching.watch(run, (args, kwargs), call, entry.has_read)
-                if has_read:
-                    entry.has_read = self._has_read = True
-                self._hidden.update(dict.fromkeys(hidden))
-                found = self._learn(entry, recording, is_check)
-                if found and not self._new_keys:
-                    self._novelty = found  # The key is steady, so this is also why later calls are not looked at.
-                return result, self._worth_a_report(found), is_check and bool(found and not found.may_be_chance)
-            found = self._worth_a_report(entry.obstacle)
-            del call, player  # They hold the values that the step replaces.
-        return run(), found, False
+            return _Outcome(_NOT_RUN, obstacle.without_traceback())
+        entry = self._entry_for(call)
+        player = playing.prepare(entry.recording, call) if entry.recording and entry.gap else None
+        if player and entry.recording and entry.replays_left:
+            if entry.replays_left == entry.gap:
+                entry.in_place = in_place.plan(entry.recording, call.tensors)
+            entry.replays_left -= 1
+            self._patience.renew()
+            counters["CaptureReplay"] += 1
+            return _Outcome(player.play(entry.in_place))
+        call.surroundings.census = None
+        if is_check := player is not None:
+            del self._surroundings[1:]  # They would keep what the program has replaced alive.
+        if is_check or (entry.patience.allows_an_attempt() and (has_walked or self._patience.allows_an_attempt())):
+            watched = watching.watch(lambda: step(*args, **kwargs), (args, kwargs), call, entry.has_read)
+            return self._take_in(watched, entry, is_check)
+        return _Outcome(_NOT_RUN, self._worth_a_report(entry.obstacle))
 
-    def _look(self, step: object, arguments: Parts, may_attempt: Callable[[], bool]) -> Call:
+    def _take_in(self, watched: watching.Watched, entry: Entry, is_check: bool) -> _Outcome:
+        if watched.has_read:
+            entry.has_read = self._has_read = True
+        self._hidden.update(dict.fromkeys(watched.hidden))
+        entry.learn(watched.recording, is_check)
+        if entry.obstacle and not self._new_keys:
+            self._novelty = entry.obstacle  # The key is steady, so this is also why later calls are not looked at.
+        is_proof = is_check and entry.obstacle is not None and not entry.obstacle.may_be_chance
+        return _Outcome(watched.result, self._worth_a_report(entry.obstacle), is_proof)
+
+    def _look(self, step: object, arguments: Parts) -> tuple[Call, bool]:
+        """The call, and whether its surroundings had to be walked anew."""
         engine.marks.restore()
         for surroundings in self._surroundings:
             if in_reach := surroundings.tensors_if_current(arguments.objects):
+                has_walked = False
                 break
         else:
-            if not may_attempt():
+            if not self._patience.allows_an_attempt():
                 raise self._novelty.without_traceback()
-            surroundings = Surroundings(step, arguments.objects)
+            surroundings, has_walked = Surroundings(step, arguments.objects), True
             if (in_reach := surroundings.tensors_if_current(arguments.objects)) is None:
                 raise Obstacle("another thread keeps changing the Python state in its reach")
             self._put_first(surroundings)
@@ -184,8 +150,9 @@ class _Captured(Opaque):
             self._put_first(surroundings)
         call = Call(arguments, surroundings, in_reach, list(self._hidden) if self._hidden else [])
         if engine.failures.alive and any(node and node.errors for node in call.tensors.nodes):
+            surroundings.census = None
             raise Obstacle("an earlier step has failed", "")
-        return call
+        return call, has_walked
 
     def _put_first(self, surroundings: Surroundings) -> None:
         others = [other for other in self._surroundings if other.key is not surroundings.key]
@@ -196,7 +163,7 @@ class _Captured(Opaque):
             other.census = None
         self._surroundings = [surroundings, *others][:_SURROUNDINGS_KEPT]
 
-    def _entry_for(self, call: Call) -> _Entry:
+    def _entry_for(self, call: Call) -> Entry:
         last, self._last_key = self._last_key, call.key
         if entry := self._entries.get(call.key):
             self._new_keys = 0
@@ -205,27 +172,12 @@ class _Captured(Opaque):
         if last and last[0] is call.key[0] and last != call.key:
             remedy = "Each kind of call must come twice to be captured. Pass a number that keeps changing as a tensor."
             self._novelty = Obstacle(f"{what_differs(call.key, last)} changes between calls", remedy)
-        return remember(self._entries, call.key, _Entry(_Patience(free_attempts=4), self._has_read), _RECORDINGS_KEPT)
+        return remember(self._entries, call.key, Entry(Patience(free_attempts=4), self._has_read), _RECORDINGS_KEPT)
 
     def _worth_a_report(self, obstacle: Obstacle | None) -> Obstacle | None:
         if self._new_keys > _FIRST_CALLS:
             return obstacle or self._novelty
         return None if self._new_keys else obstacle
-
-    def _learn(self, entry: _Entry, found: Recording | Obstacle, is_check: bool) -> Obstacle | None:
-        """Takes in a watched run, and gives what speaks against replaying it."""
-        earlier, entry.recording = entry.recording, found if isinstance(found, Recording) else None
-        if found == earlier:
-            entry.gap = entry.replays_left = min(2 * entry.gap + 1, _LONGEST_GAP) if is_check else _FIRST_GAP
-            entry.obstacle = None
-            entry.patience.renew()
-        else:
-            entry.gap = entry.replays_left = 0
-            if isinstance(found, Obstacle):
-                entry.obstacle = found
-            else:
-                entry.obstacle = comparing.difference(earlier, found) if earlier else None
-        return entry.obstacle
 
 
 def _circumstance() -> Obstacle | None:
@@ -238,18 +190,9 @@ def _circumstance() -> Obstacle | None:
         return Obstacle("it was called under a dispatch mode, a transform or a backward pass", "")
     if not all(map(_torch_private.sets_default_device, _torch_private.function_modes())):
         return Obstacle("it was called under a `TorchFunctionMode`", "")
-    if torch.is_anomaly_enabled() or _has_hooks_for_saved_tensors():
+    if torch.is_anomaly_enabled() or _torch_private.has_hooks_for_saved_tensors():
         return Obstacle("it was called under `detect_anomaly` or `saved_tensors_hooks`", "")
     return None
-
-
-def _has_hooks_for_saved_tensors() -> bool:
-    """PyTorch tells that only by refusing to disable them."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
 
 
 def _frozen_wrongly(obstacle: Obstacle, place: Place | None) -> str:

@@ -54,7 +54,7 @@ def is_announced() -> bool:
     return (watcher := current()) is not None and watcher.is_announced
 
 
-class Outcome(NamedTuple):
+class Watched(NamedTuple):
     result: object
     recording: Recording | Obstacle
     #: Slots that the step used or left, and that no tensor in its reach has.
@@ -62,18 +62,18 @@ class Outcome(NamedTuple):
     has_read: bool = False
 
 
-def watch(run: Callable[[], object], arguments: object, call: Call, is_announced: bool) -> Outcome:
+def watch(run: Callable[[], object], arguments: object, call: Call, is_announced: bool) -> Watched:
     """Calls `run`, which is the step with these arguments, and leaves its ops pending."""
     watcher = Watcher(call, is_announced)
     with watcher.watching():
         result = run()
         try:
-            return Outcome(result, watcher.finish(arguments, result))
+            return Watched(result, watcher.finish(arguments, result))
         except OutOfReach as obstacle:
             hidden = [owner for owner in gc.get_referrers(*obstacle.nodes) if type(owner) is Slot]
-            return Outcome(result, obstacle.without_traceback(), hidden)
+            return Watched(result, obstacle.without_traceback(), hidden)
         except Obstacle as obstacle:
-            return Outcome(result, obstacle.without_traceback(), has_read=watcher.reads.first is not None)
+            return Watched(result, obstacle.without_traceback(), has_read=watcher.reads.first is not None)
 
 
 class Watcher:
