@@ -38,9 +38,9 @@ _abstract = functools.lru_cache(256)(jax.core.ShapedArray)
 
 
 def put(host: npt.NDArray[np.generic], sharding: jax.sharding.Sharding, devices: list[Device]) -> jax.Array:
-    """`jax.device_put` of a whole array to each device, without its overhead. The result may alias `host`."""
+    """`jax.device_put` of a whole array to each device, with 64-bit types, and quicker. The result may alias `host`."""
     shape = _abstract(host.shape, host.dtype)
-    array: jax.Array = pxla.batched_device_put(shape, sharding, [host] * len(devices), devices)
+    array: jax.Array = pxla.batched_device_put(shape, sharding, [host] * len(devices), devices, enable_x64=True)
     return array
 
 

@@ -46,8 +46,7 @@ class Platform:
 
     def put(self, host: HostArray) -> jax.Array:
         """An array that is whole on each device. It may share the memory of `host`."""
-        with jax.enable_x64(True):
-            return _jax_private.put(host, self.sharding, self.devices)
+        return _jax_private.put(host, self.sharding, self.devices)
 
     def copy(self, array: jax.Array) -> jax.Array:
         with jax.enable_x64(True):

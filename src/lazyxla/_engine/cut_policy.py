@@ -72,7 +72,7 @@ class CutPolicy:
 
     def note_step(self) -> None:
         """Everything pending is about to run."""
-        self._periods = Periods()
+        self._periods.clear()
         self._restart()
 
     def note_upload(self, nbytes: int) -> None:

@@ -29,6 +29,9 @@ class Periods:
         #: For each op, when it last occurred and how long after the time before.
         self._seen: dict[Op, tuple[int, int]] = {}
 
+    def clear(self) -> None:
+        self._seen.clear()
+
     def observe(self, ops: Iterable[Op]) -> None:
         """Takes the next ops that were recorded."""
         for op in ops:

@@ -25,6 +25,8 @@ _FLAGS = ("amsgrad", "maximize", "nesterov", "decoupled_weight_decay")
 #: In the order of the ops' schemas, and so of the numbers in the graph.
 _ADAM_NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
 _SGD_NUMBERS = ("weight_decay", "momentum", "lr", "dampening")
+#: With a Python number, the CPU would make a tensor of it for each count.
+_ONE = torch.ones((), device="cpu")
 _PLAIN_TYPES = {torch.nn.Parameter, Tensor}
 
 
@@ -54,7 +56,7 @@ def _next_counts(counts: Sequence[Tensor]) -> list[float]:
 
 def advance(counts: Sequence[Tensor]) -> None:
     if counts:
-        torch._foreach_add_(list(counts), torch.ones((), device=counts[0].device), alpha=1)
+        torch._foreach_add_(list(counts), _ONE, alpha=1)
 
 
 def adam(args: Sequence[Any], options: Options) -> bool:

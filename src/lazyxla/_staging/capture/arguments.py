@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lazyxla import _torch_private
 from lazyxla._frontend import storage
+from lazyxla._frontend.slot import slot_of
 from lazyxla._staging.python_state import PRINTABLE, is_library_class
 
 _MAX_DEPTH = 16
@@ -23,7 +24,11 @@ _gradient_hooks = operator.attrgetter(*_torch_private.GRADIENT_HOOKS)
 
 def is_on_device(tensor: Tensor) -> bool:
     """Whether the tensor has a slot of its own. A wrapper, such as a DTensor, does not."""
-    return storage.is_xla(tensor) and _torch_private.has_own_storage(tensor)
+    try:
+        slot_of(tensor)
+    except (AttributeError, RuntimeError):  # Its storage is not the device's, or it has none.
+        return False
+    return type(tensor) in storage.PLAIN_TYPES or _torch_private.has_own_storage(tensor)
 
 
 def is_on_host(tensor: Tensor) -> bool:
