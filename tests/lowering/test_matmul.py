@@ -1,7 +1,13 @@
+import random
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import late_compiles, matches_cpu
+
+from lazyxla._frontend.inspection import program_of
+from lazyxla._lowering import processor
 
 
 def test_zero_beta_ignores_nan():
@@ -64,3 +70,29 @@ def test_large_batch_of_small_products():
     a, b = whole_numbers(2, 64, 64, 64)
     a[0, 0, 0], a[1, 1, 1] = torch.nan, torch.inf
     matches_cpu(lambda a, b: (a @ b, a.mT @ b.mT, torch.baddbmm(b, a, b, alpha=2)), a, b, rtol=0, atol=0)
+
+
+def products_and_gradients(x, weight, batch):
+    y, z = F.linear(x, weight), batch.mT @ batch
+    return y, z, x.T @ y, batch @ batch.mT, torch.autograd.grad((y, z), (x, weight, batch), (y.detach(), z.detach()))
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_bfloat16_products(monkeypatch, seed, has_instructions):
+    monkeypatch.setattr(processor, "multiplies_bfloat16", lambda: has_instructions)
+    # A lowering is traced once for each shape, so the two kinds of processor get different ones.
+    rows, inputs, outputs = (2 * size + has_instructions for size in random.Random(seed).sample(range(1, 60), 3))
+    shapes = (rows, inputs), (outputs, inputs), (40, rows, outputs)
+    operands = [whole_numbers(*shape).bfloat16().requires_grad_() for shape in shapes]
+    matches_cpu(products_and_gradients, *operands, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not processor.multiplies_bfloat16(), reason="this processor multiplies float32 faster")
+def test_bfloat16_operands_are_not_widened():
+    shapes = (256, 128), (512, 128), (8, 96, 64)
+    operands = [torch.ones(shape, dtype=torch.bfloat16).to("xla").requires_grad_() for shape in shapes]
+    *products, gradients = products_and_gradients(*operands)
+    compiled = program_of([*products, *gradients]).lower().compile().as_text()
+    types = dict(re.findall(r"(%\S+) = (\w+)\[", compiled))
+    assert {types[left] for left in re.findall(r" dot\((%[^,]+),", compiled)} == {"bf16"}

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering import processor
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
 from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, unfused
@@ -36,8 +37,22 @@ def keep_transpose(ctx: Context, a: Array) -> Array:
     return lax.optimization_barrier(a) if ctx.platform == "cpu" and a.ndim > 1 else a
 
 
+def product(ctx: Context, spec: str, a: Array, b: Array) -> Array:
+    """`wide_einsum` of matrices or batches of them, in the form that the platform multiplies fastest.
+
+    On the CPU `spec` should sum the last axis of `a`, and one of the last two of `b`.
+    """
+    if ctx.platform != "cpu" or a.dtype != jnp.bfloat16:
+        return wide_einsum(spec, keep_transpose(ctx, a), b)
+    if not processor.multiplies_bfloat16():
+        return wide_einsum(spec, keep_transpose(ctx, widen(a)), widen(b))
+    # XLA:CPU widens both operands if either comes straight from a transpose, even through a barrier.
+    a, b = (lax.optimization_barrier(x[None])[0] for x in (a, b))
+    return wide_einsum(spec, a, b)
+
+
 def threaded_einsum(ctx: Context, spec: str, a: Array, b: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:
-    """`then(wide_einsum(spec, a, b))` for batches of matrices, with the batch shared among the CPU's threads.
+    """`then(product(ctx, spec, a, b))` for batches of matrices, with the batch shared among the CPU's threads.
 
     YNNPACK takes a batch of small products on one thread, unless it also gets an elementwise op that follows them,
     and XLA gives it such an op only along with a reduction. So the result is multiplied by the largest of many ones.
@@ -48,10 +63,10 @@ def threaded_einsum(ctx: Context, spec: str, a: Array, b: Array, then: Callable[
     shape = jax.eval_shape(lambda: wide_einsum(spec, a, b)).shape
     work, each = a.size * shape[-1], math.prod(a.shape[-2:]) * shape[-1]
     is_serial = work > each and each <= _MOST_FOR_ONE_THREAD and min(shape[-2:]) > 1
-    if a.dtype != jnp.float32 or work < _LEAST_FOR_THREADS or not is_serial:
-        return then(wide_einsum(spec, a, b))
-    ones = jnp.ones(LEAST_LIBRARY_REDUCTION, a.dtype)
-    return unfused(ctx, lambda ones: then(wide_einsum(spec, a, b) * ones.max()), ones, work)
+    if a.dtype not in (jnp.float32, jnp.bfloat16) or work < _LEAST_FOR_THREADS or not is_serial:
+        return then(product(ctx, spec, a, b))
+    ones = jnp.ones(LEAST_LIBRARY_REDUCTION, jnp.float32)
+    return unfused(ctx, lambda ones: then(product(ctx, spec, a, b) * ones.max()), ones, work)
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:

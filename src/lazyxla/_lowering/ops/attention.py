@@ -72,7 +72,7 @@ def _sum_over_keys(ctx: Context, weights: Array, rows: Array, total: Array | flo
 def _sum_over_queries(ctx: Context, weights: Array, rows: Array, key: Array) -> Array:
     """For each key, the weighted sum of the queries' rows."""
     # Transposing the rows and the result moves less than transposing the weights.
-    columns = keep_transpose(ctx, _by_key_head(rows, key).mT)
+    columns = _by_key_head(rows, key).mT
     sums = threaded_einsum(ctx, "bheq,bhqk->bhek", columns, _by_key_head(cast(weights, rows.dtype), key))
     # Behind a barrier, XLA:CPU makes the transpose the product's layout, and its loops for thin matrices then abort.
     is_thin = any(surely_at_most(size, _THIN) for size in (*sums.shape[2:], columns.shape[3]))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lazyxla._lowering.algorithms.products import keep_transpose, threaded_einsum, wide_einsum, wide_matmul
+from lazyxla._lowering.algorithms.products import keep_transpose, product, threaded_einsum, wide_einsum, wide_matmul
 from lazyxla._lowering.axes import Ints, as_rows
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, opmath, widen
@@ -29,8 +29,8 @@ def _scaled_sum(x: Array, update: Array, beta: Array, alpha: Array) -> Array:
 @lowering("mm", "bmm", "mv", "dot")
 def mm(ctx: Context, a: Array, b: Array) -> Array:
     if a.ndim == 3:
-        return threaded_einsum(ctx, "bik,bkj->bij", keep_transpose(ctx, a), b)
-    y = wide_matmul(keep_transpose(ctx, a), b)
+        return threaded_einsum(ctx, "bik,bkj->bij", a, b)
+    y = product(ctx, "ik,kj->ij", a, b) if b.ndim == 2 else wide_matmul(keep_transpose(ctx, a), b)
     if ctx.platform == "cpu" and 1 in (y.ndim, *y.shape) and max(a.size, b.size) >= _LARGE and is_float(y.dtype):
         # XLA:CPU fuses a matrix-vector product either with a sum that follows or with a transpose of the matrix. The
         # select rules out the sum, because an unfused transpose copies the matrix, which is slower than the product.
@@ -44,6 +44,8 @@ def linear_layer(ctx: Context, x: Array, weight: Array, bias: Array | None) -> A
     if ctx.platform == "cpu" and len(rows) <= _FEW_ROWS and weight.size >= _LARGE and weight.dtype == jnp.float32:
         # The weight goes on the left, because YNNPACK copies only the right operand.
         y = keep_transpose(ctx, wide_einsum("oi,ri->or", weight, rows)).T
+    elif weight.dtype == jnp.bfloat16:
+        y = product(ctx, "ri,oi->ro", rows, weight)
     else:
         y = mm(ctx, rows, weight.T)
     return (y if bias is None else y + widen(bias)).reshape(ctx.out.shape)
