@@ -1,6 +1,7 @@
 """The hooks around every optimizer's `step`."""
 
 import threading
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -9,8 +10,9 @@ from lazyxla._engine import transfer
 from lazyxla._engine.engine import engine
 from lazyxla._engine.scope import scope
 from lazyxla._frontend import backward, callers, steps
-from lazyxla._install import optimizer_state
+from lazyxla._frontend.optimizers import history, reads
 from lazyxla._spmd import marks
+from lazyxla._staging.capture import watching
 
 
 class _ThreadState(threading.local):
@@ -24,21 +26,26 @@ _thread = _ThreadState()
 def after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling():
         return
-    optimizer_state.after_step(optimizer)
+    history.after_step(optimizer)
     _upload_initial_state()
     marks.follow_parameters(optimizer)
-    if scope.region_depth or not (engine.tape or steps.has_closures()):
+    if watcher := watching.current():
+        watcher.after_optimizer()
+    if scope.region_depth or not (engine.tape or steps.count_closures()):
         return
     if callers.optimizer_depth() == 1:
         steps.end_step()
 
 
-def before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+def before_step(optimizer: torch.optim.Optimizer, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     if torch.compiler.is_compiling():
         return
+    if watcher := watching.current():
+        watcher.before_optimizer(optimizer, [*args[1:], *kwargs.values()])
     groups = [group["params"] for group in optimizer.param_groups if group["params"]]
     if any(parameters[0].device.type == "xla" for parameters in groups):
-        optimizer_state.before_step(optimizer)
+        reads.bring_counts_home(optimizer)
+        history.before_step(optimizer)
         for parameters in groups if engine.failures.alive else ():
             backward.drop_lost_gradients(parameters)
     _thread.first_step_from = None if optimizer.state else len(engine.tape)
