@@ -82,7 +82,7 @@ def products_and_gradients(x, weight, batch):
 def test_bfloat16_products(monkeypatch, seed, has_instructions):
     monkeypatch.setattr(processor, "multiplies_bfloat16", lambda: has_instructions)
     # A lowering is traced once for each shape, so the two kinds of processor get different ones.
-    rows, inputs, outputs = (2 * size + has_instructions for size in random.Random(seed).sample(range(1, 60), 3))
+    rows, inputs, outputs = (2 * size + has_instructions for size in random.Random(seed).sample(range(20, 90), 3))
     shapes = (rows, inputs), (outputs, inputs), (40, rows, outputs)
     operands = [whole_numbers(*shape).bfloat16().requires_grad_() for shape in shapes]
     matches_cpu(products_and_gradients, *operands, rtol=0, atol=0)
@@ -96,3 +96,11 @@ def test_bfloat16_operands_are_not_widened():
     compiled = program_of([*products, *gradients]).lower().compile().as_text()
     types = dict(re.findall(r"(%\S+) = (\w+)\[", compiled))
     assert {types[left] for left in re.findall(r" dot\((%[^,]+),", compiled)} == {"bf16"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("seed", range(4))
+def test_linear_of_one_row(dtype, seed):
+    inputs, outputs = random.Random(seed).sample(range(1, 40) if seed % 2 else range(260, 500), 2)
+    operands = [whole_numbers(*shape).to(dtype) for shape in [(1, 1, inputs), (outputs, inputs), (outputs,)]]
+    matches_cpu(lambda x, weight, bias: (F.linear(x, weight, bias), F.linear(x, weight.T.contiguous().T)), *operands)

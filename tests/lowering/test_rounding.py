@@ -116,3 +116,9 @@ def test_value_checks_follow_the_setting_for_a_program_that_is_already_compiled(
     with counting() as cost, pytest.raises(IndexError):
         pick()
     assert cost.compiles == 0
+
+
+def test_every_kind_of_float32_is_rounded_to_bfloat16_as_on_the_cpu():
+    upper = torch.arange(1 << 16)[:, None] << 16
+    x = (upper + torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).to(torch.int32).view(torch.float32)
+    matches_cpu(lambda x: x.bfloat16(), x, rtol=0, atol=0)

@@ -7,7 +7,7 @@ import torch
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from lazyxla._lowering import cpu_habits
+from lazyxla._lowering import bfloat16, cpu_habits
 
 _NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128
 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"""
@@ -59,12 +59,9 @@ def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
         x = jnp.where(jnp.isnan(x), x + x, x)
     if is_narrow and jnp.dtype(dtype).itemsize == 1 and x.dtype != dtype:
         x = _before_8_bit_cast(x, jnp.dtype(dtype))
-    result = lax.convert_element_type(x, dtype)
-    if result.dtype == jnp.bfloat16 and x.dtype == jnp.float32:
-        # Beside a large reduction, XLA:CPU gives a cast to bfloat16 and back to its library YNNPACK, which skips
-        # the rounding. YNNPACK cannot take a select.
-        return jnp.where(jnp.isnan(x), result.dtype.type(np.nan), result)
-    return result
+    if x.dtype == jnp.float32 and jnp.dtype(dtype) == jnp.bfloat16:
+        return bfloat16.rounded(x)
+    return lax.convert_element_type(x, dtype)
 
 
 def _before_8_bit_cast(x: Array, dtype: np.dtype) -> Array:

@@ -5,12 +5,14 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn
 
 from lazyxla._lowering.context import Context
+from lazyxla._lowering.options import CompileOptions
 
 Results = TypeVar("Results")
 
@@ -39,7 +41,7 @@ def unfused(ctx: Context, function: Callable[[Array], Results], x: Array, size: 
 
     @jax.jit
     def call(x: Array) -> Results:
-        return jax.tree.map(_in_row_major_order, function(x))
+        return jax.tree.map(in_row_major_order, function(x))
 
     # As a context manager, `set_xla_metadata` would also mark every call inside the function.
     return set_xla_metadata(call(x), **_NOT_INLINED)
@@ -55,6 +57,32 @@ def computed_once(flag: Array) -> Array:
     return jnp.sqrt(flag.astype(jnp.float32)) > 0
 
 
-def _in_row_major_order(x: Array) -> Array:
+@jax.jit
+def not_repeated(x: Array) -> Array:
+    """`x`, a real float, in a form that XLA:CPU computes in one kernel and does not repeat in each that reads it.
+
+    XLA repeats no division, which it takes to be costly. LLVM later sees that the divisor is 1, and drops it.
+    """
+    return x / lax.optimization_barrier(jnp.ones(x.shape, x.dtype))
+
+
+def element(options: CompileOptions, row: Array, index: int) -> Array:
+    """`row[index]`, in a form that lets the kernels which read different elements share their code.
+
+    XLA:CPU compiles equal kernels once, but copies a constant index into each kernel that reads the element. Every
+    layer with a number of its own, such as a norm's `eps`, would be compiled apart. An array of indices stays outside.
+    """
+    if options.platform != "cpu":
+        return lax.index_in_dim(row, index, keepdims=False)
+    # XLA would turn two equal entries, or a pair that starts at 0, back into a formula.
+    return _element_at_last(row, np.array([index + 1, index], np.uint32))
+
+
+@jax.jit
+def _element_at_last(row: Array, indices: Array) -> Array:
+    return lax.dynamic_index_in_dim(row, lax.optimization_barrier(indices)[1], keepdims=False)
+
+
+def in_row_major_order(x: Array) -> Array:
     """Otherwise a transpose leaves a call as the layout of its result, and is fused with what follows after all."""
     return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if x.ndim > 1 else x

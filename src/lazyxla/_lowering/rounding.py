@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from lazyxla._lowering import bfloat16
 from lazyxla._lowering.dtypes import is_complex, is_inexact
 from lazyxla._lowering.fusion import marks_unfused_result
 
@@ -69,7 +70,7 @@ def _kind(equation: JaxprEqn, operands: Sequence[_Kind], result: Var) -> _Kind:
         return _Kind.NAN_TEST
     if not is_inexact(dtype) or _is_sum_of_products(equation) or marks_unfused_result(equation):
         return _Kind.SETTLED
-    if name == "select_n" and operands[0] is _Kind.NAN_TEST:
+    if equation.primitive is bfloat16.ROUND or (name == "select_n" and operands[0] is _Kind.NAN_TEST):
         return _Kind.SETTLED
     if name in _EXACT or (name == "convert_element_type" and not _narrows(equation)):
         return _Kind.OPEN if _Kind.OPEN in operands else _Kind.SETTLED

@@ -8,14 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering import processor
+from lazyxla._lowering.axes import surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
-from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, unfused
+from lazyxla._lowering.fusion import LEAST_LIBRARY_REDUCTION, in_row_major_order, unfused
 
 #: YNNPACK shares a product among threads only above this many multiplications for each matrix of the batch.
 _MOST_FOR_ONE_THREAD = 1 << 24
 #: Below this many multiplications in all, waking another thread gains nothing.
 _LEAST_FOR_THREADS = 1 << 24
+#: With fewer elements in the two operands, widening them costs next to nothing.
+_LEAST_FOR_BFLOAT16 = 1 << 12
 
 
 def wide_matmul(a: Array, b: Array) -> Array:
@@ -37,6 +40,11 @@ def keep_transpose(ctx: Context, a: Array) -> Array:
     return lax.optimization_barrier(a) if ctx.platform == "cpu" and a.ndim > 1 else a
 
 
+def transposed(ctx: Context, y: Array) -> Array:
+    """`y.mT`, for the result of a product. A transpose is as fast as a copy, unless it is fused with a cast."""
+    return unfused(ctx, jnp.matrix_transpose, keep_transpose(ctx, y))
+
+
 def product(ctx: Context, spec: str, a: Array, b: Array) -> Array:
     """`wide_einsum` of matrices or batches of them, in the form that the platform multiplies fastest.
 
@@ -44,10 +52,11 @@ def product(ctx: Context, spec: str, a: Array, b: Array) -> Array:
     """
     if ctx.platform != "cpu" or a.dtype != jnp.bfloat16:
         return wide_einsum(spec, keep_transpose(ctx, a), b)
-    if not processor.multiplies_bfloat16():
+    is_large = surely_at_most(_LEAST_FOR_BFLOAT16, a.size + b.size)
+    if not (is_large and processor.multiplies_bfloat16()) or ctx.options.is_partitioned:
         return wide_einsum(spec, keep_transpose(ctx, widen(a)), widen(b))
     # XLA:CPU widens both operands if either comes straight from a transpose, even through a barrier.
-    a, b = (lax.optimization_barrier(x[None])[0] for x in (a, b))
+    a, b = (in_row_major_order(lax.optimization_barrier(x)) for x in (a, b))
     return wide_einsum(spec, a, b)
 
 

@@ -2,9 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from lazyxla._lowering.algorithms.products import keep_transpose, product, threaded_einsum, wide_einsum, wide_matmul
+from lazyxla._lowering.algorithms.products import (
+    keep_transpose,
+    product,
+    threaded_einsum,
+    transposed,
+    wide_einsum,
+    wide_matmul,
+)
 from lazyxla._lowering.axes import Ints, as_rows
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_float, opmath, widen
@@ -41,14 +48,20 @@ def mm(ctx: Context, a: Array, b: Array) -> Array:
 @lowering("linear")
 def linear_layer(ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
     rows = as_rows(x)
-    if ctx.platform == "cpu" and len(rows) <= _FEW_ROWS and weight.size >= _LARGE and weight.dtype == jnp.float32:
-        # The weight goes on the left, because YNNPACK copies only the right operand.
-        y = keep_transpose(ctx, wide_einsum("oi,ri->or", weight, rows)).T
-    elif weight.dtype == jnp.bfloat16:
-        y = product(ctx, "ri,oi->ro", rows, weight)
-    else:
-        y = mm(ctx, rows, weight.T)
+    y = _linear_on_cpu(ctx, rows, weight) if ctx.platform == "cpu" else mm(ctx, rows, weight.T)
     return (y if bias is None else y + widen(bias)).reshape(ctx.out.shape)
+
+
+def _linear_on_cpu(ctx: Context, rows: Array, weight: Array) -> Array:
+    """`rows @ weight.T`. For a few rows the weight goes on the left, because YNNPACK copies only the right operand."""
+    if len(rows) == 1 and weight.dtype == jnp.bfloat16 and weight.size >= _LARGE:
+        # XLA:CPU's own matrix-vector product would first widen the whole matrix.
+        return product(ctx, "oi,ri->or", weight, lax.optimization_barrier(jnp.concatenate([rows, rows])))[:, 0]
+    if len(rows) == 1:
+        return mm(ctx, weight, rows[0])
+    if len(rows) <= _FEW_ROWS and weight.size >= _LARGE and weight.dtype == jnp.float32:
+        return keep_transpose(ctx, wide_einsum("oi,ri->or", weight, rows)).T
+    return product(ctx, "ri,oi->ro", rows, weight)
 
 
 @lowering("linear_backward", traced_shapes=True)
@@ -66,7 +79,7 @@ def linear_backward(ctx: Context, x: Array, grad: Array, weight: Array, wanted: 
 def _weight_gradient(ctx: Context, grad: Array, x: Array) -> Array:
     """`grad.T @ x`. XLA:CPU copies a transposed left operand, so this transposes `x` and the result if that is less."""
     if ctx.platform == "cpu" and x.size + grad.shape[1] * x.shape[1] < grad.size:
-        return keep_transpose(ctx, mm(ctx, x.T, grad)).T
+        return transposed(ctx, cast(mm(ctx, x.T, grad), x.dtype))
     return mm(ctx, grad.T, x)
 
 
