@@ -10,7 +10,8 @@ from jax import Array, lax
 from lazyxla._lowering import cpu_habits
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, widen
-from lazyxla._lowering.elementwise import arctan2, exact_divide, pointwise
+from lazyxla._lowering.elementwise import arctan2, exact_divide, pointwise, to_opmath
+from lazyxla._lowering.fusion import not_repeated
 from lazyxla._lowering.registry import lowering
 
 
@@ -57,7 +58,6 @@ FORMULAS: dict[str, Callable[[Array], Array]] = {
     "atanh": lax.atanh,
     "bitwise_not": lax.bitwise_not,
     "ceil": jnp.ceil,
-    "cos": lax.cos,
     "cosh": partial(sinh_or_cosh, lax.cosh, 1),
     "deg2rad": jnp.deg2rad,
     "exp": lax.exp,
@@ -76,16 +76,24 @@ FORMULAS: dict[str, Callable[[Array], Array]] = {
     "rsqrt": lax.rsqrt,
     "sgn": lambda x: lax.sign(x) if is_complex(x.dtype) else sign(x),
     "sign": sign,
-    "sin": lax.sin,
     "sinc": sinc,
     "sinh": partial(sinh_or_cosh, lax.sinh, -1),
     "sqrt": lax.sqrt,
-    "tan": lax.tan,
     "tanh": lax.tanh,
     "trunc": jnp.trunc,
 }
 for name, formula in FORMULAS.items():
     pointwise(name)(formula)
+
+
+def trigonometric(formula: Callable[[Array], Array], ctx: Context, x: Array) -> Array:
+    """XLA:CPU takes these to be cheap, and would compute a table of positions again for every row that reads it."""
+    y = formula(to_opmath(x, ctx.out.dtype))
+    return not_repeated(y) if ctx.platform == "cpu" and is_float(y.dtype) else y
+
+
+for name, formula in {"cos": lax.cos, "sin": lax.sin, "tan": lax.tan}.items():
+    lowering(name)(partial(trigonometric, formula))
 
 
 @lowering("abs")
