@@ -55,6 +55,10 @@ def reinterpret(ctx: Context, base: Array, stride: Ints) -> Array:
 def view(ctx: Context, base: Array, stride: Ints, window: Window, offset: Array) -> Array:
     if window.extents is None:
         return _to_row(base, stride).at[_positions(window, offset)].get(mode="promise_in_bounds")
+    if cuts := _cuts_of_own_axes(base, stride, window, offset):
+        for axis, start, size in cuts:
+            base = lax.dynamic_slice_in_dim(base, start, size, axis, allow_negative_indices=False)
+        return _from_row(base.transpose(storage_order(tuple(stride))), window.distinct, window.stride)
     # The storage is not flattened first, because XLA's partitioner would lose its sharding.
     part = base.transpose(storage_order(tuple(stride)))
     if not window.is_whole:
@@ -85,6 +89,24 @@ def update_view(ctx: Context, base: Array, stride: Ints, window: Window, offset:
             part = jnp.where(written, lax.pad(part, jnp.zeros((), part.dtype), gaps), old)
         part = lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
     return _from_row(part, base.shape, stride)
+
+
+def _cuts_of_own_axes(base: Array, stride: Ints, window: Window, offset: Array) -> list[tuple[int, Array, int]]:
+    """The axis, start and size of each slice of `base`, if the window is no more than such slices, and else nothing.
+
+    The window's own extents merge neighbouring axes. Between two transposes, that reshape keeps them from cancelling.
+    """
+    assert window.extents is not None
+    axes = {(size, distance): axis for axis, (size, distance) in enumerate(zip(base.shape, stride))}
+    cuts = []
+    for at, (extent, size, start) in enumerate(zip(window.extents, window.sizes, _starts(window, offset))):
+        if size == extent:
+            continue
+        axis = axes.get((extent, math.prod(window.extents[at + 1 :])))
+        if axis is None or window.steps[at] > 1:
+            return []
+        cuts.append((axis, start, size))
+    return cuts
 
 
 def _to_row(x: Array, stride: Ints) -> Array:
