@@ -1,5 +1,6 @@
 """A graph, compiled."""
 
+import functools
 import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from lazyxla._diagnostics.registry import counters, metrics
 from lazyxla._ir.fallout import Fallout
 from lazyxla._ir.graph import Graph
 from lazyxla._ir.op import COLLECTIVE, NUMBER, PICK, Number
+from lazyxla._lowering import fusion
 from lazyxla._lowering.context import Check
 from lazyxla._lowering.dtypes import TO_NUMPY, cast
 from lazyxla._lowering.evaluate import Evaluation
@@ -155,13 +157,14 @@ class Program:
 
     def _unpack(self, floats: Array, integers: Array) -> dict[int, Array]:
         """Each number of the graph as a 0-d array, by position."""
+        element = functools.partial(fusion.element, self.options)
         numbers = {position: cast(number, self._dtype(position)) for position, number in self.constants.items()}
         for index, position in enumerate(self._integers):
-            numbers[position] = cast(_element(integers, index), self._dtype(position))
+            numbers[position] = cast(element(integers, index), self._dtype(position))
         for index, position in enumerate(self._floats):
-            numbers[position] = _element(floats, index)
+            numbers[position] = element(floats, index)
         for index, position in zip(itertools.count(len(self._floats), 2), self._complexes):
-            numbers[position] = jax.lax.complex(_element(floats, index), _element(floats, index + 1))
+            numbers[position] = jax.lax.complex(element(floats, index), element(floats, index + 1))
         return numbers
 
     def _is_spoilable(self, position: int) -> bool:
@@ -169,10 +172,6 @@ class Program:
         ops = self.graph.ops
         is_token = ops[position].name == PICK and ops[self.graph.call_behind(position)].name == COLLECTIVE
         return bool(self.fallout.spoilers[position]) and not is_token
-
-
-def _element(packed: Array, index: int) -> Array:
-    return jax.lax.index_in_dim(packed, index, keepdims=False)
 
 
 def _starting_with(first: Iterable[int], positions: Iterable[int]) -> list[int]:
