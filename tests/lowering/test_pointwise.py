@@ -153,6 +153,12 @@ def test_arctangents_of_enough_elements_to_vectorize(dtype):
         return x.atan(), x.atan2(ones), torch.complex(ones, x).angle()
 
     matches_cpu(run, torch.randn(64, 100, dtype=dtype))
+    matches_cpu(lambda x: torch.complex(torch.ones_like(x), x).rsqrt(), torch.randn(64, 100, dtype=dtype))
+
+
+def test_silu_gradient_far_from_zero():
+    x = torch.tensor([-torch.inf, -200.0, -80.0, -20.0, -0.0, 0.5, 20.0, 200.0, torch.inf, torch.nan])
+    matches_cpu(torch.ops.aten.silu_backward, torch.ones_like(x), x, atol=0, rtol=1e-6)
 
 
 def test_conj_physical_in_place_and_out():

@@ -24,3 +24,11 @@ def test_large_gradient():
 @pytest.mark.parametrize("width", [8, 4096])
 def test_temperature_near_zero(width):
     matches_cpu(lambda x: (x * 1.2345e11).softmax(1), torch.randn(8, width))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_large_logarithm(dtype, dim):
+    x = torch.randn(300, 1000, dtype=dtype)
+    x[0, 17], x[1], x[2, 5], x[3, ::2] = torch.nan, -torch.inf, torch.inf, -torch.inf
+    matches_cpu(lambda x: (x.float().log_softmax(dim), (x.float() * 1.2345e11).log_softmax(dim).amax(dim)), x)

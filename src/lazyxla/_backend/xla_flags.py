@@ -23,7 +23,6 @@ _BY_PLATFORM: dict[str, Flags] = {
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
         # The default order starts every kernel as early as it can, so results lie longer and leave the cache.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        # Do not add xla_cpu_prefer_vector_width=512. It gains a little, but jaxlib 0.10 then miscompiles atan2.
     },
 }
 
@@ -34,17 +33,21 @@ _DIMENSIONS = re.compile(r"tensor<((?:\d+x)+)")
 
 
 def for_program(platform: str, program: jax.stages.Lowered) -> Flags:
-    """What one program adds to its platform's options.
-
-    XLA:CPU splits a loop among threads by its ratio of arithmetic to bytes, even one of 4,096 elements. A GELU's
-    gradient of that size then takes seven times as long.
-    """
-    # The arguments settle it for most programs, and the text of a large one is slow to write.
-    if platform != "cpu" or any(x.size >= _LEAST_FOR_TWO_THREADS for x in jax.tree.leaves(program.in_avals)):
+    """What one program adds to its platform's options."""
+    if platform != "cpu":
         return {}
-    sizes = (math.prod(map(int, shape.split("x")[:-1])) for shape in set(_DIMENSIONS.findall(program.as_text())))
-    is_small = max(sizes, default=0) < _LEAST_FOR_TWO_THREADS
-    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if is_small else {}
+    text = program.as_text()
+    sizes = (math.prod(map(int, shape.split("x")[:-1])) for shape in set(_DIMENSIONS.findall(text)))
+    if max(sizes, default=0) < _LEAST_FOR_TWO_THREADS:
+        # XLA:CPU splits a loop among threads by its ratio of arithmetic to bytes, even one of 4,096 elements. A GELU's
+        # gradient of that size then takes seven times as long.
+        flags: Flags = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    else:
+        flags = {}
+    # With 512-bit vectors jaxlib 0.10 miscompiles `atan2(y, 1)`, which complex powers have inside them too.
+    if "atan" not in text and "complex<" not in text:
+        flags["xla_cpu_prefer_vector_width"] = 512
+    return flags
 
 
 def from_user(flags: Mapping[str, str | int | float | bool] | None) -> XlaFlags:

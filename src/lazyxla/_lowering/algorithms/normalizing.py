@@ -18,14 +18,14 @@ def sum_along(x: Array, dim: int) -> Array:
     return x.sum(dim if x.ndim else None, keepdims=True)
 
 
-def _peak(x: Array, dim: int) -> Array:
-    # XLA's maximum may drop a NaN, which is harmless here: the NaN still spreads through the sum that follows.
+def peak_along(x: Array, dim: int) -> Array:
+    """The maximum along `dim`, which is kept. It may drop a NaN, which still spreads through the sum that follows."""
     return x.max(dim if x.ndim else None, keepdims=True)
 
 
 def minus_peak(x: Array, dim: int) -> Array:
     """`x` less its maximum along `dim`, so that its exponential cannot overflow."""
-    peak = _peak(x, dim)
+    peak = peak_along(x, dim)
     if x.dtype == jnp.float32 and surely_at_most(LEAST_LIBRARY_REDUCTION, x.size):
         # A select would keep XLA:CPU from giving the whole softmax to YNNPACK.
         return x - peak
@@ -42,7 +42,7 @@ def softmax(x: Array, dim: int) -> Array:
 
 def safe_softmax_terms(x: Array, dim: int) -> tuple[Array, Array, Array]:
     """Softmax's numerator and denominator, and the logsumexp. A row that is all minus infinity gets 0, 1 and 0."""
-    peak = _peak(x, dim)
+    peak = peak_along(x, dim)
     peak = jnp.where(peak == -jnp.inf, 0, peak)
     weights = jnp.exp(x - peak)
     total = sum_along(weights, dim)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import widen
+from lazyxla._lowering.dtypes import is_complex, widen
 from lazyxla._lowering.elementwise import pointwise, rounded_to
 from lazyxla._lowering.registry import lowering
 
@@ -110,7 +110,12 @@ def silu(x: Array) -> Array:
 
 @pointwise("silu_backward")
 def silu_backward(grad: Array, x: Array) -> Array:
-    gate = sigmoid(x)
+    if is_complex(x.dtype):
+        gate = sigmoid(x)
+    else:
+        # Unlike the forward pass's exponential, or XLA would share that one, and keep it in memory between the passes.
+        decay = jnp.exp(-jnp.abs(x))
+        gate = jnp.where(x < 0, decay, 1) / (1 + decay)
     return grad * jnp.conj(gate * (1 + x * (1 - gate)))
 
 

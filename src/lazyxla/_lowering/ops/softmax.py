@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from lazyxla._lowering.algorithms.normalizing import minus_peak, safe_softmax_terms, softmax, sum_along
+from lazyxla._lowering.algorithms.normalizing import minus_peak, peak_along, safe_softmax_terms, softmax, sum_along
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.fusion import unfused
@@ -24,8 +24,13 @@ def safe_softmax(ctx: Context, x: Array, dim: int, dtype: DTypeLike | None) -> A
 
 @lowering("_log_softmax")
 def log_softmax(ctx: Context, x: Array, dim: int, half_to_float: bool) -> Array:
-    shifted = minus_peak(widen(x), dim)
-    return shifted - jnp.log(sum_along(jnp.exp(shifted), dim))
+    def of_rows(x: Array) -> tuple[Array, Array]:
+        return peak_along(x, dim), jnp.log(sum_along(jnp.exp(minus_peak(x, dim)), dim))
+
+    # Apart from the sums, the last step joins the kernels that read it, and a loss never writes it out.
+    x = widen(x)
+    peak, log_total = unfused(ctx, of_rows, x)
+    return jnp.where(x == peak, peak - peak, x - peak) - log_total
 
 
 @lowering("_softmax_backward_data")
