@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from lazyxla._lowering.options import CompileOptions
+
+#: A check of this many values takes microseconds, even in a loop that is not vectorized.
+_MOST_FOR_ONE_LOOP = 1 << 13
 
 
 class Check(NamedTuple):
@@ -103,7 +107,7 @@ class Context:
         bad, values = jnp.broadcast_arrays(bad, values)
         if bad.size == 0:
             return
-        worst = jnp.max(jnp.where(bad, values.astype(jnp.float64), -jnp.inf))
+        failed, worst = self._worst_of(bad, jnp.where(bad, values.astype(jnp.float64), -jnp.inf))
         integral = not jnp.issubdtype(values.dtype, jnp.floating)
         reported, known_size = ([worst, size], "") if isinstance(size, Array) else ([worst], str(size))
 
@@ -112,7 +116,16 @@ class Context:
             return text.replace("{value}", str(int(found[0])) if integral else f"{found[0]:g}")
 
         if self.options.checks_values:
-            self.fail_if(bad.any(), reported, error, describe)
+            self.fail_if(failed, reported, error, describe)
+
+    def _worst_of(self, bad: Array, values: Array) -> tuple[Array, Array]:
+        """Whether `bad` holds anywhere, and the largest of `values`."""
+        if self.platform != "cpu" or not isinstance(bad.size, int) or bad.size > _MOST_FOR_ONE_LOOP:
+            return bad.any(), values.max()
+        # XLA:CPU compiles three kernels for each plain reduction, but one for a reduction of a pair.
+        start = np.False_, np.float64(-np.inf)
+        failed, worst = lax.reduce((bad, values), start, _larger_of_each, range(bad.ndim))
+        return failed, worst
 
     def fail_if(
         self, failed: Array, values: Sequence[Array], error: type[Exception], describe: Callable[[Sequence[float]], str]
@@ -120,6 +133,10 @@ class Context:
         """A check that no setting turns off. `describe` gets the elements of `values`."""
         report = jnp.concatenate([jnp.ravel(x).astype(jnp.float64) for x in (failed, *values)])
         self.checks.append((Check(error, describe, len(report) - 1), report))
+
+
+def _larger_of_each(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
+    return a[0] | b[0], lax.max(a[1], b[1])
 
 
 def any_failed(reports: Sequence[Array], stop: Array | None = None) -> Array:

@@ -35,8 +35,12 @@ def _as_results(ctx: Context, *results: Array) -> Results:
 def native_layer_norm(
     ctx: Context, x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: Array
 ) -> Results:
-    standard, mean, rstd = _standardize(ctx, as_rows(widen(x), len(shape)), eps)
-    return _as_results(ctx, scale_and_shift(standard, weight, bias, standard.shape[1:]), mean, rstd)
+    def normalize(rows: Array) -> tuple[Array, Array, Array]:
+        standard, mean, rstd = _standardize(ctx, widen(rows), eps)
+        return scale_and_shift(standard, weight, bias, standard.shape[1:]), mean, rstd
+
+    # Otherwise the residual sum that gives `x` is repeated in each of the kernels that read it.
+    return _as_results(ctx, *unfused(ctx, normalize, as_rows(x, len(shape))))
 
 
 @lowering("native_layer_norm_backward")

@@ -9,12 +9,15 @@ from jax import Array, lax
 
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
+from lazyxla._lowering.fusion import not_repeated
 from lazyxla._lowering.registry import lowering
 
 Tensors = list[Array]
 Written = tuple[Tensors | None, ...]
 #: `commit(old, new)` is `new`, unless the step is skipped.
 Commit = Callable[[Array, Array], Array]
+#: Takes a moving average and the gradient, and gives the next average.
+Average = Callable[[Array, Array], Array]
 
 
 def double(x: Array) -> Array:
@@ -63,6 +66,21 @@ def fused_step(
     return new_params, None if grad_scale is None else new_grads, *new_states
 
 
+def _moving_averages(ctx: Context, beta1: Array, beta2: Array) -> tuple[Average, Average]:
+    """Adam's two averages: that of the gradient, and that of its square."""
+
+    def average(beta: Array, rate: Array, is_squared: Array | int, old: Array, grad: Array) -> Array:
+        beta, rate = cast(beta, old.dtype), cast(rate, old.dtype)
+        return jnp.where(is_squared != 0, beta * old + rate * grad * grad, old + rate * (grad - old))
+
+    rows = (beta1, 1 - beta1, 0), (beta2, 1 - beta2, 1)
+    if ctx.platform != "cpu":
+        return partial(average, *rows[0]), partial(average, *rows[1])
+    # With its row in memory, each average is the same kernel, which XLA:CPU then compiles once for each shape.
+    first, second = (not_repeated(jnp.array(row, jnp.float64)) for row in rows)
+    return partial(average, *first), partial(average, *second)
+
+
 def adam(
     decoupled: bool,
     ctx: Context,
@@ -83,7 +101,8 @@ def adam(
     found_inf: Array | None,
 ) -> Written:
     lr = double(lr)
-    kept, rate1, rate2 = 1 - lr * weight_decay, 1 - beta1, 1 - beta2
+    kept = 1 - lr * weight_decay
+    next_mean, next_square = _moving_averages(ctx, beta1, beta2)
 
     def update(step: Array, commit: Commit, param: Array, grad: Array, *state: Array) -> Sequence[Array]:
         mean, square, *peak = state
@@ -93,8 +112,7 @@ def adam(
             param = param * narrow(kept)
         else:
             grad = with_weight_decay(grad, param, weight_decay)
-        mean = commit(mean, mean + narrow(rate1) * (grad - mean))
-        square = commit(square, narrow(beta2) * square + narrow(rate2) * grad * grad)
+        mean, square = commit(mean, next_mean(mean, grad)), commit(square, next_square(square, grad))
         peak = [commit(previous, jnp.maximum(previous, square)) for previous in peak]
         spread = jnp.sqrt(peak[0] if amsgrad else square) * narrow(correction) + narrow(eps)
         return param - narrow(step_size) * mean / spread, mean, square, *peak
