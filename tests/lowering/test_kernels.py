@@ -38,3 +38,11 @@ def test_slices_of_a_permuted_tensor():
         return [view + 1 for view in (y[..., 4:], y[:, 1:, :, :3], y[1, :, 2], y[:, :, 1:4].mT, y[:, :, ::2, 5])]
 
     matches_cpu(slices, torch.randn(2, 5, 3, 8))
+
+
+def test_gradient_of_large_slices_of_bfloat16():
+    def gradient(x, grad):
+        return torch.autograd.grad(torch.cat([-x[..., 24:], x[..., :24]], -1), x, grad)
+
+    x, grad = torch.randn(2, 10, 90, 40, dtype=torch.bfloat16)
+    matches_cpu(gradient, x.requires_grad_(), grad, rtol=0, atol=0)

@@ -11,6 +11,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn
 
+from lazyxla._lowering.axes import surely_at_most
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.options import CompileOptions
 
@@ -35,8 +36,9 @@ def unfused(ctx: Context, function: Callable[[Array], Results], x: Array, size: 
     - The results appear together. An optimizer can then overwrite a weight without a copy, since whatever else reads
       the weight is known to be done.
     """
+    is_large = surely_at_most(_LARGE, x.size if size is None else size)
     # XLA:CPU does not keep the partitioner's collectives inside a call in order with the others, and they deadlock.
-    if ctx.platform != "cpu" or ctx.options.is_partitioned or (x.size if size is None else size) < _LARGE:
+    if ctx.platform != "cpu" or ctx.options.is_partitioned or not is_large:
         return function(x)
 
     @jax.jit

@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from lazyxla._lowering.axes import other_axes, pad_axis, positions
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import cast
+from lazyxla._lowering.dtypes import cast, opmath
+from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import Unsupported, lowering
 
 
@@ -34,7 +35,14 @@ def slice_backward(
 ) -> Array:
     if grad.ndim != len(sizes) or any(grad.shape[axis] != sizes[axis] for axis in other_axes(grad, dim)):
         raise Unsupported("a gradient that is broadcast over the slice")
-    return slice_scatter(ctx, jnp.zeros_like(ctx.out), grad, dim, start, end, step)
+
+    def among_zeros(grad: Array) -> Array:
+        return slice_scatter(ctx, jnp.zeros_like(ctx.out), grad, dim, start, end, step)
+
+    if grad.dtype == opmath(grad.dtype):
+        return among_zeros(grad)
+    # Fused with the roundings around it, the padding of a narrow float is a scalar loop that takes ten times as long.
+    return unfused(ctx, among_zeros, grad, 10 * ctx.out.size)
 
 
 @lowering("select_scatter", checked=("index",))
