@@ -1,14 +1,21 @@
 """Convolutions of one to three dimensions, plain and transposed, with their gradients."""
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
-from lazyxla._lowering.algorithms.correlation import Correlation, MatrixCorrelation, SymbolicCorrelation
+from lazyxla._lowering import processor
+from lazyxla._lowering.algorithms.correlation import Correlation, SymbolicCorrelation
+from lazyxla._lowering.algorithms.depthwise import DepthwiseCorrelation
+from lazyxla._lowering.algorithms.matrix_correlation import MatrixCorrelation
+from lazyxla._lowering.algorithms.sliding import MAX_TERMS
 from lazyxla._lowering.axes import Ints, channels_last, is_symbolic, per_axis
+from lazyxla._lowering.channel_order import settled
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import is_inexact, widen
+from lazyxla._lowering.dtypes import cast, is_inexact, widen
+from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import lowering
 
 
@@ -16,15 +23,25 @@ def _correlation(ctx: Context, x: Array, weight: Array, transposed: bool, groups
     taps = weight.shape[2:]
     stride, padding, dilation, extra = (per_axis(values, len(taps)) for values in options)
     edges = [(width, width - extra[axis] if transposed else width) for axis, width in enumerate(padding)]
+    geometry = taps, stride, edges, dilation, groups
     if is_symbolic(*x.shape[2:]):
-        return SymbolicCorrelation(taps, stride, edges, dilation, groups)
+        return SymbolicCorrelation(*geometry)
     # The GPU's libraries have no integer convolutions.
-    form = MatrixCorrelation if ctx.platform == "cpu" or not is_inexact(weight.dtype) else Correlation
-    return form(taps, stride, edges, dilation, groups)
+    if ctx.platform != "cpu" and is_inexact(weight.dtype):
+        return Correlation(*geometry)
+    if groups > 1 and weight.shape[1] == 1 and math.prod(taps) <= MAX_TERMS:
+        return DepthwiseCorrelation(*geometry, ctx)
+    return MatrixCorrelation(*geometry, ctx)
 
 
-def _taps_first(weight: Array) -> Array:
-    return jnp.moveaxis(widen(weight), (0, 1), (-1, -2))
+def _operand(maps: Correlation, x: Array) -> Array:
+    """`x` in the dtype that `maps` multiplies fastest."""
+    is_native = x.dtype == jnp.bfloat16 and maps.groups == 1 and processor.multiplies_bfloat16()
+    return x if is_native and isinstance(maps, MatrixCorrelation) else widen(x)
+
+
+def _kernel(maps: Correlation, weight: Array) -> Array:
+    return jnp.moveaxis(_operand(maps, weight), (0, 1), (-1, -2))
 
 
 @lowering("convolution", "_convolution")
@@ -42,12 +59,16 @@ def convolution(
     *cudnn_flags: bool,
 ) -> Array:
     maps = _correlation(ctx, x, weight, transposed, groups, stride, padding, dilation, output_padding)
-    x, kernel = channels_last(widen(x)), _taps_first(weight)
-    if x.size == 0:
-        y = channels_last(jnp.zeros(ctx.out.shape, x.dtype))
-    else:
-        y = maps.input(x, kernel, ctx.out.shape[2:]) if transposed else maps.output(x, kernel)
-    return jnp.moveaxis(y if bias is None else y + widen(bias), -1, 1)
+    x, kernel = _operand(maps, channels_last(x)), _kernel(maps, weight)
+
+    def convolved() -> Array:
+        if x.size == 0:
+            y = channels_last(widen(jnp.zeros_like(ctx.out)))
+        else:
+            y = maps.input(x, kernel, ctx.out.shape[2:]) if transposed else maps.output(x, kernel)
+        return cast(y if bias is None else y + widen(bias), ctx.out.dtype)
+
+    return jnp.moveaxis(settled(convolved), -1, 1)
 
 
 @lowering("convolution_backward")
@@ -68,14 +89,22 @@ def convolution_backward(
     if x.size == 0 or grad.size == 0:
         return tuple(None if out is None else jnp.zeros_like(out) for out in ctx.outs)
     maps = _correlation(ctx, x, weight, transposed, groups, stride, padding, dilation, output_padding)
-    grad, x, kernel = channels_last(widen(grad)), channels_last(widen(x)), _taps_first(weight)
-    grad_x = grad_weight = grad_bias = None
+    grad, x = (_operand(maps, channels_last(image)) for image in (grad, x))
+
     # The CPU returns some gradients that were not asked for, so the results decide and not the mask.
-    if ctx.outs[0] is not None:
-        grad_x = maps.output(grad, kernel) if transposed else maps.input(grad, kernel, x.shape[1:-1])
-        grad_x = jnp.moveaxis(grad_x, -1, 1)
-    if ctx.outs[1] is not None:
-        grad_weight = jnp.moveaxis(maps.kernel(grad, x) if transposed else maps.kernel(x, grad), (-1, -2), (0, 1))
-    if ctx.outs[2] is not None:
-        grad_bias = grad.sum(tuple(range(grad.ndim - 1)))
-    return grad_x, grad_weight, grad_bias
+    def gradients(weight: Array) -> tuple[Array | None, Array | None]:
+        kernel, grad_x, grad_weight = _kernel(maps, weight), None, None
+        if ctx.outs[0] is not None:
+            grad_x = maps.output(grad, kernel) if transposed else maps.input(grad, kernel, x.shape[1:-1])
+        if ctx.outs[1] is not None:
+            grad_weight = jnp.moveaxis(maps.kernel(grad, x) if transposed else maps.kernel(x, grad), (-1, -2), (0, 1))
+        return grad_x, grad_weight
+
+    def rounded_gradients() -> list[Array | None]:
+        # An optimizer then reads a large gradient in its own order, and overwrites the weight without a copy.
+        results = unfused(ctx, gradients, weight)
+        return [None if result is None else cast(result, out.dtype) for result, out in zip(results, ctx.outs)]
+
+    grad_x, grad_weight = settled(rounded_gradients)
+    grad_bias = None if ctx.outs[2] is None else widen(grad).sum(tuple(range(grad.ndim - 1)))
+    return None if grad_x is None else jnp.moveaxis(grad_x, -1, 1), grad_weight, grad_bias
