@@ -1,4 +1,5 @@
 import functools
+import random
 
 import pytest
 import torch
@@ -43,6 +44,20 @@ def test_ties_nan_and_infinity(pool):
     x = torch.randn(2, 3, 8, 9).round()
     x[0, 0, 2, 3:5], x[0, 0, 3, 3], x[1, :, :4] = torch.nan, torch.nan, -torch.inf
     matches_cpu(with_gradient(pool), x.requires_grad_())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_windows(seed):
+    choose = random.Random(seed).choice
+    rank = choose([2, 2, 3])
+    size, stride = ([choose([1, 2, 3]) for _ in range(rank)] for _ in range(2))
+    options = size, stride, [choose(range(taps // 2 + 1)) for taps in size]
+    dilation, ceil_mode, counts_padding = choose([1, 2]), choose([False, True]), choose([False, True])
+    x = torch.randn(*choose([[], [2]]), choose([4, 9]), *(choose(range(5, 10)) for _ in size)).round()
+    x[x == 2], x[x < 0] = torch.nan, -torch.inf
+    maximum, average = getattr(F, f"max_pool{rank}d"), getattr(F, f"avg_pool{rank}d")
+    matches_cpu(with_gradient(lambda x: maximum(x, *options, dilation, ceil_mode, True)), x.requires_grad_())
+    matches_cpu(with_gradient(lambda x: average(x, *options, ceil_mode, counts_padding)), x)
 
 
 def test_integers():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.axes import channels_last, other_axes
+from lazyxla._lowering.channel_order import channels_first
 from lazyxla._lowering.context import Context, Counted
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
@@ -18,11 +19,6 @@ Results = tuple[Array | None, ...]
 _RUNNING = ("running_mean", "running_var")
 
 
-def _channels_first(x: Array) -> Array:
-    # If `x` were settled after the transpose, XLA would compute it again for each layout that a convolution reads.
-    return jnp.moveaxis(settle(x), -1, 1)
-
-
 def _samples(ctx: Context, x: Array) -> Counted:
     """The elements of each channel of `x`, whose channels come last."""
     return ctx.counted.arranged(channels_last) if ctx.counted else Counted(math.prod(x.shape[:-1]))
@@ -30,9 +26,9 @@ def _samples(ctx: Context, x: Array) -> Counted:
 
 def _moments(x: Array, samples: Counted) -> tuple[Array, Array]:
     """The mean and the biased variance, in two passes: E[x²] - E[x]² cancels when the mean is large."""
-    # The gradient reads the settled mean. With the same value here, XLA subtracts the mean once for both passes.
     mean = settle(samples.mean(x, other_axes(x, -1)))
-    return mean, samples.mean(jnp.square(x - mean), other_axes(x, -1))
+    # XLA:CPU would write `x - mean` out if a sum shared it with another reader. The barrier tells them apart.
+    return mean, samples.mean(jnp.square(x - lax.optimization_barrier(mean)), other_axes(x, -1))
 
 
 def _running_stats(
@@ -87,7 +83,7 @@ def native_batch_norm(
         mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)
         saved, running = (jnp.zeros_like(ctx.outs[1]), jnp.zeros_like(ctx.outs[2])), (None, None)
     y = (x - mean) * _scale(invstd, weight)
-    return _channels_first(y if bias is None else y + widen(bias)), *saved, *running
+    return channels_first(y if bias is None else y + widen(bias), ctx.out.dtype), *saved, *running
 
 
 @lowering("_native_batch_norm_legit.no_stats")
@@ -144,7 +140,7 @@ def native_batch_norm_backward(
     output_mask: Sequence[bool],
     cudnn_reserve: Array | None = None,
 ) -> Results:
-    grad, x = channels_last(widen(grad)), channels_last(widen(x))
+    dtype, grad, x = x.dtype, channels_last(widen(grad)), channels_last(widen(x))
     if training:
         assert saved_mean is not None and saved_invstd is not None
         mean, invstd = widen(saved_mean), widen(saved_invstd)
@@ -153,9 +149,10 @@ def native_batch_norm_backward(
         mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)
     centred, samples = x - mean, _samples(ctx, x)
     grad_bias = samples.sum(grad, other_axes(x, -1))
-    grad_weight = samples.sum(grad * centred, other_axes(x, -1)) * invstd
+    # As in `_moments`, and in another form than there.
+    grad_weight = samples.sum(grad * (x + lax.optimization_barrier(-mean)), other_axes(x, -1)) * invstd
     if training:
         count = cast(samples.count, grad.dtype)
         grad = grad - grad_bias / count - centred * (grad_weight * invstd / count)
-    grads = _channels_first(grad * _scale(invstd, weight)), grad_weight, grad_bias
+    grads = channels_first(grad * _scale(invstd, weight), dtype), grad_weight, grad_bias
     return tuple(result if wanted else None for wanted, result in zip(output_mask, grads))

@@ -3,20 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
-from jax.core import max_dim
 from jax.typing import ArrayLike, DTypeLike
 
+from lazyxla._lowering.algorithms import sliding
+from lazyxla._lowering.algorithms.sliding import Slide, Slides
 from lazyxla._lowering.algorithms.taps import Table, Taps, TracedTaps, apply_per_axis, broadcast_along, slice_or_take
 from lazyxla._lowering.axes import Ints, as_rows, channels_last, is_symbolic, per_axis, position_dtype, surely_at_most
+from lazyxla._lowering.channel_order import channels_first
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import is_float, widen
+from lazyxla._lowering.dtypes import cast, is_float, opmath, widen
+from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import Function, Unsupported, lowering
 
 #: Values, and their positions in the flattened spatial dimensions of the input.
@@ -40,63 +42,41 @@ def _pooling(*names: str, like: tuple[str, ...] = ()) -> Callable[[Function], Fu
     return register
 
 
-@dataclass(frozen=True)
-class _Sliding:
-    """A sliding window along one axis."""
-
-    inputs: int
-    outputs: int
-    size: int
-    stride: int
-    padding: int
-    dilation: int
-
-    @property
-    def extent(self) -> int:
-        return (self.outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
-
-    @property
-    def edges(self) -> tuple[int, int]:
-        """The padding that gives exactly `outputs` windows, whichever way their number was rounded."""
-        return self.padding, max_dim(self.extent - self.inputs - self.padding, 0)
-
-    def counts(self, include_padding: bool) -> Table:
-        """How many elements each window covers."""
-        margin, xp = self.padding if include_padding else 0, jnp if is_symbolic(self.inputs) else np
-        start = xp.arange(self.outputs) * self.stride - self.padding
-        return xp.minimum(start + self.size, self.inputs + margin) - xp.maximum(start, -margin)
-
-
 def _sliding(
     rank: int, x: Shaped, y: Shaped, size: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
-) -> list[_Sliding]:
+) -> list[Slide]:
     options = (per_axis(values, rank) for values in (size, stride or size, padding, dilation))
-    return [_Sliding(*axis) for axis in zip(x.shape[-rank:], y.shape[-rank:], *options)]
+    return [Slide(*axis) for axis in zip(x.shape[-rank:], y.shape[-rank:], *options)]
 
 
-def _reduce_window(
-    operands: Operands, identity: object, combine: Callable[..., Operands], windows: list[_Sliding]
-) -> Operands:
-    leading = [_Sliding(1, 1, 1, 1, 0, 1)] * (jax.tree.leaves(operands)[0].ndim - len(windows))
-    size, stride, edges, dilation = zip(*((w.size, w.stride, w.edges, w.dilation) for w in leading + windows))
+def _counts(slide: Slide, include_padding: bool) -> Table:
+    """How many elements each window covers."""
+    margin, xp = slide.padding if include_padding else 0, jnp if is_symbolic(slide.inputs) else np
+    start = xp.arange(slide.windows) * slide.stride - slide.padding
+    return xp.minimum(start + slide.taps, slide.inputs + margin) - xp.maximum(start, -margin)
+
+
+def _reduce_window(operands: Operands, identity: object, combine: Callable[..., Operands], windows: Slides) -> Operands:
+    slides = [*[Slide(1, 1)] * (jax.tree.leaves(operands)[0].ndim - len(windows)), *windows]
+    # This padding gives exactly PyTorch's number of windows, whichever way that number was rounded.
+    widths = [(s.padding, s.extent - s.inputs - s.padding, 0) for s in slides]
     if is_symbolic(*(window.inputs for window in windows)):
         # With no element to spare, JAX can tell that the number of windows is PyTorch's.
-        widths = [(w.padding, w.extent - w.inputs - w.padding, 0) for w in leading + windows]
         operands = jax.tree.map(lambda x, fill: lax.pad(x, fill, widths), operands, identity)
-        edges = ((0, 0),) * len(widths)
+        widths = [(0, 0, 0)] * len(widths)
+    edges = [(before, max(after, 0)) for before, after, _ in widths]
+    size, stride, dilation = zip(*((s.taps, s.stride, s.dilation) for s in slides))
     return lax.reduce_window(operands, identity, combine, size, stride, edges, window_dilation=dilation)
 
 
-def _shifted(x: Array, fill: ArrayLike, windows: list[_Sliding]) -> list[Array]:
-    """The same element of every window, for each element of a window. Channels come last."""
-    batch = x.ndim - len(windows) - 1
-    parts = [lax.pad(x, fill, [*[(0, 0, 0)] * batch, *((*window.edges, 0) for window in windows), (0, 0, 0)])]
-    for axis, window in enumerate(windows, batch):
-        starts = np.arange(window.outputs) * window.stride
-        parts = [
-            slice_or_take(part, starts + tap * window.dilation, axis) for part in parts for tap in range(window.size)
-        ]
-    return parts
+def _is_unrolled(ctx: Context, x: Shaped, windows: Slides) -> bool:
+    """Whether to write out each tap, in a loop along the channels. XLA:CPU does not vectorise a window reduction."""
+    return ctx.platform == "cpu" and not is_symbolic(*x.shape) and sliding.tap_count(windows) <= _MAX_UNROLLED_WINDOW
+
+
+def _as_image(x: Array, rank: int) -> Array:
+    """`x` with a batch, and with its channels last."""
+    return channels_last(x if x.ndim > rank + 1 else x[None])
 
 
 def _adaptive(rank: int, x: Shaped, y: Shaped) -> list[Taps]:
@@ -121,29 +101,49 @@ def _volumes(counts: Sequence[Table], dtype: DTypeLike) -> Array:
 # Averages
 
 
-def _average(total: Array, windows: list[_Sliding], count_include_pad: bool, divisor: int | None) -> Array:
-    counts = [np.array([divisor])] if divisor else [window.counts(count_include_pad) for window in windows]
-    return lax.div(total, jnp.broadcast_to(_volumes(counts, total.dtype), total.shape))
+def _divisors(windows: Slides, count_include_pad: bool, divisor: int | None, dtype: DTypeLike) -> Array:
+    return _volumes([np.array([divisor])] if divisor else [_counts(w, count_include_pad) for w in windows], dtype)
 
 
-def _window_sums(x: Array, windows: list[_Sliding]) -> Array:
+def _divided(x: Array, divisors: Array) -> Array:
+    return lax.div(x, jnp.broadcast_to(divisors, x.shape))
+
+
+def _window_sums(x: Array, windows: Slides) -> Array:
     return _reduce_window(x, np.zeros((), x.dtype), lax.add, windows)
+
+
+def _averages_unrolled(ctx: Context, x: Shaped, windows: Slides) -> bool:
+    return _is_unrolled(ctx, x, windows) and x.shape[-len(windows) - 1] >= sliding.FEW_CHANNELS
 
 
 @_pooling("avg_pool{}d")
 def avg_pool(rank: int, ctx: Context, x: Array, *options: Any) -> Array:
     size, stride, padding, _ceil_mode, count_include_pad, divisor = options
     windows = _sliding(rank, x, ctx.out, size, stride, padding)
-    return _average(_window_sums(widen(x), windows), windows, count_include_pad, divisor)
+    divisors = _divisors(windows, count_include_pad, divisor, opmath(x.dtype))
+    if not _averages_unrolled(ctx, x, windows):
+        return _divided(_window_sums(widen(x), windows), divisors)
+
+    def means(image: Array) -> Array:
+        sums = sliding.total(sliding.seen_by(tap, image, windows) for tap in sliding.all_taps(windows))
+        return _divided(sums, divisors[..., None])
+
+    y = unfused(ctx, means, sliding.padded(widen(_as_image(x, rank)), windows))
+    return channels_first(y, x.dtype).reshape(ctx.out.shape)
 
 
 @_pooling("avg_pool{}d_backward", like=("self",))
 def avg_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct, *options: Any) -> Array:
     size, stride, padding, _ceil_mode, count_include_pad, divisor = options
     windows = _sliding(rank, x, grad, size, stride, padding)
-    shares = _average(widen(grad), windows, count_include_pad, divisor)
-    spread = jax.linear_transpose(lambda x: _window_sums(x, windows), ShapeDtypeStruct(x.shape, shares.dtype))
-    return spread(shares)[0]
+    divisors = _divisors(windows, count_include_pad, divisor, opmath(grad.dtype))
+    if not _averages_unrolled(ctx, x, windows):
+        spread = jax.linear_transpose(lambda x: _window_sums(x, windows), ShapeDtypeStruct(x.shape, divisors.dtype))
+        return spread(_divided(widen(grad), divisors))[0]
+    shares = _divided(widen(_as_image(grad, rank)), divisors[..., None])
+    grad_x = unfused(ctx, lambda shares: sliding.added_by_tap(lambda _: shares, windows), shares, x.size)
+    return channels_first(grad_x, x.dtype).reshape(x.shape)
 
 
 @_pooling("_adaptive_avg_pool{}d")
@@ -195,13 +195,35 @@ def max_pool(
 ) -> Located:
     windows = _sliding(rank, x, ctx.out, size, stride, padding, dilation)
     candidates = _with_positions(rank, x)
-    if ctx.platform != "cpu" or math.prod(window.size for window in windows) > _MAX_UNROLLED_WINDOW:
+    if not _is_unrolled(ctx, x, windows):
         return _reduce_window(candidates, _least(x.dtype), _greater, windows)
-    # XLA:CPU does not vectorise a window reduction of two operands.
-    axis, fills = -rank - 1, _least(x.dtype)
-    parts = (_shifted(channels_last(part, axis), fill, windows) for part, fill in zip(candidates, fills))
-    values, positions = functools.reduce(_greater, zip(*parts))
-    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(positions, -1, axis)
+    image = widen(_as_image(x, rank))
+    image = sliding.padded(image, windows, _least(image.dtype)[0])
+    maxima = unfused(ctx, lambda image: _unrolled_maxima(image, windows), image)
+    values, indices = (
+        jnp.moveaxis(cast(part, out.dtype), -1, 1).reshape(out.shape) for part, out in zip(maxima, ctx.outs)
+    )
+    return values, indices
+
+
+def _unrolled_maxima(image: Array, windows: Slides) -> Located:
+    """The maxima of an image that is padded with the least value. As in `_greater`, but taps come in their order."""
+    shape = (len(image), *(window.windows for window in windows), image.shape[-1])
+    corner = position = jnp.zeros(shape, jnp.int32)
+    for axis, window in enumerate(windows, 1):
+        start = lax.broadcasted_iota(jnp.int32, shape, axis) * window.stride - window.padding
+        corner = corner * window.inputs + start
+        # The padding never wins, so a window of least values keeps its first real position.
+        position = position * window.inputs + jnp.where(start < 0, start % window.dilation, start)
+    maximum = jnp.full(shape, _least(image.dtype)[0])
+    for tap in sliding.all_taps(windows):
+        offset = 0
+        for at, window in zip(tap, windows):
+            offset = offset * window.inputs + at * window.dilation
+        value = sliding.seen_by(tap, image, windows)
+        wins = (value > maximum) | (value != value)
+        maximum, position = lax.select(wins, value, maximum), lax.select(wins, corner + offset, position)
+    return maximum, position
 
 
 @_pooling("adaptive_max_pool{}d")
@@ -261,7 +283,7 @@ def max_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct,
     starts = jnp.arange(math.prod(batch), dtype=dtype).reshape(*batch, *[1] * (rank + 1)) * math.prod(space)
     flat = (starts + indices.astype(dtype)) * channels + jnp.arange(channels, dtype=dtype)
     result = jnp.zeros(x.size, grad.dtype).at[flat.ravel()].add(grad.ravel(), wrap_negative_indices=False)
-    return jnp.moveaxis(result.reshape(*batch, *space, channels), -1, axis)
+    return channels_first(result.reshape(*batch, *space, channels), x.dtype, axis)
 
 
 @_pooling("max_unpool{}d")
