@@ -10,6 +10,7 @@ from lazyxla._ir.graph import Graph
 from lazyxla._ir.numbers import SEED_STEP
 from lazyxla._ir.op import PICK, SEED
 from lazyxla._lowering import fusion, rounding
+from lazyxla._lowering.channel_order import keep_channels_last
 from lazyxla._lowering.context import Check, Context, any_failed
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.options import CompileOptions
@@ -22,6 +23,7 @@ class Evaluation:
 
     def __init__(self, graph: Graph, options: CompileOptions, stop: Array | None = None) -> None:
         """`stop` says, for the body of a loop or a region, whether a check outside it has failed."""
+        graph = keep_channels_last(graph, options)
         self._graph, self._instructions, self._stop = graph, graph.instructions, stop
         self._lowered = {position: lowered(graph.ops[position], options) for position in graph.calls}
         checked = [position for position, function in self._lowered.items() if function.checks]
