@@ -18,12 +18,13 @@ from lazyxla._lowering.algorithms.sliding import FEW_CHANNELS, MAX_TERMS, Slide,
 from lazyxla._lowering.axes import Ints, as_rows
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import is_inexact, opmath, widen
+from lazyxla._lowering.fusion import unfused
 
 #: XLA:CPU's convolution copies windows in vectors of input channels, and uses each copy once for each output channel.
 _LIBRARY_INPUTS, _LIBRARY_OUTPUTS = 16, 64
 #: How many elements of windows stay in the processor's cache, and the most that are ever written out at once.
 _CACHED_WINDOWS, _MAX_WINDOWS = 1 << 21, 1 << 25
-#: YNNPACK takes a product with this many terms, and a narrower result than this, on one thread and out of the cache.
+#: YNNPACK takes a product with this many terms, and a result no wider than this, on one thread and out of the cache.
 _LONG_SUM, _NARROW = 8192, 64
 #: A long sum is made of parts of at most this many terms.
 _PART = 512
@@ -53,12 +54,17 @@ class _Plan:
             s.mirrored() if axis < self.added else Slide(s.windows, s.windows) for axis, s in enumerate(self.slides)
         ]
 
-    def filters(self, kernel: Array) -> Array:
+    def filters(self, ctx: Context, kernel: Array) -> Array:
         """The kernel as a matrix from the input's windows to the output's."""
-        if self.taps_last:
-            return lax.collapse(jnp.moveaxis(kernel, (-1, -2), (0, 1)), 1)
-        kernel = jnp.moveaxis(lax.rev(kernel, range(self.added)), -1, self.added)
-        return as_rows(kernel, kernel.ndim - self.added - 1)
+
+        def reordered(weight: Array) -> Array:
+            taps_first = jnp.moveaxis(lax.rev(weight, range(2, self.added + 2)), 1, -1)
+            return jnp.moveaxis(taps_first, 0, self.added)
+
+        # This is the order that PyTorch stores, so XLA cancels the transposes there and back.
+        weight = jnp.moveaxis(kernel, (-1, -2), (0, 1))
+        filters = weight if self.taps_last else unfused(ctx, reordered, weight, sliding.COST * weight.size)
+        return as_rows(filters, filters.ndim - self.added - 1)
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class MatrixCorrelation(Correlation):
         plan = self._plan(len(x), self.slides(x.shape[1:-1]), inputs, outputs)
         if self._suits_library(plan, x, inputs, outputs):
             return super().output(widen(x), widen(kernel))
-        filters = plan.filters(kernel)
+        filters = plan.filters(self.ctx, kernel)
         return self._in_turns(lambda x: self._output(plan, x, filters), plan, inputs, x)
 
     def _output(self, plan: _Plan, x: Array, filters: Array) -> Array:
@@ -90,7 +96,7 @@ class MatrixCorrelation(Correlation):
         is_large = sliding.block_count(plan.of_input) > MAX_TERMS or self._is_too_large(plan, len(y), inputs)
         if is_inexact(y.dtype) and (suits_library or is_large):
             return super().input(widen(y), widen(kernel), space)
-        filters = plan.filters(kernel)
+        filters = plan.filters(self.ctx, kernel)
         return self._in_turns(lambda y: self._input(plan, y, filters), plan, inputs, y)
 
     def _input(self, plan: _Plan, y: Array, filters: Array) -> Array:
@@ -180,7 +186,7 @@ class MatrixCorrelation(Correlation):
 
     def _summed_over_rows(self, a: Array, b: Array) -> Array:
         """`a.T @ b`, for an `a` that is the narrower."""
-        if len(a) < _LONG_SUM or a.shape[1] >= _NARROW or b.shape[1] >= 4 * _NARROW:
+        if len(a) < _LONG_SUM or a.shape[1] > _NARROW:
             return product(self.ctx, "ir,rj->ij", a.T, b)
         if a.dtype == jnp.bfloat16 and (part := math.gcd(len(a), _PART)) >= _NARROW:
             a, b = (x.reshape(-1, part, x.shape[1]) for x in (a, b))

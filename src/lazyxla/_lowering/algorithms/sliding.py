@@ -24,8 +24,8 @@ from lazyxla._lowering.fusion import unfused
 MAX_TERMS = 64
 #: With fewer channels than this no loop along them is vectorised, so any order of a window is as good.
 FEW_CHANNELS = 4
-#: How many times slower than a plain one a loop over windows is, if it is fused with a reshape.
-_COST = 8
+#: What an element counts as for `unfused`. Fused with a reshape, a loop over windows divides for each element.
+COST = 64
 
 
 class Slide(NamedTuple):
@@ -108,13 +108,13 @@ def windows(ctx: Context, x: Array, slides: Slides, taps_last: bool = False) -> 
         return jnp.moveaxis(parts, -1, rank + 1) if taps_last and not is_apart else parts
 
     size, is_apart = len(x) * math.prod(s.windows for s in slides) * count * channels, channels >= FEW_CHANNELS
-    rows = unfused(ctx, gather, image, _COST * size).reshape(-1, count * channels)
+    rows = unfused(ctx, gather, image, COST * size).reshape(-1, count * channels)
     return _swapped(ctx, rows, count) if taps_last and is_apart else rows
 
 
 def _swapped(ctx: Context, rows: Array, outer: int) -> Array:
     """The rows, each transposed as a matrix with `outer` rows. A loop that also moved windows would not vectorise."""
-    return unfused(ctx, lambda x: x.reshape(len(x), outer, -1).mT, rows, _COST * rows.size).reshape(rows.shape)
+    return unfused(ctx, lambda x: x.reshape(len(x), outer, -1).mT, rows, COST * rows.size).reshape(rows.shape)
 
 
 def _pixel_indices(slides: Slides) -> Array:
@@ -152,7 +152,7 @@ def added_windows(ctx: Context, rows: Array, slides: Slides, taps_last: bool = F
             parts = rows.reshape(*places, *taps, channels)
         return added_by_tap(lambda tap: parts[..., *tap, :], slides) if by_tap else _added_blocks(parts, slides)
 
-    blocks = add(rows) if tap_count(slides) == 1 else unfused(ctx, add, rows, _COST * rows.size)
+    blocks = add(rows) if tap_count(slides) == 1 else unfused(ctx, add, rows, COST * rows.size)
     if by_tap:
         return blocks
     image = blocks.reshape(len(blocks), *map(math.prod, zip(blocks.shape[1:-1:2], blocks.shape[2:-1:2])), channels)
