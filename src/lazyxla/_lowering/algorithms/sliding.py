@@ -73,9 +73,20 @@ def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(lax.add, terms)
 
 
+def pad(x: Array, fill: ArrayLike, widths: Sequence[tuple[int, int, int]]) -> Array:
+    """`lax.pad`, on the bits of bfloat16. XLA:CPU would widen each element, and round it again."""
+    if x.dtype != jnp.bfloat16:
+        return lax.pad(x, fill, widths)
+    return lax.bitcast_convert_type(lax.pad(_bits(x), _bits(fill), widths), x.dtype)
+
+
+def _bits(x: ArrayLike) -> Array:
+    return lax.bitcast_convert_type(x, jnp.uint16)
+
+
 def pad_space(x: Array, widths: Iterable[tuple[int, int, int]], fill: ArrayLike = 0) -> Array:
     """`lax.pad` of all axes but the batch and the channels."""
-    return lax.pad(x, np.array(fill, x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+    return pad(x, np.array(fill, x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
 
 
 def padded(x: Array, slides: Slides, fill: ArrayLike = 0) -> Array:
@@ -99,6 +110,8 @@ def windows(ctx: Context, x: Array, slides: Slides, taps_last: bool = False) -> 
         return seen_by([0] * rank, image, slides).reshape(-1, channels)
 
     def gather(image: Array) -> Array:
+        if image.dtype == jnp.bfloat16:
+            return lax.bitcast_convert_type(gather(_bits(image)), image.dtype)
         if all(slide.phases == slide.stride == slide.taps for slide in slides):
             tiles = image.reshape(len(x), *itertools.chain(*((s.windows, s.taps) for s in slides)), channels)
             parts = jnp.moveaxis(tiles, range(2, 2 * rank + 1, 2), range(rank + 1, 2 * rank + 1))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.algorithms import sliding
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, widen
 from lazyxla._lowering.registry import lowering
@@ -20,7 +21,8 @@ def _widths(ndim: int, padding: Sequence[int]) -> list[tuple[int, int]]:
 
 @lowering("constant_pad_nd")
 def constant_pad(ctx: Context, x: Array, padding: Sequence[int], value: Array) -> Array:
-    return lax.pad(x, cast(value, x.dtype), [(before, after, 0) for before, after in _widths(x.ndim, padding)])
+    pad = sliding.pad if ctx.platform == "cpu" else lax.pad
+    return pad(x, cast(value, x.dtype), [(before, after, 0) for before, after in _widths(x.ndim, padding)])
 
 
 def _extend(mode: str, ctx: Context, x: Array, padding: Sequence[int]) -> Array:
