@@ -24,6 +24,7 @@ from lazyxla._ir.padding import Padding
 from lazyxla._lowering.axes import channels_last, is_symbolic
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast
+from lazyxla._lowering.fusion import not_repeated
 from lazyxla._lowering.options import CompileOptions
 from lazyxla._lowering.registry import LOWERINGS, lowering
 from lazyxla._lowering.rounding import open_results, settle
@@ -32,7 +33,7 @@ from lazyxla._lowering.trace import lowered
 Results = TypeVar("Results")
 
 _CHANNELS_LAST = "xla::channels_last"
-_PAD, _CAT = "aten::constant_pad_nd", "aten::cat"
+_ADD, _PAD, _CAT = "aten::add.Tensor", "aten::constant_pad_nd", "aten::cat"
 #: Parts of the names of the ops whose first result is computed channels-last.
 _SOURCES = ("convolution", "batch_norm", "max_pool", "aten::avg_pool")
 #: Elementwise ops that PyTorch does not tag as pointwise.
@@ -116,6 +117,9 @@ def in_channels_last_order(ctx: Context, name: str, is_open: bool, *args: Any) -
         arguments = [[x for x in arguments[0] if x.size], order.index(arguments[1] % rank)]
     inner = replace(ctx, name=name, outs=(moved(ctx.out),))
     result = jnp.broadcast_to(cast(LOWERINGS[name].function(inner, *arguments), ctx.out.dtype), inner.out.shape)
+    if name == _ADD and result.dtype == jnp.float32 and all(x.shape == result.shape for x in arguments[:2]):
+        # Each kernel that read a residual sum would add up all the earlier blocks again, and be compiled apart.
+        result = not_repeated(result)
     return jnp.moveaxis(settle(result) if is_open else result, -1, 1)
 
 

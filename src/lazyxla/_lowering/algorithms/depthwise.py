@@ -16,7 +16,7 @@ from lazyxla._lowering.context import Context
 from lazyxla._lowering.fusion import unfused
 
 #: By the number of spatial axes: how many windows along each a kernel's gradient would like to add up in one loop.
-_BLOCK_SIZES = {1: range(16, 33), 2: range(4, 7), 3: range(3, 5)}
+_BLOCK_SIZES = {1: range(16, 33), 2: range(3, 5), 3: range(3, 5)}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class DepthwiseCorrelation(Correlation):
     def input(self, y: Array, kernel: Array, space: Ints) -> Array:
         slides = self.slides(space, y.shape[1:-1])
         if max(self.stride) == 1:
-            x = self._weighted_sum(y, lax.rev(kernel, range(len(slides))), [slide.mirrored() for slide in slides])
+            x = self._weighted_sum(y, kernel, [slide.mirrored() for slide in slides], is_mirrored=True)
         else:
             x = unfused(
                 self.ctx,
@@ -60,10 +60,11 @@ class DepthwiseCorrelation(Correlation):
     def _repeated(self, x: Array, outputs: int) -> Array:
         return x if outputs == self.groups else jnp.repeat(x, outputs // self.groups, -1)
 
-    def _weighted_sum(self, x: Array, kernel: Array, slides: Slides) -> Array:
+    def _weighted_sum(self, x: Array, kernel: Array, slides: Slides, is_mirrored: bool = False) -> Array:
         def weighted_sum(image: Array) -> Array:
             def term(tap: tuple[int, ...]) -> Array:
-                seen = sliding.seen_by(tap, image, slides)
+                place = [count - 1 - at for at, count in zip(tap, self.taps)] if is_mirrored else tap
+                seen = sliding.seen_by(place, image, slides)
                 weights = lax.slice(kernel, (*tap, 0, 0), (*(at + 1 for at in tap), 1, kernel.shape[-1]))
                 return lax.mul(seen, weights)
 

@@ -149,8 +149,9 @@ def native_batch_norm_backward(
         mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)
     centred, samples = x - mean, _samples(ctx, x)
     grad_bias = samples.sum(grad, other_axes(x, -1))
-    # As in `_moments`, and in another form than there.
-    grad_weight = samples.sum(grad * (x + lax.optimization_barrier(-mean)), other_axes(x, -1)) * invstd
+    # As in `_moments`. With only the mean behind it, XLA would merge this barrier with that one.
+    own_mean, _ = lax.optimization_barrier((mean, invstd))
+    grad_weight = samples.sum(grad * (x - own_mean), other_axes(x, -1)) * invstd
     if training:
         count = cast(samples.count, grad.dtype)
         grad = grad - grad_bias / count - centred * (grad_weight * invstd / count)
