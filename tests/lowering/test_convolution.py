@@ -27,7 +27,8 @@ CASES = {
     "depthwise and wide": ((1, 4, 12, 17), (4, 1, 7, 7), {"groups": 4, "padding": 3}),
     "depthwise and dilated": ((1, 4, 20, 21), (4, 1, 3, 3), {"groups": 4, "dilation": 5}),
     "depthwise with gaps": ((2, 4, 110), (4, 1, 2), {"groups": 4, "stride": 3}),
-    "many channels": ((2, 64, 6, 6), (64, 64, 3, 3), {"padding": 1}),
+    "many channels": ((2, 32, 6, 6), (32, 32, 3, 3), {"padding": 1}),
+    "large weights": ((4, 64, 3, 2), (512, 64, 3, 3), {"padding": 1}),
     "narrowing": ((2, 16, 5, 6), (2, 16, 3, 3), {"padding": (1, 2)}),
     "many positions": ((2, 4, 64, 64), (6, 4, 1, 1), {}),
     "grouped": ((2, 4, 4, 3, 4), (6, 2, 2, 2, 1), {"groups": 2}),
@@ -76,7 +77,7 @@ def test_integers(case):
 
 
 def test_the_form_for_accelerators(monkeypatch):
-    monkeypatch.setattr(convolution, "MatrixCorrelation", lambda *fields: convolution.Correlation(*fields[:-1]))
+    monkeypatch.setattr(convolution, "_form_for_the_cpu", lambda ctx, maps, *shapes: maps)
     check(((3, 6, 3, 4), (6, 2, 3, 3), {"stride": 2, "output_padding": 1, "groups": 3}))
 
 
@@ -95,7 +96,7 @@ def test_a_nan_reaches_only_its_own_outputs(inputs, outputs, stride):
 def random_case(seed):
     choose = random.Random(seed).choice
     rank, groups = choose([1, 2, 2, 2, 3]), choose([1, 1, 1, 2, 5, 8])
-    inputs, outputs = (1, choose([1, 1, 2])) if groups > 2 else (choose([1, 3, 4, 9]), choose([1, 3, 4, 9, 40]))
+    inputs, outputs = (1, choose([1, 1, 2])) if groups > 2 else (choose([1, 3, 4, 9]), choose([1, 3, 4, 9, 40, 120]))
     taps = [choose([1, 2, 3, 3, 5][: 7 - rank]) for _ in range(rank)]
     stride, dilation = ([choose(values) for _ in taps] for values in ([1, 1, 1, 2, 3], [1, 1, 1, 2]))
     spans = [(count - 1) * gap + 1 for count, gap in zip(taps, dilation)]

@@ -21,7 +21,9 @@ from lazyxla._lowering.dtypes import is_inexact, opmath, widen
 from lazyxla._lowering.fusion import unfused
 
 #: XLA:CPU's convolution copies windows in vectors of input channels, and uses each copy once for each output channel.
-_LIBRARY_INPUTS, _LIBRARY_OUTPUTS = 16, 64
+_LIBRARY_INPUTS, _LIBRARY_OUTPUTS = 16, 32
+#: It wants the weights transposed, in a loop that misses the cache at each element of more pairs of channels.
+_LIBRARY_PAIRS = 128 * 128
 #: How many elements of windows stay in the processor's cache, and the most that are ever written out at once.
 _CACHED_WINDOWS, _MAX_WINDOWS = 1 << 21, 1 << 25
 #: YNNPACK takes a product with this many terms, and a result no wider than this, on one thread and out of the cache.
@@ -41,7 +43,7 @@ class _Plan:
     slides: Slides
     #: How many leading axes have their taps on the side of the output.
     added: int
-    #: Windows are in the order of PyTorch's weights. Their loops are slower, but the weights need no transpose.
+    #: Windows are in the order of PyTorch's weights, which then need no transpose.
     taps_last: bool
 
     @property
@@ -75,7 +77,7 @@ class MatrixCorrelation(Correlation):
 
     def output(self, x: Array, kernel: Array) -> Array:
         inputs, outputs = kernel.shape[-2:]
-        plan = self._plan(len(x), self.slides(x.shape[1:-1]), inputs, outputs)
+        plan = self._plan(self.slides(x.shape[1:-1]), inputs, outputs)
         if self._suits_library(plan, x, inputs, outputs):
             return super().output(widen(x), widen(kernel))
         filters = plan.filters(self.ctx, kernel)
@@ -91,7 +93,7 @@ class MatrixCorrelation(Correlation):
 
     def input(self, y: Array, kernel: Array, space: Ints) -> Array:
         inputs, outputs = kernel.shape[-2:]
-        plan = self._plan(len(y), self.slides(space, y.shape[1:-1]), inputs, outputs)
+        plan = self._plan(self.slides(space, y.shape[1:-1]), inputs, outputs)
         suits_library = max(self.stride) == 1 and self._suits_library(plan, y, outputs // self.groups, inputs)
         is_large = sliding.block_count(plan.of_input) > MAX_TERMS or self._is_too_large(plan, len(y), inputs)
         if is_inexact(y.dtype) and (suits_library or is_large):
@@ -111,7 +113,7 @@ class MatrixCorrelation(Correlation):
         inputs, outputs = x.shape[-1] // self.groups, y.shape[-1]
         slides = self.slides(x.shape[1:-1], y.shape[1:-1])
         # The padding of the output's windows would meet real inputs, and make NaN of an infinite one.
-        plan = _Plan(slides, 0, self._plan(len(x), slides, inputs, outputs).taps_last)
+        plan = _Plan(slides, 0, self._plan(slides, inputs, outputs).taps_last)
         if self._is_too_large(plan, len(x), inputs) and (self.groups == 1 or sliding.tap_count(slides) > MAX_TERMS):
             return super().kernel(widen(x), widen(y))
         if (images := self._images_a_turn(plan, len(x), inputs)) == len(x):
@@ -133,9 +135,8 @@ class MatrixCorrelation(Correlation):
         # Without the barrier XLA would swap the operands.
         return lax.optimization_barrier(self._summed_over_rows(rows, y)).T
 
-    def _plan(self, batch: int, slides: Slides, inputs: int, outputs: int) -> _Plan:
-        has_few_windows = batch * math.prod(slide.windows for slide in slides) <= outputs
-        if self.groups > 1 or has_few_windows or inputs < FEW_CHANNELS or sliding.tap_count(slides) == 1:
+    def _plan(self, slides: Slides, inputs: int, outputs: int) -> _Plan:
+        if self.groups > 1 or inputs < FEW_CHANNELS or sliding.tap_count(slides) == 1:
             return _Plan(slides, 0, taps_last=True)
 
         def written(added: int) -> int:
@@ -153,11 +154,11 @@ class MatrixCorrelation(Correlation):
             return False
         if self._is_too_large(plan, len(x), inputs):
             return True
+        if x.dtype != jnp.float32:
+            return False
         if self.groups > 1:
-            return x.dtype == jnp.float32 and min(inputs, outputs) >= FEW_CHANNELS
-        return (
-            x.dtype == jnp.float32 and not plan.taps_last and inputs >= _LIBRARY_INPUTS and outputs >= _LIBRARY_OUTPUTS
-        )
+            return min(inputs, outputs) >= FEW_CHANNELS
+        return inputs >= _LIBRARY_INPUTS and outputs >= _LIBRARY_OUTPUTS and inputs * outputs <= _LIBRARY_PAIRS
 
     def _copied(self, plan: _Plan, inputs: int) -> int:
         """The elements of one image's windows, or 0 if they are no more than the image has."""

@@ -104,30 +104,34 @@ def seen_by(tap: Sequence[int], image: Array, slides: Slides) -> Array:
 
 def windows(ctx: Context, x: Array, slides: Slides, taps_last: bool = False) -> Array:
     """A row for each window. It has the channels of each tap in turn, or else the taps of each channel."""
-    rank, count, channels = len(slides), tap_count(slides), x.shape[-1]
-    image = padded(x, slides)
-    if count == 1:
-        return seen_by([0] * rank, image, slides).reshape(-1, channels)
+    parts = _gathered(ctx, x, slides, lambda parts: jnp.moveaxis(parts, -1, len(slides) + 1) if taps_last else parts)
+    return parts.reshape(-1, tap_count(slides) * x.shape[-1])
+
+
+def columns(ctx: Context, x: Array, slides: Slides) -> Array:
+    """A column for each window, with the taps of each channel. The batch varies fastest, and the loop runs along it."""
+    places, taps = range(1, len(slides) + 1), range(len(slides) + 1, 2 * len(slides) + 1)
+    parts = _gathered(ctx, x.swapaxes(0, -1), slides, lambda parts: jnp.moveaxis(parts, taps, places))
+    return parts.reshape(x.shape[-1] * tap_count(slides), -1)
+
+
+def _gathered(ctx: Context, x: Array, slides: Slides, arrange: Callable[[Array], Array]) -> Array:
+    """`arrange` of the windows, which it gets as `[batch, *windows, *taps, channels]`."""
+    rank, batch, channels = len(slides), len(x), x.shape[-1]
+    if tap_count(slides) == 1:
+        return seen_by([0] * rank, padded(x, slides), slides)
 
     def gather(image: Array) -> Array:
         if image.dtype == jnp.bfloat16:
             return lax.bitcast_convert_type(gather(_bits(image)), image.dtype)
         if all(slide.phases == slide.stride == slide.taps for slide in slides):
-            tiles = image.reshape(len(x), *itertools.chain(*((s.windows, s.taps) for s in slides)), channels)
-            parts = jnp.moveaxis(tiles, range(2, 2 * rank + 1, 2), range(rank + 1, 2 * rank + 1))
-        else:
-            pixels = image.reshape(len(x), -1, channels)
-            parts = pixels.at[:, _pixel_indices(slides)].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jnp.moveaxis(parts, -1, rank + 1) if taps_last and not is_apart else parts
+            tiles = image.reshape(batch, *itertools.chain(*((s.windows, s.taps) for s in slides)), channels)
+            return arrange(jnp.moveaxis(tiles, range(2, 2 * rank + 1, 2), range(rank + 1, 2 * rank + 1)))
+        pixels = image.reshape(batch, -1, channels).at[:, _pixel_indices(slides)]
+        return arrange(pixels.get(mode="promise_in_bounds", wrap_negative_indices=False))
 
-    size, is_apart = len(x) * math.prod(s.windows for s in slides) * count * channels, channels >= FEW_CHANNELS
-    rows = unfused(ctx, gather, image, COST * size).reshape(-1, count * channels)
-    return _swapped(ctx, rows, count) if taps_last and is_apart else rows
-
-
-def _swapped(ctx: Context, rows: Array, outer: int) -> Array:
-    """The rows, each transposed as a matrix with `outer` rows. A loop that also moved windows would not vectorise."""
-    return unfused(ctx, lambda x: x.reshape(len(x), outer, -1).mT, rows, COST * rows.size).reshape(rows.shape)
+    size = batch * math.prod(slide.windows * slide.taps for slide in slides) * channels
+    return unfused(ctx, gather, padded(x, slides), COST * size)
 
 
 def _pixel_indices(slides: Slides) -> Array:
@@ -155,8 +159,6 @@ def added_windows(ctx: Context, rows: Array, slides: Slides, taps_last: bool = F
     taps, channels = [slide.taps for slide in slides], rows.shape[1] // tap_count(slides)
     places = -1, *(slide.windows for slide in slides)
     by_tap = tap_count(slides) == 1 or all(slide.phases == 1 for slide in slides)
-    if taps_last and channels >= FEW_CHANNELS and tap_count(slides) > 1:
-        rows, taps_last = _swapped(ctx, rows, channels), False
 
     def add(rows: Array) -> Array:
         if taps_last:
@@ -170,6 +172,17 @@ def added_windows(ctx: Context, rows: Array, slides: Slides, taps_last: bool = F
         return blocks
     image = blocks.reshape(len(blocks), *map(math.prod, zip(blocks.shape[1:-1:2], blocks.shape[2:-1:2])), channels)
     return pad_space(image, [(-s.padding, s.inputs + s.padding - size, 0) for s, size in zip(slides, image.shape[1:])])
+
+
+def added_columns(ctx: Context, columns: Array, slides: Slides) -> Array:
+    """For each input, the sum of its places in the columns: `[channels, *space, batch]`."""
+    shape = len(columns) // tap_count(slides), *(s.taps for s in slides), *(s.windows for s in slides), -1
+
+    def add(columns: Array) -> Array:
+        parts = columns.reshape(shape)
+        return added_by_tap(lambda tap: parts[:, *tap], slides)
+
+    return unfused(ctx, add, columns, COST * columns.size)
 
 
 def block_count(slides: Slides) -> int:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lazyxla._lowering import processor
+from lazyxla._lowering.algorithms.column_correlation import ColumnCorrelation
 from lazyxla._lowering.algorithms.correlation import Correlation, SymbolicCorrelation
 from lazyxla._lowering.algorithms.depthwise import DepthwiseCorrelation
 from lazyxla._lowering.algorithms.matrix_correlation import MatrixCorrelation
@@ -19,25 +20,33 @@ from lazyxla._lowering.fusion import unfused
 from lazyxla._lowering.registry import lowering
 
 
-def _correlation(ctx: Context, x: Array, weight: Array, transposed: bool, groups: int, *options: Ints) -> Correlation:
+def _correlation(
+    ctx: Context, x: Array, y_shape: Ints, weight: Array, transposed: bool, groups: int, *options: Ints
+) -> Correlation:
     taps = weight.shape[2:]
     stride, padding, dilation, extra = (per_axis(values, len(taps)) for values in options)
     edges = [(width, width - extra[axis] if transposed else width) for axis, width in enumerate(padding)]
-    geometry = taps, stride, edges, dilation, groups
     if is_symbolic(*x.shape[2:]):
-        return SymbolicCorrelation(*geometry)
+        return SymbolicCorrelation(taps, stride, edges, dilation, groups)
+    maps = Correlation(taps, stride, edges, dilation, groups)
     # The GPU's libraries have no integer convolutions.
     if ctx.platform != "cpu" and is_inexact(weight.dtype):
-        return Correlation(*geometry)
-    if groups > 1 and weight.shape[1] == 1 and math.prod(taps) <= MAX_TERMS:
-        return DepthwiseCorrelation(*geometry, ctx)
-    return MatrixCorrelation(*geometry, ctx)
+        return maps
+    return _form_for_the_cpu(ctx, maps, weight.shape, x.shape if transposed else y_shape)
+
+
+def _form_for_the_cpu(ctx: Context, maps: Correlation, weight: Ints, output: Ints) -> Correlation:
+    if maps.groups > 1 and weight[1] == 1 and math.prod(maps.taps) <= MAX_TERMS:
+        return DepthwiseCorrelation(**vars(maps), ctx=ctx)
+    if maps.groups == 1 and ColumnCorrelation.suits(ctx, weight, output):
+        return ColumnCorrelation(**vars(maps), ctx=ctx)
+    return MatrixCorrelation(**vars(maps), ctx=ctx)
 
 
 def _operand(maps: Correlation, x: Array) -> Array:
     """`x` in the dtype that `maps` multiplies fastest."""
     is_native = x.dtype == jnp.bfloat16 and maps.groups == 1 and processor.multiplies_bfloat16()
-    return x if is_native and isinstance(maps, MatrixCorrelation) else widen(x)
+    return x if is_native and isinstance(maps, MatrixCorrelation | ColumnCorrelation) else widen(x)
 
 
 def _kernel(maps: Correlation, weight: Array) -> Array:
@@ -58,7 +67,7 @@ def convolution(
     groups: int,
     *cudnn_flags: bool,
 ) -> Array:
-    maps = _correlation(ctx, x, weight, transposed, groups, stride, padding, dilation, output_padding)
+    maps = _correlation(ctx, x, ctx.out.shape, weight, transposed, groups, stride, padding, dilation, output_padding)
     x, kernel = _operand(maps, channels_last(x)), _kernel(maps, weight)
 
     def convolved() -> Array:
@@ -88,7 +97,7 @@ def convolution_backward(
 ) -> tuple[Array | None, ...]:
     if x.size == 0 or grad.size == 0:
         return tuple(None if out is None else jnp.zeros_like(out) for out in ctx.outs)
-    maps = _correlation(ctx, x, weight, transposed, groups, stride, padding, dilation, output_padding)
+    maps = _correlation(ctx, x, grad.shape, weight, transposed, groups, stride, padding, dilation, output_padding)
     grad, x = (_operand(maps, channels_last(image)) for image in (grad, x))
 
     # The CPU returns some gradients that were not asked for, so the results decide and not the mask.
