@@ -207,7 +207,9 @@ def _of_several_devices():
 
 def record():
     """The ops, by the name of their lowering, and what went wrong in each call that recorded none."""
-    ops, errors = dict.fromkeys(_of_several_devices()), {}
+    image = Spec((2, 8, 3), torch.float32)
+    by_a_pass = intern("xla::channels_last", ("aten::sigmoid", True, image), (image,))
+    ops, errors = dict.fromkeys([*_of_several_devices(), by_a_pass]), {}
 
     def noting(method):
         return lambda op, inputs: ops.setdefault(op) or method(op, inputs)

@@ -64,6 +64,15 @@ def gpt(shard, mesh):
     return [(share(p), share(optimizer.state[p]["momentum_buffer"])) for p in model.parameters()]
 
 
+def convolutions(folder):
+    dense = nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1), nn.MaxPool2d(3, 1, 1)
+    strided = nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.Conv2d(8, 40, 3, 2), nn.AvgPool2d(2), nn.Flatten()
+    cpu, batches = models.Classifier(*dense, *strided), [(torch.randn(8, 3, 12, 12), torch.randint(40, (8,)))] * 2
+    sharding = xs.ShardingSpec(mesh_of(2, 2), ("data", None, "model", None))
+    _, losses, _ = train(copy.deepcopy(cpu).to("xla"), MpDeviceLoader(batches, "xla", input_sharding=sharding))
+    assert losses == pytest.approx(train(cpu, batches)[1], rel=1e-4)
+
+
 def data_parallel(folder):
     assert set(gpt(lambda model: model.to("xla"), mesh_of(-1, 1))) == {(1, 1)}
 

@@ -65,7 +65,7 @@ def channels_first(x: Array, dtype: DTypeLike, channel_axis: int = 1) -> Array:
 
 def settled(compute: Callable[[], Results]) -> Results:
     """`compute()`, with `settle` on the results that need it. On a product it would cost a pass over memory."""
-    jitted = jax.jit(compute)
+    jitted = jax.jit(compute, inline=True)
     is_open = open_results(jitted.trace().jaxpr.jaxpr)
     results, structure = jax.tree.flatten(jitted())
     return jax.tree.unflatten(structure, [settle(x) if needs else x for x, needs in zip(results, is_open)])
