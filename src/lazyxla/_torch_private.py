@@ -4,12 +4,14 @@ import contextlib
 import functools
 import gc
 import inspect
+import operator
 import os
 import re
 import sys
 import warnings
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -281,6 +283,31 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+TensorTest = Callable[[Sequence[torch.Tensor]], bool]
+
+
+def like_tensors_test(tensors: Sequence[torch.Tensor]) -> TensorTest:
+    """A quick function that compares the types, layouts and `requires_grad` of as many tensors with those of these."""
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    # The guards would read a dynamic size, and abort the process if that raised.
+    return lambda others: not any(map(_is_symbolic, others)) and guards.check(*others)
+
+
+_is_symbolic = operator.attrgetter("_has_symbolic_sizes_strides")
+
+
+def count_references(tensors: Sequence[torch.Tensor]) -> list[Iterable[int]]:
+    """Columns with each tensor's references, and its storage's, from Python and from C++."""
+    storages = list(map(torch.Tensor.untyped_storage, tensors))
+    return [
+        map(sys.getrefcount, tensors),
+        map(weakref.getweakrefcount, tensors),
+        map(_C.TensorBase._use_count, tensors),
+        map(sys.getrefcount, storages),
+        map(_C._storage_Use_Count, map(operator.attrgetter("_cdata"), storages)),
+    ]
+
+
 #: The attributes in which a tensor keeps the hooks on its gradient.
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -367,6 +394,10 @@ def fake_mode() -> fake_tensor.FakeTensorMode:
 
 def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
+
+
+def has_hooks_for_saved_tensors() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def running_backward() -> str:

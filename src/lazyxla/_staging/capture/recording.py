@@ -26,6 +26,8 @@ class History(enum.Enum):
     """What autograd knows of a new tensor."""
 
     NONE = enum.auto()
+    #: It was made in inference mode.
+    INFERENCE = enum.auto()
     LEAF = enum.auto()
     #: It was computed from parameters, as a loss is, and the step has run the backward pass itself.
     SPENT = enum.auto()
@@ -54,7 +56,8 @@ class Effects(NamedTuple):
     writes: tuple[tuple[int, Contents], ...]
     #: The tensors whose version counters move on.
     written: tuple[int, ...]
-    new_tensors: tuple[NewTensor, ...]
+    #: None keeps the index of a tensor that need not be made.
+    new_tensors: tuple[NewTensor | None, ...]
     #: By tensor.
     requires_grad: tuple[tuple[int, bool], ...]
     #: By `Tensors.owners`, and by cell, the tensor that it is set to.
@@ -70,6 +73,8 @@ class Segment:
     #: The value of each of the graph's leaves.
     leaves: tuple[int, ...]
     graph: Graph
+    #: The value of the graph's first output. The others follow.
+    first_output: int
     effects: Effects
     #: The index of that optimizer.
     optimizer: int | None
@@ -90,3 +95,4 @@ class Recording:
     #: The step's result with holes, and a form of that which compares.
     result: object = field(compare=False)
     result_key: Hashable
+    result_tensors: tuple[int | None, ...]

@@ -27,11 +27,11 @@ from lazyxla._staging.capture import host_work
 from lazyxla._staging.capture.arguments import Parts
 from lazyxla._staging.capture.call import Call
 from lazyxla._staging.capture.effects import Ledger
-from lazyxla._staging.capture.obstacle import Obstacle
+from lazyxla._staging.capture.obstacle import Obstacle, has_other_threads
 from lazyxla._staging.capture.recording import History, Hole, Recording, Segment
 from lazyxla._staging.capture.segmenting import Cutout, FusedStep, OutOfReach, Stretch, Values
 from lazyxla._staging.capture.tensors import Tensors
-from lazyxla._staging.python_state import SCALARS, Identity
+from lazyxla._staging.python_state import Identity
 
 #: The hooks around every optimizer's step that lazyxla itself has.
 _OWN_STEP_HOOKS = 2
@@ -49,39 +49,45 @@ def current() -> "Watcher | None":
     return _thread.watcher if scope.is_watched else None
 
 
-class Outcome(NamedTuple):
+def is_announced() -> bool:
+    """Whether libraries should take their paths for CUDA graphs, which avoid reads but may do more work."""
+    return (watcher := current()) is not None and watcher.is_announced
+
+
+class Watched(NamedTuple):
     result: object
     recording: Recording | Obstacle
     #: Slots that the step used or left, and that no tensor in its reach has.
     hidden: Sequence[Slot] = ()
+    has_read: bool = False
 
 
-def watch(run: Callable[[], object], arguments: object, call: Call) -> Outcome:
+def watch(run: Callable[[], object], arguments: object, call: Call, is_announced: bool) -> Watched:
     """Calls `run`, which is the step with these arguments, and leaves its ops pending."""
-    watcher = Watcher(call)
+    watcher = Watcher(call, is_announced)
     with watcher.watching():
         result = run()
         try:
-            return Outcome(result, watcher.finish(Parts(arguments), result))
+            return Watched(result, watcher.finish(arguments, result))
         except OutOfReach as obstacle:
             hidden = [owner for owner in gc.get_referrers(*obstacle.nodes) if type(owner) is Slot]
-            return Outcome(result, obstacle.without_traceback(), hidden)
+            return Watched(result, obstacle.without_traceback(), hidden)
         except Obstacle as obstacle:
-            return Outcome(result, obstacle.without_traceback())
+            return Watched(result, obstacle.without_traceback(), has_read=watcher.reads.first is not None)
 
 
 class Watcher:
     """One run. An optimizer's step is either part of a segment, if it is fused, or lies between two segments."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, is_announced: bool) -> None:
+        self._call, self.is_announced = call, is_announced
         _give_each_its_own_node(call.tensors)
         self._values, self._ledger, self._stretch = Values(call.tensors.nodes), Ledger(call), Stretch(call)
         self._segments: list[Segment] = []
-        self._reads = host_work.Reads()
+        self.reads = host_work.Reads()
         self._cpu_use = host_work.CpuUse(call.on_host, len(call.in_reach_on_host))
         self._random_states = host_work.random_states(call.surroundings.host_generators)
-        self._settings = _settings_of(call.surroundings.optimizers)
+        self._settings = _settings_of(call)
         self._cuts, self._closures = engine.cuts, steps.count_closures()
         self._obstacle: Obstacle | None = None
         #: The optimizer that is taking its step, as far as is known before that ends. Its `prediction` may be None.
@@ -93,12 +99,17 @@ class Watcher:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         _thread.watcher, scope.is_watched = self, True
-        events.listeners.append(self._reads)
+        events.listeners.append(self.reads)
+        # All that the step makes stays in the youngest generation, which is quick to collect at a segment's end.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             with self._cpu_use if self._call.on_host else contextlib.nullcontext():
                 yield
         finally:
-            events.listeners.remove(self._reads)
+            if was_collecting:
+                gc.enable()
+            events.listeners.remove(self.reads)
             _thread.watcher, scope.is_watched = None, False
 
     # Optimizers
@@ -124,7 +135,7 @@ class Watcher:
             obstacle.__traceback__ = None
 
     def _begin_step(self, optimizer: Optimizer, arguments: Sequence[object]) -> None:
-        self._reads.is_paused = self._cpu_use.is_paused = True
+        self.reads.is_paused = self._cpu_use.is_paused = True
         known = [id(each) for each in self._call.surroundings.optimizers]
         if id(optimizer) not in known:
             raise Obstacle("it steps an optimizer that is out of its reach", "Pass the optimizer as an argument.")
@@ -132,7 +143,7 @@ class Watcher:
             raise Obstacle("it passes a closure or another argument to its optimizer", "Call `step()` with none.")
         if _torch_private.count_global_step_hooks() > _OWN_STEP_HOOKS:
             raise Obstacle("a hook is registered for all optimizers", "Register it on this optimizer alone.")
-        self._refuse_new_settings()
+        self._settings.refuse_changes()
         index = known.index(id(optimizer))
         members = None if index in self._have_stepped else fused.members_of(optimizer)
         prediction = None if members is None else fused.predict(optimizer, members)
@@ -151,23 +162,18 @@ class Watcher:
             self._ledger.after_optimizer(self._tensors_in_cells())
             self._values.extend(slot.node for slot in self._ledger.slots)
             self._between.append(serials)
-            self._stretch, self._cuts = Stretch(self._call), engine.cuts
-        self._step, self._settings = None, _settings_of(self._call.surroundings.optimizers)
-        self._reads.is_paused = self._cpu_use.is_paused = False
-
-    def _refuse_new_settings(self) -> None:
-        now = _settings_of(self._call.surroundings.optimizers)
-        if len(now) != len(self._settings) or not all(map(_is_unchanged, self._settings, now)):
-            raise Obstacle("it changes an optimizer's settings", "Step the scheduler outside the captured function.")
+            self._stretch, self._cuts = Stretch(self._call, self._stretch), engine.cuts
+        self._step, self._settings = None, _settings_of(self._call)
+        self.reads.is_paused = self._cpu_use.is_paused = False
 
     # Segments
 
-    def finish(self, arguments: Parts, result: object) -> Recording:
+    def finish(self, arguments: object, result: object) -> Recording:
         """Raises `Obstacle` if the step cannot be replayed."""
         self._cpu_use.is_paused = True
         if self._obstacle:
             raise self._obstacle
-        self._refuse_work_on_the_host(arguments)
+        self._refuse_work_on_the_host(Parts(arguments))
         parts = Parts(result)
         if parts.on_host:
             raise Obstacle("it returns a CPU tensor", "Return the tensor on the device, and move it outside.")
@@ -175,11 +181,11 @@ class Watcher:
         self._refuse_live_histories()
         indices = tuple(map(self._ledger.index_of, parts.on_device))
         with_holes = map_tensors(result, lambda x: x if (at := self._ledger.index_of(x)) is None else Hole(at))  # type: ignore[arg-type, return-value]
-        return Recording(tuple(self._segments), with_holes, (parts.shape, indices, *map(Identity, parts.objects)))
+        return Recording(tuple(self._segments), with_holes, (parts.shape, *map(Identity, parts.objects)), indices)
 
     def _refuse_work_on_the_host(self, arguments: Parts) -> None:
-        if self._reads.first:
-            raise self._reads.first
+        if self.reads.first:
+            raise self.reads.first
         if self._step:
             raise Obstacle("its optimizer raised an exception")
         if not arguments.is_same_as(self._call.arguments):
@@ -188,11 +194,12 @@ class Watcher:
             raise Obstacle("it adds a closure for the end of the step")
         if host_work.random_states(self._call.surroundings.host_generators) != self._random_states:
             raise Obstacle("it draws random numbers on the host", "Draw them on the device.", may_be_chance=True)
-        self._refuse_new_settings()
+        self._settings.refuse_changes()
 
     def _close_segment(self, optimizer: int | None, results: Sequence[Tensor] = ()) -> None:
-        if self._reads.first:
-            raise self._reads.first
+        if self.reads.first:
+            raise self.reads.first
+        gc.collect(0)  # Garbage in a cycle would hold nodes in one run and not in another.
         cells, ledger = self._tensors_in_cells(), self._ledger
         with engine.lock:
             if engine.cuts != self._cuts:
@@ -201,6 +208,7 @@ class Watcher:
             engine.marks.restore()
             for slot in ledger.slots:
                 slot.nonzero_count = None
+            ledger.refuse_new_storages()
             new_tensors = ledger.new_tensors(cells, results)
             if optimizer is None:
                 self._refuse_other_holders(ledger.nodes(new_tensors))
@@ -208,10 +216,13 @@ class Watcher:
             shifted = {slot: self._if_only_read(slot, new_tensors) for slot in self._call.tensors.shifts}
             sources = cutout.sources(self._call, self._values, self._cpu_use.uploads, shifted)
             leaves = tuple(map(self._values.__getitem__, cutout.leaves))
+            first_output = len(self._values)
             self._values.extend(cutout.outputs)
             effects = ledger.close(cells, new_tensors, self._values)
         sources += self._cpu_use.conditions() if optimizer is None else []
-        self._segments.append(Segment(tuple(sources), leaves, cutout.graph, effects, optimizer, cutout.places()))
+        self._segments.append(
+            Segment(tuple(sources), leaves, cutout.graph, first_output, effects, optimizer, cutout.places())
+        )
 
     def _tensors_in_cells(self) -> list[Tensor]:
         """What the cells of the surroundings hold now. Anything else in reach must be as it was."""
@@ -220,7 +231,8 @@ class Watcher:
         if (found := before.tensors_if_current(objects)) is None:
             now = before.again()
             if now.key is not before.key:
-                raise Obstacle(f"it changes Python state: {now.change_since(before)}")
+                reason = f"it changes Python state: {now.change_since(before)}"
+                raise Obstacle(reason, may_be_chance=has_other_threads())
             found = now.tensors_if_current(objects)
             if found is None or not before.still_has(found[0]) or _differ(now.optimizers, before.optimizers):
                 raise Obstacle("it replaces a tuple, a list or an object that holds tensors", "Write with `copy_`.")
@@ -244,14 +256,16 @@ class Watcher:
             return [node for node in own if node not in accounted and not _is_size(node)]
 
         if strays():
-            gc.collect()  # They may be garbage in a cycle.
+            gc.collect()  # They may be in a cycle with older objects.
             if nodes := strays():
                 raise OutOfReach(nodes, engine.tape.places.get(nodes[0]))
 
     def _refuse_live_histories(self) -> None:
         has_backward = any(op.name == GRADIENT_OF for segment in self._segments for op in segment.graph.ops)
-        has_history = any(new.history is History.SPENT for each in self._segments for new in each.effects.new_tensors)
-        if has_history and not has_backward:
+        has_history = any(
+            new and new.history is History.SPENT for each in self._segments for new in each.effects.new_tensors
+        )
+        if has_history and (not has_backward or self._ledger.gives_out_an_unused_history()):
             remedy = "Use `torch.no_grad()`, or move the backward pass into the captured function."
             raise Obstacle("it gives out a tensor that autograd still tracks", remedy)
         tensors, used = self._call.tensors, {value for segment in self._segments for value in segment.leaves}
@@ -277,13 +291,8 @@ def _is_size(node: Node) -> bool:
     return node.replaces is None and node.op.spec == Spec((), torch.int64)
 
 
-def _settings_of(optimizers: Sequence[Optimizer]) -> list[object]:
-    tables = [table for optimizer in optimizers for table in (vars(optimizer), *optimizer.param_groups)]
-    return [part for table in tables for entry in table.items() for part in entry]
-
-
-def _is_unchanged(before: object, now: object) -> bool:
-    return before is now or (type(before) in SCALARS and type(now) in SCALARS and before == now)
+def _settings_of(call: Call) -> host_work.Settings:
+    return host_work.Settings(call.surroundings.optimizers, call.surroundings.fixed.cells)
 
 
 def _differ(some: Sequence[object], others: Sequence[object]) -> bool:
