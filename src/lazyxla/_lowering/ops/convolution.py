@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lazyxla._lowering import processor
 from lazyxla._lowering.algorithms.column_correlation import ColumnCorrelation
@@ -101,8 +101,8 @@ def convolution_backward(
     grad, x = (_operand(maps, channels_last(image)) for image in (grad, x))
 
     # The CPU returns some gradients that were not asked for, so the results decide and not the mask.
-    def gradients(weight: Array) -> tuple[Array | None, Array | None]:
-        kernel, grad_x, grad_weight = _kernel(maps, weight), None, None
+    def gradients(filters: Array) -> tuple[Array | None, Array | None]:
+        kernel, grad_x, grad_weight = _kernel(maps, filters.reshape(weight.shape)), None, None
         if ctx.outs[0] is not None:
             grad_x = maps.output(grad, kernel) if transposed else maps.input(grad, kernel, x.shape[1:-1])
         if ctx.outs[1] is not None:
@@ -111,7 +111,8 @@ def convolution_backward(
 
     def rounded_gradients() -> list[Array | None]:
         # An optimizer then reads a large gradient in its own order, and overwrites the weight without a copy.
-        results = unfused(ctx, gradients, weight)
+        # As a matrix, the weight's cast under autocast is a long loop, and not one along three taps.
+        results = unfused(ctx, gradients, lax.collapse(weight, 1))
         return [None if result is None else cast(result, out.dtype) for result, out in zip(results, ctx.outs)]
 
     grad_x, grad_weight = settled(rounded_gradients)
