@@ -109,7 +109,7 @@ def against(options: argparse.Namespace) -> None:
 
 def main() -> None:
     tables = {each.__name__: each for each in (comparison.training, comparison.second, comparison.inference)}
-    tables |= {each.__name__: each for each in (comparison.architectures, comparison.other_forms, comparison.warm_up)}
+    tables |= {each.__name__: each for each in (comparison.architectures, comparison.peers, comparison.warm_up)}
     tables |= {each.__name__: each for each in (overhead, scan, changing, memory, encoder, parallel)}
     # For each model or job, the table that its name alone selects.
     homes = dict.fromkeys(WORKLOADS, "training") | dict.fromkeys(ARCHITECTURES, "architectures")

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import statistics
 import subprocess
 import tempfile
@@ -125,16 +126,15 @@ def inference(options: argparse.Namespace) -> None:
     _at_size(options, "single", "batch of 1, ms", ("lazy", "capture", "program", "torch_xla", "eager"))
 
 
-def architectures(options: argparse.Namespace) -> None:
-    peers = ("lazy", "torch_xla", "eager", "inductor")
-    first = {name: compare(options, name, "first", peers) for name in options.architectures}
+def peers(options: argparse.Namespace) -> None:
+    """The real architectures beside the other compilers."""
+    contenders = ("lazy", "torch_xla", "eager", "inductor")
+    first = {name: compare(options, name, "first", contenders) for name in options.architectures}
     _print_speed("ms a step", first, {name: matrix_ms(name, "first") for name in first})
-    _print_mean(first)
 
 
-def other_forms(options: argparse.Namespace) -> None:
-    """The real architectures at the second size, and under autocast."""
-    for size, precision in ("second", "float32"), ("first", "bfloat16"), ("second", "bfloat16"):
+def architectures(options: argparse.Namespace) -> None:
+    for size, precision in itertools.product(("first", "second"), ("float32", "bfloat16")):
         table = {name: compare(options, name, size, ("lazy", "eager"), precision) for name in options.architectures}
         header(f"{size} size, {precision}, ms a step", "lazy", "eager", "lazy over eager")
         for name, runs in table.items():

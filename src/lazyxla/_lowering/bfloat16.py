@@ -1,5 +1,7 @@
 """The cast from float32 to bfloat16, as a primitive of JAX's, so that the CPU can have a form of its own."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,6 +16,7 @@ _QUIET_NAN = 0x7FC0
 
 def rounded(x: Array) -> Array:
     """The bfloat16 nearest to each float32."""
+    _register_rules()
     result: Array = ROUND.bind(x)
     return result
 
@@ -32,9 +35,12 @@ def _by_bits(x: Array) -> Array:
     return lax.bitcast_convert_type(jnp.where(x != x, _QUIET_NAN, ties_to_even).astype(jnp.uint16), jnp.bfloat16)
 
 
-ROUND.def_impl(_by_bits)
-ROUND.def_abstract_eval(lambda x: x.update(dtype=jnp.dtype(jnp.bfloat16), weak_type=False))
-ad.deflinear(ROUND, lambda grad: [grad.astype(jnp.float32)])
-batching.defvectorized(ROUND)
-mlir.register_lowering(ROUND, mlir.lower_fun(_by_conversion, multiple_results=False))
-mlir.register_lowering(ROUND, mlir.lower_fun(_by_bits, multiple_results=False), platform="cpu")
+@functools.cache
+def _register_rules() -> None:
+    """At the first use, since importing a module must change nothing in JAX."""
+    ROUND.def_impl(_by_bits)
+    ROUND.def_abstract_eval(lambda x: x.update(dtype=jnp.dtype(jnp.bfloat16), weak_type=False))
+    ad.deflinear(ROUND, lambda grad: [grad.astype(jnp.float32)])
+    batching.defvectorized(ROUND)
+    mlir.register_lowering(ROUND, mlir.lower_fun(_by_conversion, multiple_results=False))
+    mlir.register_lowering(ROUND, mlir.lower_fun(_by_bits, multiple_results=False), platform="cpu")
