@@ -136,5 +136,5 @@ class Rerun(Order):
 
 
 def _set_each(objects: Iterable[object], name: str, values: Iterable[object]) -> None:
-    """A loop of assignments in C, which takes a third of the time."""
+    """A loop of assignments that runs in C, since a replay does this for every weight."""
     deque(map(setattr, objects, repeat(name), values), maxlen=0)

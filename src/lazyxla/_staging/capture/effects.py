@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._engine.node import Node
+from lazyxla._frontend.backward import leaves_behind
 from lazyxla._frontend.layout import Layout, layout_of
 from lazyxla._frontend.sizes import padded
 from lazyxla._frontend.slot import Slot, slot_of
@@ -75,7 +76,7 @@ class Ledger:
             and (old is not new or slot_of(owner) in written or (new is not None and slot_of(new) in written))
         }
         tracked = [x for x in self.tensors[len(tensors.all) :] if x.grad_fn]
-        return bool(trained) and any(trained.isdisjoint(_leaves_behind(x)) for x in tracked)
+        return bool(trained) and any(trained.isdisjoint(map(id, leaves_behind([x]))) for x in tracked)
 
     def after_optimizer(self, cells: Sequence[Tensor]) -> None:
         """The next segment begins. A replay keeps its lists across an optimizer, so that may only have written."""
@@ -152,16 +153,6 @@ def _history_of(tensor: Tensor) -> History:
     if tensor.requires_grad:
         return History.SPENT if tensor.grad_fn else History.LEAF
     return History.INFERENCE if tensor.is_inference() else History.NONE
-
-
-def _leaves_behind(tensor: Tensor) -> set[int]:
-    """By `id`, the tensors that a backward pass from this one would give gradients to."""
-    seen, waiting = {tensor.grad_fn}, [tensor.grad_fn]
-    while waiting:
-        earlier = {function for function, _ in getattr(waiting.pop(), "next_functions", ())}
-        waiting += earlier - seen
-        seen |= earlier
-    return {id(getattr(function, "variable", None)) for function in seen}
 
 
 def _contents(slot: Slot, values: Values) -> Contents:
