@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import os
 import platform
+import time
 
 from lazyxla import _settings
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _MOST_KEPT = 1 << 30
 _NOTABLE_GROWTH = 16 << 20
+_SECONDS_TO_FREE = 2e-4
 
 #: The C library, once it has been told to keep memory.
 _libc: ctypes.CDLL | None = None
@@ -50,6 +52,15 @@ def keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def let_the_last_run_free_its_memory() -> None:
+    """XLA:CPU frees a run's scratch memory just after it has woken the host, which often takes that thread's core.
+
+    A launch at that moment would get a second block, and glibc would keep both. No result depends on the pause.
+    """
+    if _libc is not None:
+        time.sleep(_SECONDS_TO_FREE)
 
 
 def release_if_grown() -> None:

@@ -42,7 +42,7 @@ from lazyxla._passes.family import Unpadded
 from lazyxla._passes.planner import Exact, Padded, Pieces, Plan, Planner, Role
 
 #: A program takes its memory when it is launched, not when it starts. One this large waits for those before it.
-_TOO_LARGE_TO_QUEUE = 64 << 20
+_TOO_LARGE_TO_QUEUE = 32 << 20
 #: The pieces of one graph are short, so more of them may be unfinished than steps may.
 _PIECES_IN_FLIGHT = 16
 #: A captured step ends by itself, so it may record this many times as much as other code before it is cut.
@@ -312,6 +312,7 @@ class Engine:
         dumps.append_to_file(program, order.numbers)
         if program.new_bytes > _TOO_LARGE_TO_QUEUE:
             self.runs.wait()
+            allocator.let_the_last_run_free_its_memory()
             if shortage := capacity.shortage(program.new_bytes):
                 return _Shortage(shortage, program.new_bytes)
         allocator.release_if_grown()
