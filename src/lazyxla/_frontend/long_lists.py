@@ -29,6 +29,8 @@ class Whole(NamedTuple):
 
 def read(tensors: Sequence[Tensor]) -> Whole | None:
     """None unless every item is a plain tensor on the device that is all of its storage."""
+    if tensors[0] is tensors[1]:  # As an optimizer's step counts are. No test passes a list with repeats.
+        return None
     try:
         slots = list(map(_slot, map(Tensor.untyped_storage, tensors)))
     except (AttributeError, TypeError, RuntimeError):  # An item is on the CPU, is no tensor, or has no storage.

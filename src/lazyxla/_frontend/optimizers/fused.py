@@ -50,10 +50,6 @@ def _can_fuse(params: Sequence[Tensor]) -> bool:
     )
 
 
-def _next_counts(counts: Sequence[Tensor]) -> list[float]:
-    return [count + 1.0 for count in map(Tensor.item, counts)]
-
-
 def advance(counts: Sequence[Tensor]) -> None:
     if counts:
         torch._foreach_add_(list(counts), _ONE, alpha=1)
@@ -64,12 +60,12 @@ def adam(args: Sequence[Any], options: Options) -> bool:
     if len(args) != 6 or not (_can_fuse(args[0]) and _is_default_form(options, _ADAM_NUMBERS)):
         return False
     *tensors, counts = args
-    steps = _next_counts(counts)
-    on_device = {step: torch.full((), step, dtype=torch.float64, device="xla") for step in dict.fromkeys(steps)}
+    taken = list(map(Tensor.item, counts))
+    next_step = {n: torch.full((), n + 1.0, dtype=torch.float64, device="xla") for n in dict.fromkeys(taken)}
     op = torch.ops.aten._fused_adamw_ if options.get("decoupled_weight_decay") else torch.ops.aten._fused_adam_
     numbers = {name: float(options[name]) for name in _ADAM_NUMBERS}
     flags = {name: options[name] for name in ("amsgrad", "maximize")}
-    op.default(*tensors, [on_device[step] for step in steps], **numbers, **flags)
+    op.default(*tensors, [next_step[n] for n in taken], **numbers, **flags)
     advance(counts)
     torch.autograd.graph.increment_version(tensors[0])
     return True
@@ -102,8 +98,9 @@ class Prediction(NamedTuple):
     form: Hashable
     #: The Python numbers of that graph, in the order of their recording.
     numbers: list[float]
-    #: What the step must `advance`.
+    #: What the step must `advance`, and their values before it.
     counts: list[Tensor]
+    steps_taken: list[float]
 
 
 def members_of(optimizer: Optimizer) -> Members | None:
@@ -121,7 +118,7 @@ def predict(optimizer: Optimizer, members: Members) -> Prediction | None:
     """None if the step would do anything beside its fused ops, such as making its state or calling a hook."""
     if type(optimizer) not in KINDS or _torch_private.has_step_hooks(optimizer) or "found_inf" in vars(optimizer):
         return None
-    forms, numbers, all_counts = [], [], []
+    forms, numbers, all_counts, all_taken = [], [], [], []
     for group, indices in zip(optimizer.param_groups, members):
         if not indices:
             continue
@@ -136,9 +133,10 @@ def predict(optimizer: Optimizer, members: Members) -> Prediction | None:
         if not all(type(each) is Tensor and (is_sgd or each.is_cpu) for each in kept):
             return None
         counts = [] if is_sgd else kept
-        steps = _next_counts(counts)
-        order = {step: index for index, step in enumerate(dict.fromkeys(steps))}
-        forms.append((needed, *map(group.get, _FLAGS), tuple(map(order.get, steps))))
-        numbers += [*order, *(float(options[name]) for name in names)]
+        taken = list(map(Tensor.item, counts))
+        order = {n: index for index, n in enumerate(dict.fromkeys(taken))}
+        forms.append((needed, *map(group.get, _FLAGS), tuple(map(order.get, taken))))
+        numbers += [*(n + 1.0 for n in order), *(float(options[name]) for name in names)]
         all_counts += counts
-    return Prediction(tuple(forms), numbers, all_counts)
+        all_taken += taken
+    return Prediction(tuple(forms), numbers, all_counts, all_taken)

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import next_serial
+from lazyxla._frontend.optimizers.fused import Prediction
 
 State = dict[str, object]
 
@@ -25,20 +26,23 @@ _FORGOTTEN = object()
 
 
 class _Snapshot:
-    """The host's part of an optimizer's state, just before one step. Give `counts` if it changes only those."""
+    """The host's part of an optimizer's state, just before one step. A predicted step changes only its counts."""
 
-    def __init__(self, optimizer: Optimizer, counts: list[Tensor] | None = None) -> None:
+    def __init__(self, optimizer: Optimizer, prediction: Prediction | None = None) -> None:
         #: The serial numbers of the step's nodes.
         self.serials = range(next_serial(), sys.maxsize)
         #: `load_state_dict` makes a new table, to which the snapshot does not apply.
         self.table = id(optimizer.state)
         self._length = len(optimizer.state)
         #: A copy of each parameter's entries. It is kept only if the step replaces or adds any.
-        self._entries: list[State] = [] if counts is not None else list(map(dict.copy, optimizer.state.values()))
-        self._counts = counts or [x for x in _values(self._entries) if type(x) is Tensor and x.is_cpu and not x.ndim]
+        self._entries: list[State] = [] if prediction else list(map(dict.copy, optimizer.state.values()))
+        if prediction:
+            self._counts, self._numbers = prediction.counts, prediction.steps_taken
+        else:
+            self._counts = [x for x in _values(self._entries) if type(x) is Tensor and x.is_cpu and not x.ndim]
+            self._numbers = list(map(Tensor.item, self._counts))
         #: Optimizers in the manner of Apex count steps in their groups.
         self._group_counts = [(group, group.get("step")) for group in optimizer.param_groups]
-        self._numbers = list(map(Tensor.item, self._counts))
 
     @property
     def was_skipped(self) -> bool:
@@ -135,9 +139,9 @@ def catch_up(optimizer: Optimizer) -> deque[_Snapshot]:
     return history.snapshots
 
 
-def before_replayed_step(optimizer: Optimizer, counts: list[Tensor], serials: range) -> None:
-    """For a step that only advances `counts` on the host, and whose nodes have these serial numbers."""
-    snapshot = _Snapshot(optimizer, counts)
+def before_replayed_step(optimizer: Optimizer, prediction: Prediction, serials: range) -> None:
+    """For a step whose nodes have these serial numbers."""
+    snapshot = _Snapshot(optimizer, prediction)
     snapshot.serials = serials
     _histories[optimizer].snapshots.append(snapshot)
 

@@ -132,9 +132,7 @@ class Hyperparameters:
             return None
 
         def supply(serials: range) -> list[Node]:
-            history.before_replayed_step(
-                optimizer, prediction.counts, serials[self.positions.start : self.positions.stop]
-            )
+            history.before_replayed_step(optimizer, prediction, serials[self.positions.start : self.positions.stop])
             fused.advance(prediction.counts)
             return list(map(scalars.number, prediction.numbers))
 
