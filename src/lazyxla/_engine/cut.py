@@ -9,6 +9,9 @@ from lazyxla._engine.node import Buffer, Node
 from lazyxla._engine.tape import Tape
 from lazyxla._ir.graph import Graph, Writes
 
+#: The reference count of an object that only a list refers to, which depends on Python's version.
+(UNHELD,) = map(sys.getrefcount, [object()])
+
 
 class Cut:
     """Gives every node, and every computed value that the nodes use, a position in a graph.
@@ -81,9 +84,7 @@ class Cut:
 
 def find_held(nodes: list[Node], references: Sequence[int]) -> list[bool]:
     """Which nodes have references beside that of the list, and those that the nodes have to one another."""
-    # What an object counts that only a list refers to depends on Python's version.
-    (unheld,) = map(sys.getrefcount, [object()])
     counts = list(map(sys.getrefcount, nodes))
     for position in references:
         counts[position] -= 1
-    return [count > unheld for count in counts]
+    return [count > UNHELD for count in counts]

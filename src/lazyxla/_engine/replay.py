@@ -10,7 +10,7 @@ from itertools import repeat
 import jax
 
 from lazyxla._backend.program import Program
-from lazyxla._engine.cut import Cut
+from lazyxla._engine.cut import UNHELD, Cut
 from lazyxla._engine.failures import Failure
 from lazyxla._engine.node import Buffer, Node
 from lazyxla._engine.order import Order
@@ -50,8 +50,7 @@ class Routing:
         self, graph: Graph, in_place: Sequence[int], references: Sequence[int], held_inputs: list[bool]
     ) -> None:
         self.graph, self.held_inputs = graph, held_inputs
-        (unheld,) = map(sys.getrefcount, [object()])  # It depends on Python's version.
-        self.counts = [unheld + count for count in references]
+        self.counts = [UNHELD + count for count in references]
         self.numbers = sorted(set(range(len(held_inputs))).difference(graph.arrays))
         self._in_place, self._others = in_place, sorted(set(graph.outputs).difference(in_place))
         self._program: weakref.ref[Program] | None = None

@@ -10,6 +10,18 @@ from lazyxla._ir.op import NUMBER
 from lazyxla._staging.capture.recording import Contents, Effects, History, NewTensor, Recording, Segment
 from lazyxla._staging.capture.tensors import Tensors
 
+#: A slot and the replay's values refer to a node that is replaced. The replay's leaves may do so too.
+_OWN_REFERENCES = 2
+
+
+class _NewGrad(NamedTuple):
+    """A gradient that the step drops unread, and the like one that it makes. Each is an index among the tensors."""
+
+    old: int
+    new: int
+    slot_of_old: int
+    contents: Contents
+
 
 class InPlace(NamedTuple):
     routing: Routing
@@ -38,21 +50,19 @@ def plan(recording: Recording, tensors: Tensors) -> InPlace | None:
         return is_alike and contents.value in position_of and uses[contents.value] == 1 and not uses[index]
 
     kept = {index: contents for index, contents in effects.writes if can_keep_its_node(index, contents)}
-    reused = {}
-    for owner, (old, new, slot, contents) in _replaced_grads(recording, segment, tensors).items():
-        if can_keep_its_node(slot, contents):
-            kept[slot], reused[owner] = contents, (old, new)
+    grads = _new_grads_by_owner(recording, segment, tensors)
+    reused = {owner: grad for owner, grad in grads.items() if can_keep_its_node(grad.slot_of_old, grad.contents)}
+    kept |= {grad.slot_of_old: grad.contents for grad in reused.values()}
 
-    skipped = {new - len(tensors.all) for _, new in reused.values()}
-    is_leaf = set(segment.leaves)
-    # A slot, the replay's values, and perhaps its leaves.
-    references = [2 + (index in is_leaf) for index in kept]
+    skipped = {grad.new - len(tensors.all) for grad in reused.values()}
+    leaves = set(segment.leaves)
+    references = [_OWN_REFERENCES + (index in leaves) for index in kept]
     held = [value not in kept and graph.ops[at].name != NUMBER for at, value in enumerate(segment.leaves)]
     in_place = {contents.value: position_of[contents.value] for contents in kept.values() if contents.value is not None}
     return InPlace(
         Routing(graph, list(in_place.values()), references, held),
         list(kept),
-        [old for old, _ in reused.values()],
+        [grad.old for grad in reused.values()],
         [value for value in position_of if value not in in_place],
         effects._replace(
             writes=tuple([write for write in effects.writes if write[0] not in kept]),
@@ -62,10 +72,7 @@ def plan(recording: Recording, tensors: Tensors) -> InPlace | None:
     )
 
 
-def _replaced_grads(
-    recording: Recording, segment: Segment, tensors: Tensors
-) -> dict[int, tuple[int, int, int, Contents]]:
-    """By owner: a gradient that is dropped unread, a like one that is made, the first's slot, and the new contents."""
+def _new_grads_by_owner(recording: Recording, segment: Segment, tensors: Tensors) -> dict[int, _NewGrad]:
     effects, first_new = segment.effects, len(tensors.all)
     shared = [new.storage for new in effects.new_tensors if new and isinstance(new.storage, int)]
     uses = Counter([*(at for _, at in (*effects.grads, *effects.cells)), *shared, *recording.result_tensors])
@@ -85,5 +92,5 @@ def _replaced_grads(
             and made.storage.layout is made.layout
             and slot not in touched
         ):
-            found[owner] = index_of[id(old)], new, slot, made.storage
+            found[owner] = _NewGrad(index_of[id(old)], new, slot, made.storage)
     return found

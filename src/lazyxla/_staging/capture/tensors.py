@@ -88,26 +88,9 @@ class Census:
         self._layouts, self.offsets = placements(self.tensors)
         self._sharing = repeats, has_grad, grads, self.aliases
         self._autograd = is_leaf, tuple(map(_requires_grad, self.tensors))
-        self._is_alike: _torch_private.TensorTest | None = None
 
     def key(self) -> tuple[Hashable, ...]:
         return self._sharing, (self._layouts, tuple(self.offsets), tuple(map(type, self.tensors))), self._autograd
-
-    def prepare_for_reuse(self) -> None:
-        if all(type(layout) is Layout for layout in self._layouts):
-            self._is_alike = _torch_private.like_tensors_test(self.tensors)
-            self._addresses = list(map(Tensor.data_ptr, self.tensors))
-            self._empty_namespaces = list(itertools.filterfalse(None, map(vars, self.tensors)))
-
-    def still_holds_for(self, given: list[Tensor]) -> bool:
-        return (
-            self._is_alike is not None
-            and all(map(operator.is_, given, self._given))
-            and self._is_alike(self.tensors)
-            and not any(self._empty_namespaces)
-            and all(map(operator.is_, map(_grad, self.owners), self._grads))
-            and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
-        )
 
 
 class StateCensus(Census):
@@ -119,7 +102,23 @@ class StateCensus(Census):
         self._sample_owner.grad = storage.new_tensor(_SAMPLE, None)
         super().__init__([*in_reach, self._sample_owner])
         self.fixed_key = tuple(map(_Hashed, self.key()))
-        self.prepare_for_reuse()
+        #: None if a tensor has a dynamic size. Such a census serves only one call.
+        self._is_alike: _torch_private.TensorTest | None = None
+        if all(type(layout) is Layout for layout in self._layouts):
+            self._is_alike = _torch_private.like_tensors_test(self.tensors)
+            self._addresses = list(map(Tensor.data_ptr, self.tensors))
+            self._empty_namespaces = list(itertools.filterfalse(None, map(vars, self.tensors)))
+
+    def still_holds_for(self, given: list[Tensor]) -> bool:
+        """Whether a new census of these tensors would be the same."""
+        return (
+            self._is_alike is not None
+            and all(map(operator.is_, given, self._given))
+            and self._is_alike(self.tensors)
+            and not any(self._empty_namespaces)
+            and all(map(operator.is_, map(_grad, self.owners), self._grads))
+            and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
+        )
 
 
 class _Hashed:
