@@ -20,6 +20,8 @@ from benchmarks.running import ROOT, interleaved, peer_options, run, worker
 from benchmarks.tables import Results, header, median, ratio, ratios, row
 
 CONTENDERS = ("lazy", "capture", "program", "dynamo", "torch_xla", "eager", "inductor")
+#: A machine's speed drifts, so the two sides of each ratio run one right after the other.
+_TURNS = ("torch_xla", "lazy", "eager", "capture", "program", "dynamo", "inductor", "cached")
 _OURS = ("lazy", "capture", "dynamo")
 #: Those for which a table has both contenders.
 _RATIOS = (("torch_xla", "lazy"), ("lazy", "eager"), ("capture", "eager"), ("capture", "program"))
@@ -48,7 +50,8 @@ def compare(
             mode = "lazy" if each in ("torch_xla", "cached") else each
             workers[each] = stack.enter_context(worker("training", mode, name, size, precision, **switches, **own))
             warm_ups[each] = workers[each]()
-        return {each: [warm_ups[each], *rounds] for each, rounds in interleaved(options.rounds, workers).items()}
+        rounds = interleaved(options.rounds, {each: workers[each] for each in _TURNS if each in workers})
+        return {each: [warm_ups[each], *rounds[each]] for each in contenders}
 
 
 @functools.cache

@@ -21,6 +21,8 @@ from benchmarks.models import ARCHITECTURES, build
 WARM_UP, STEPS = 4, 20
 #: A step of a real architecture takes long enough for a shorter round.
 FEWER_STEPS = 6
+#: Untimed steps before a round, since the other contenders' turns have emptied the processor's caches.
+LEAD_IN = 1
 
 
 class ProgramAlone:
@@ -104,10 +106,14 @@ def main(mode: str, name: str, size: str, precision: str = "float32") -> None:
 
     before_mb, alone = resident.now_mb(), None
     counts = itertools.chain([WARM_UP], itertools.repeat(FEWER_STEPS if name in ARCHITECTURES else STEPS))
-    for _, count in zip(sys.stdin, counts):
+    for turn, (_, count) in enumerate(zip(sys.stdin, counts)):
+        run = functools.partial(alone.run, waits_for_each=size == "single") if alone else take_steps
         resident.forget_peak()
-        start, compiles = settle()
-        value = alone.run(count, waits_for_each=size == "single") if alone else take_steps(count)
+        _, compiles = settle()
+        if turn:
+            run(LEAD_IN)
+        start, _ = settle()
+        value = run(count)
         end, total = settle()
         fallbacks = set(met.executed_fallback_ops()) - {"aten::_local_scalar_dense"} if on_xla else ()
         found = {"seconds": end - start, "step_ms": (end - start) / count * 1e3, "compiles": total - compiles}
