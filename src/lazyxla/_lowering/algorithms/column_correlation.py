@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.algorithms import sliding
-from lazyxla._lowering.algorithms.correlation import Correlation
+from lazyxla._lowering.algorithms.correlation import Correlation, as_kernel, as_weight
 from lazyxla._lowering.algorithms.products import product
 from lazyxla._lowering.axes import Ints, as_rows
 from lazyxla._lowering.context import Context
@@ -38,22 +38,17 @@ class ColumnCorrelation(Correlation):
 
     def output(self, x: Array, kernel: Array) -> Array:
         slides = self.slides(x.shape[1:-1])
-        y = product(self.ctx, "oi,ir->or", _stored(kernel), sliding.columns(self.ctx, x, slides))
+        y = product(self.ctx, "oi,ir->or", lax.collapse(as_weight(kernel), 1), sliding.columns(self.ctx, x, slides))
         return self._swapped(y.reshape(len(y), *(slide.windows for slide in slides), len(x)))
 
     def input(self, y: Array, kernel: Array, space: Ints) -> Array:
-        rows = product(self.ctx, "ro,oi->ri", as_rows(jnp.moveaxis(y, 0, -2)), _stored(kernel))
+        rows = product(self.ctx, "ro,oi->ri", as_rows(jnp.moveaxis(y, 0, -2)), lax.collapse(as_weight(kernel), 1))
         return self._swapped(sliding.added_columns(self.ctx, self._swapped(rows), self.slides(space, y.shape[1:-1])))
 
     def kernel(self, x: Array, y: Array) -> Array:
         columns = sliding.columns(self.ctx, x, self.slides(x.shape[1:-1], y.shape[1:-1]))
         filters = product(self.ctx, "or,ir->oi", lax.collapse(self._swapped(y), 1), columns)
-        return jnp.moveaxis(filters.reshape(len(filters), -1, *self.taps), (0, 1), (-1, -2))
+        return as_kernel(filters.reshape(len(filters), -1, *self.taps))
 
     def _swapped(self, x: Array) -> Array:
         return unfused(self.ctx, lambda x: x.swapaxes(0, -1), x, sliding.COST * x.size)
-
-
-def _stored(kernel: Array) -> Array:
-    """The kernel as PyTorch stores it, with a row for each output. XLA cancels the transposes there and back."""
-    return lax.collapse(jnp.moveaxis(kernel, (-1, -2), (0, 1)), 1)

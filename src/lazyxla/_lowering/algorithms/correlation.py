@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
@@ -17,6 +18,16 @@ from lazyxla._lowering.axes import Ints
 
 #: The padding before and after each spatial axis.
 Edges = Sequence[tuple[int, int]]
+
+
+def as_kernel(weight: Array) -> Array:
+    """PyTorch's weight `[outputs, inputs / groups, *taps]` as a kernel."""
+    return jnp.moveaxis(weight, (0, 1), (-1, -2))
+
+
+def as_weight(kernel: Array) -> Array:
+    """A kernel in the order that PyTorch stores. XLA cancels the transposes there and back."""
+    return jnp.moveaxis(kernel, (-1, -2), (0, 1))
 
 
 def _pad(x: Array, edges: Edges) -> Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.algorithms import sliding
-from lazyxla._lowering.algorithms.correlation import Correlation
+from lazyxla._lowering.algorithms.correlation import Correlation, as_kernel, as_weight
 from lazyxla._lowering.algorithms.products import product, threaded_einsum, wide_einsum
 from lazyxla._lowering.algorithms.sliding import FEW_CHANNELS, MAX_TERMS, Slide, Slides
 from lazyxla._lowering.axes import Ints, as_rows
@@ -63,8 +63,7 @@ class _Plan:
             taps_first = jnp.moveaxis(lax.rev(weight, range(2, self.added + 2)), 1, -1)
             return jnp.moveaxis(taps_first, 0, self.added)
 
-        # This is the order that PyTorch stores, so XLA cancels the transposes there and back.
-        weight = jnp.moveaxis(kernel, (-1, -2), (0, 1))
+        weight = as_weight(kernel)
         filters = weight if self.taps_last else unfused(ctx, reordered, weight, sliding.COST * weight.size)
         return as_rows(filters, filters.ndim - self.added - 1)
 
@@ -123,7 +122,7 @@ class MatrixCorrelation(Correlation):
             turns = [each.reshape(-1, images, *each.shape[1:]) for each in (x, y)]
             filters, _ = lax.scan(lambda total, turn: (total + self._filters(plan, *turn), None), zeros, turns)
         if plan.taps_last:
-            return jnp.moveaxis(filters.reshape(outputs, inputs, *self.taps), (0, 1), (-1, -2))
+            return as_kernel(filters.reshape(outputs, inputs, *self.taps))
         return jnp.moveaxis(filters.reshape(outputs, *self.taps, inputs), 0, -1)
 
     def _filters(self, plan: _Plan, x: Array, y: Array) -> Array:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from lazyxla._lowering import processor
 from lazyxla._lowering.algorithms.column_correlation import ColumnCorrelation
-from lazyxla._lowering.algorithms.correlation import Correlation, SymbolicCorrelation
+from lazyxla._lowering.algorithms.correlation import Correlation, SymbolicCorrelation, as_kernel, as_weight
 from lazyxla._lowering.algorithms.depthwise import DepthwiseCorrelation
 from lazyxla._lowering.algorithms.matrix_correlation import MatrixCorrelation
 from lazyxla._lowering.algorithms.sliding import MAX_TERMS
@@ -50,7 +50,7 @@ def _operand(maps: Correlation, x: Array) -> Array:
 
 
 def _kernel(maps: Correlation, weight: Array) -> Array:
-    return jnp.moveaxis(_operand(maps, weight), (0, 1), (-1, -2))
+    return as_kernel(_operand(maps, weight))
 
 
 @lowering("convolution", "_convolution")
@@ -106,7 +106,7 @@ def convolution_backward(
         if ctx.outs[0] is not None:
             grad_x = maps.output(grad, kernel) if transposed else maps.input(grad, kernel, x.shape[1:-1])
         if ctx.outs[1] is not None:
-            grad_weight = jnp.moveaxis(maps.kernel(grad, x) if transposed else maps.kernel(x, grad), (-1, -2), (0, 1))
+            grad_weight = as_weight(maps.kernel(grad, x) if transposed else maps.kernel(x, grad))
         return grad_x, grad_weight
 
     def rounded_gradients() -> list[Array | None]:
