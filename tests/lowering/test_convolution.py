@@ -1,11 +1,13 @@
 import os
 import random
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import matches_cpu
 
+from lazyxla._frontend.inspection import program_of
 from lazyxla._lowering import fusion, processor
 from lazyxla._lowering.algorithms import matrix_correlation
 from lazyxla._lowering.ops import convolution
@@ -133,6 +135,25 @@ def test_random_shapes(seed, monkeypatch):
     if seed % 7 == 0:
         monkeypatch.setattr(matrix_correlation, "_MAX_WINDOWS", 100)
     check_linear(random_case(seed), torch.bfloat16 if seed % 3 == 0 else torch.float32)
+
+
+def compiled_gradients(input_shape, weight_shape, **options):
+    x, weight = (torch.zeros(shape).to("xla").requires_grad_() for shape in (input_shape, weight_shape))
+    y = getattr(F, f"conv{x.ndim - 2}d")(x, weight, padding=weight_shape[-1] // 2, **options)
+    return program_of(list(torch.autograd.grad(y, (x, weight), y.detach()))).lower().compile()
+
+
+@pytest.mark.parametrize(
+    ("input_shape", "weight_shape", "groups"),
+    [
+        ((1, 256, 160, 160), (256, 256, 3, 3), 1),
+        ((4, 128, 14, 14), (128, 128, 5, 5), 1),
+        ((2, 1024, 7, 7), (1024, 32, 3, 3), 32),
+    ],
+)
+def test_gradients_of_large_weights_are_in_the_order_that_the_library_takes(input_shape, weight_shape, groups):
+    text = compiled_gradients(input_shape, weight_shape, groups=groups).as_text()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", text)) <= {"b01f_01io->b01f"}
 
 
 @pytest.mark.parametrize(("is_native", "outputs"), [(True, 5), (False, 6)])

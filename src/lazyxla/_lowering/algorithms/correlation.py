@@ -59,16 +59,7 @@ class Correlation:
         return slides
 
     def output(self, x: Array, kernel: Array) -> Array:
-        space = "DHW"[-len(self.taps) :]
-        return lax.conv_general_dilated(
-            x,
-            kernel,
-            self.stride,
-            self.padding,
-            rhs_dilation=self.dilation,
-            dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
-            feature_group_count=self.groups,
-        )
+        return self._convolved(x, kernel, self.stride, self.padding, None, self.dilation)
 
     def input(self, y: Array, kernel: Array, space: Ints) -> Array:
         x = ShapeDtypeStruct((y.shape[0], *space, kernel.shape[-2] * self.groups), y.dtype)
@@ -77,6 +68,33 @@ class Correlation:
     def kernel(self, x: Array, y: Array) -> Array:
         kernel = ShapeDtypeStruct((*self.taps, x.shape[-1] // self.groups, y.shape[-1]), y.dtype)
         return jax.linear_transpose(lambda kernel: Correlation.output(self, x, kernel), kernel)(y)[0]
+
+    def _convolved(self, x: Array, kernel: Array, stride: Ints, edges: Edges, spread: Ints | None, gaps: Ints) -> Array:
+        """`spread` is the distance between the elements of `x`, and `gaps` that between the taps."""
+        space = "DHW"[-len(self.taps) :]
+        axes = f"N{space}C", f"{space}IO", f"N{space}C"
+        return lax.conv_general_dilated(x, kernel, stride, edges, spread, gaps, axes, self.groups)
+
+
+class ChannelsLastCorrelation(Correlation):
+    """XLA's own convolution, with the operands of each gradient moved into the order of a forward pass.
+
+    XLA:CPU's library takes no other order. XLA moves the axes itself, but not inside a call or a loop, where it
+    compiles a plain loop that can be a hundred times slower.
+    """
+
+    def input(self, y: Array, kernel: Array, space: Ints) -> Array:
+        slides = self.slides(space, _space(y))
+        edges = [(s.span - 1 - s.padding, s.span - 1 + s.inputs + s.padding - s.extent) for s in slides]
+        by_group = lax.rev(kernel, range(len(space))).reshape(*kernel.shape[:-1], self.groups, -1)
+        swapped = lax.collapse(by_group.swapaxes(-1, -3), kernel.ndim - 1)
+        return self._convolved(y, swapped, [1] * len(space), edges, self.stride, self.dilation)
+
+    def kernel(self, x: Array, y: Array) -> Array:
+        edges = [(s.padding, s.extent - s.inputs - s.padding) for s in self.slides(_space(x), _space(y))]
+        swapped = lax.collapse(x.reshape(*x.shape[:-1], self.groups, -1).swapaxes(0, -1), x.ndim - 1)
+        taps = self._convolved(swapped, jnp.moveaxis(y, 0, -2), self.dilation, edges, None, self.stride)
+        return jnp.moveaxis(taps, 0, -2)
 
 
 class SymbolicCorrelation(Correlation):

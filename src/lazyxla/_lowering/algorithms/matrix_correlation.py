@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.algorithms import sliding
-from lazyxla._lowering.algorithms.correlation import Correlation, as_kernel, as_weight
+from lazyxla._lowering.algorithms.correlation import ChannelsLastCorrelation, as_kernel, as_weight
 from lazyxla._lowering.algorithms.products import product, threaded_einsum, wide_einsum
 from lazyxla._lowering.algorithms.sliding import FEW_CHANNELS, MAX_TERMS, Slide, Slides
 from lazyxla._lowering.axes import Ints, as_rows
@@ -69,7 +69,7 @@ class _Plan:
 
 
 @dataclass(frozen=True)
-class MatrixCorrelation(Correlation):
+class MatrixCorrelation(ChannelsLastCorrelation):
     """Operands may be bfloat16. The results are in the dtype that PyTorch accumulates in."""
 
     ctx: Context
