@@ -29,6 +29,8 @@ CASES = {
     "depthwise and wide": ((1, 4, 12, 17), (4, 1, 7, 7), {"groups": 4, "padding": 3}),
     "depthwise and dilated": ((1, 4, 20, 21), (4, 1, 3, 3), {"groups": 4, "dilation": 5}),
     "depthwise with gaps": ((2, 4, 110), (4, 1, 2), {"groups": 4, "stride": 3}),
+    "depthwise in parts": ((2, 2, 9, 10), (4, 1, 11, 7), {"groups": 2, "padding": (6, 2), "stride": (2, 1)}),
+    "in parts": ((1, 2, 140), (3, 2, 67), {"dilation": 2, "padding": 3}),
     "many channels": ((2, 32, 6, 6), (32, 32, 3, 3), {"padding": 1}),
     "large weights": ((4, 64, 3, 2), (512, 64, 3, 3), {"padding": 1}),
     "narrowing": ((2, 16, 5, 6), (2, 16, 3, 3), {"padding": (1, 2)}),
@@ -137,6 +139,15 @@ def test_random_shapes(seed, monkeypatch):
     check_linear(random_case(seed), torch.bfloat16 if seed % 3 == 0 else torch.float32)
 
 
+@pytest.mark.parametrize("can_split", [False, True])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_windows_too_large_to_write_out(can_split, groups, monkeypatch):
+    monkeypatch.setattr(matrix_correlation, "_MAX_WINDOWS", 100)
+    monkeypatch.setattr(matrix_correlation, "can_split", lambda ctx: can_split)
+    options = {"groups": groups, "stride": (2, 3), "dilation": (3, 1), "padding": (1, 14)}
+    check_linear(((2, 4, 14 + can_split, 6), (6, 4 // groups, 5, 13), options), torch.float32)
+
+
 def compiled_gradients(input_shape, weight_shape, **options):
     x, weight = (torch.zeros(shape).to("xla").requires_grad_() for shape in (input_shape, weight_shape))
     y = getattr(F, f"conv{x.ndim - 2}d")(x, weight, padding=weight_shape[-1] // 2, **options)
@@ -154,6 +165,12 @@ def compiled_gradients(input_shape, weight_shape, **options):
 def test_gradients_of_large_weights_are_in_the_order_that_the_library_takes(input_shape, weight_shape, groups):
     text = compiled_gradients(input_shape, weight_shape, groups=groups).as_text()
     assert set(re.findall(r"dim_labels=([\w>-]+)", text)) <= {"b01f_01io->b01f"}
+
+
+def test_the_windows_of_a_narrow_output_are_written_a_few_at_a_time():
+    all_windows = 32 * 4000 * 63 * 16 * 4
+    usage = compiled_gradients((32, 32, 4000), (16, 32, 63)).memory_analysis()
+    assert usage.temp_size_in_bytes < all_windows / 3
 
 
 @pytest.mark.parametrize(("is_native", "outputs"), [(True, 5), (False, 6)])

@@ -11,12 +11,17 @@ from jax import Array, lax
 from lazyxla._lowering.algorithms import sliding
 from lazyxla._lowering.algorithms.correlation import Correlation
 from lazyxla._lowering.algorithms.sliding import Slide, Slides
+from lazyxla._lowering.algorithms.split_correlation import SplitCorrelation, can_split
 from lazyxla._lowering.axes import Ints, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.fusion import unfused
 
 #: By the number of spatial axes: how many windows along each a kernel's gradient would like to add up in one loop.
 _BLOCK_SIZES = {1: range(16, 33), 2: range(3, 5), 3: range(3, 5)}
+#: A kernel that must be split suits these loops if each input lies in more windows than this.
+_LEAST_OVERLAP = 16
+#: The most taps in one part of such a kernel.
+_TAPS_A_PART = 32
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,26 @@ class DepthwiseCorrelation(Correlation):
 
     ctx: Context
 
+    @staticmethod
+    def suits(ctx: Context, maps: Correlation, weight: Ints) -> bool:
+        """For a convolution with PyTorch's shape of the weight."""
+        outputs, inputs, *taps = weight
+        if maps.groups == 1 or inputs > 1:
+            return False
+        if math.prod(taps) <= sliding.MAX_TERMS:
+            return True
+        # A product is faster if it uses each window for several outputs, or if the windows hardly overlap.
+        overlap = math.prod(taps) / math.prod(maps.stride)
+        return can_split(ctx) and outputs < sliding.FEW_CHANNELS * maps.groups and overlap > _LEAST_OVERLAP
+
     def output(self, x: Array, kernel: Array) -> Array:
+        if parts := self._parts():
+            return parts.output(x, kernel)
         return self._weighted_sum(self._repeated(x, kernel.shape[-1]), kernel, self.slides(x.shape[1:-1]))
 
     def input(self, y: Array, kernel: Array, space: Ints) -> Array:
+        if parts := self._parts():
+            return parts.input(y, kernel, space)
         slides = self.slides(space, y.shape[1:-1])
         if max(self.stride) == 1:
             x = self._weighted_sum(y, kernel, [slide.mirrored() for slide in slides], is_mirrored=True)
@@ -46,6 +67,8 @@ class DepthwiseCorrelation(Correlation):
         return x if x.shape[-1] == self.groups else x.reshape(*x.shape[:-1], self.groups, -1).sum(-1, x.dtype)
 
     def kernel(self, x: Array, y: Array) -> Array:
+        if parts := self._parts():
+            return parts.kernel(x, y)
         slides = self.slides(x.shape[1:-1], y.shape[1:-1])
         image, blocks = _padded(self._repeated(x, y.shape[-1]), slides), _block_sizes(slides)
         work = y.size * sliding.tap_count(slides)
@@ -56,6 +79,10 @@ class DepthwiseCorrelation(Correlation):
             partial = unfused(self.ctx, lambda y: sliding.total(_block_terms(image, y, slides, blocks)), y, work)
             sums = partial.sum((0, *range(1, partial.ndim - 1, 2)), partial.dtype)
         return sums.reshape(*self.taps, 1, -1)
+
+    def _parts(self) -> SplitCorrelation | None:
+        count = math.prod(self.taps)
+        return SplitCorrelation(self, count / _TAPS_A_PART) if count > sliding.MAX_TERMS else None
 
     def _repeated(self, x: Array, outputs: int) -> Array:
         return x if outputs == self.groups else jnp.repeat(x, outputs // self.groups, -1)

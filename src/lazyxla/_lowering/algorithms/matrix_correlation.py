@@ -6,18 +6,19 @@ narrow layer's time on copying windows, and multiply all the zeros between a str
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.algorithms import sliding
-from lazyxla._lowering.algorithms.correlation import ChannelsLastCorrelation, as_kernel, as_weight
+from lazyxla._lowering.algorithms.correlation import ChannelsLastCorrelation, Correlation, as_kernel, as_weight
 from lazyxla._lowering.algorithms.products import product, threaded_einsum, wide_einsum
 from lazyxla._lowering.algorithms.sliding import FEW_CHANNELS, MAX_TERMS, Slide, Slides
+from lazyxla._lowering.algorithms.split_correlation import SplitCorrelation, can_split
 from lazyxla._lowering.axes import Ints, as_rows
 from lazyxla._lowering.context import Context
-from lazyxla._lowering.dtypes import is_inexact, opmath, widen
+from lazyxla._lowering.dtypes import opmath, widen
 from lazyxla._lowering.fusion import unfused
 
 #: XLA:CPU's convolution copies windows in vectors of input channels, and uses each copy once for each output channel.
@@ -41,6 +42,8 @@ class _Plan:
     """
 
     slides: Slides
+    #: The channels of the input and of the output, over all groups.
+    channels: tuple[int, int]
     #: How many leading axes have their taps on the side of the output.
     added: int
     #: Windows are in the order of PyTorch's weights, which then need no transpose.
@@ -55,6 +58,15 @@ class _Plan:
         return [
             s.mirrored() if axis < self.added else Slide(s.windows, s.windows) for axis, s in enumerate(self.slides)
         ]
+
+    @property
+    def written(self) -> int:
+        """The elements of one image's windows, on each side that has several taps."""
+        return sum(
+            math.prod(slide.windows * slide.taps for slide in slides) * channels
+            for slides, channels in zip((self.of_input, self.of_output), self.channels)
+            if sliding.tap_count(slides) > 1
+        )
 
     def filters(self, ctx: Context, kernel: Array) -> Array:
         """The kernel as a matrix from the input's windows to the output's."""
@@ -77,10 +89,12 @@ class MatrixCorrelation(ChannelsLastCorrelation):
     def output(self, x: Array, kernel: Array) -> Array:
         inputs, outputs = kernel.shape[-2:]
         plan = self._plan(self.slides(x.shape[1:-1]), inputs, outputs)
-        if self._suits_library(plan, x, inputs, outputs):
-            return super().output(widen(x), widen(kernel))
+        if self._suits_library(x, inputs, outputs):
+            return super().output(x, kernel)
+        if (excess := self._excess(plan, len(x))) > 1:
+            return self._without_windows(excess).output(widen(x), widen(kernel))
         filters = plan.filters(self.ctx, kernel)
-        return self._in_turns(lambda x: self._output(plan, x, filters), plan, inputs, x)
+        return self._in_turns(lambda x: self._output(plan, x, filters), plan, x)
 
     def _output(self, plan: _Plan, x: Array, filters: Array) -> Array:
         rows = sliding.windows(self.ctx, x, plan.of_input, plan.taps_last)
@@ -93,12 +107,13 @@ class MatrixCorrelation(ChannelsLastCorrelation):
     def input(self, y: Array, kernel: Array, space: Ints) -> Array:
         inputs, outputs = kernel.shape[-2:]
         plan = self._plan(self.slides(space, y.shape[1:-1]), inputs, outputs)
-        suits_library = max(self.stride) == 1 and self._suits_library(plan, y, outputs // self.groups, inputs)
-        is_large = sliding.block_count(plan.of_input) > MAX_TERMS or self._is_too_large(plan, len(y), inputs)
-        if is_inexact(y.dtype) and (suits_library or is_large):
-            return super().input(widen(y), widen(kernel), space)
+        if max(self.stride) == 1 and self._suits_library(y, outputs // self.groups, inputs):
+            return super().input(y, kernel, space)
+        excess = max(self._excess(plan, len(y)), sliding.block_count(plan.of_input) / MAX_TERMS)
+        if excess > 1 and self.ctx.platform == "cpu":
+            return self._without_windows(excess).input(widen(y), widen(kernel), space)
         filters = plan.filters(self.ctx, kernel)
-        return self._in_turns(lambda y: self._input(plan, y, filters), plan, inputs, y)
+        return self._in_turns(lambda y: self._input(plan, y, filters), plan, y)
 
     def _input(self, plan: _Plan, y: Array, filters: Array) -> Array:
         rows = sliding.windows(self.ctx, y, plan.of_output)
@@ -112,10 +127,12 @@ class MatrixCorrelation(ChannelsLastCorrelation):
         inputs, outputs = x.shape[-1] // self.groups, y.shape[-1]
         slides = self.slides(x.shape[1:-1], y.shape[1:-1])
         # The padding of the output's windows would meet real inputs, and make NaN of an infinite one.
-        plan = _Plan(slides, 0, self._plan(slides, inputs, outputs).taps_last)
-        if self._is_too_large(plan, len(x), inputs) and (self.groups == 1 or sliding.tap_count(slides) > MAX_TERMS):
-            return super().kernel(widen(x), widen(y))
-        if (images := self._images_a_turn(plan, len(x), inputs)) == len(x):
+        plan = replace(self._plan(slides, inputs, outputs), added=0)
+        # XLA's own is slow on the gradient of a grouped kernel.
+        needs_windows = not can_split(self.ctx) and self.groups > 1 and sliding.tap_count(slides) <= MAX_TERMS
+        if (excess := self._excess(plan, len(x))) > 1 and not needs_windows:
+            return self._without_windows(excess).kernel(widen(x), widen(y))
+        if (images := self._images_a_turn(plan, len(x))) == len(x):
             filters = self._filters(plan, x, y)
         else:
             zeros = jnp.zeros((outputs, inputs * sliding.tap_count(slides)), opmath(x.dtype))
@@ -135,8 +152,9 @@ class MatrixCorrelation(ChannelsLastCorrelation):
         return lax.optimization_barrier(self._summed_over_rows(rows, y)).T
 
     def _plan(self, slides: Slides, inputs: int, outputs: int) -> _Plan:
+        channels = inputs * self.groups, outputs
         if self.groups > 1 or inputs < FEW_CHANNELS or sliding.tap_count(slides) == 1:
-            return _Plan(slides, 0, taps_last=True)
+            return _Plan(slides, channels, 0, taps_last=True)
 
         def written(added: int) -> int:
             before, after = sliding.tap_count(slides[added:]), sliding.tap_count(slides[:added])
@@ -145,38 +163,40 @@ class MatrixCorrelation(ChannelsLastCorrelation):
         def can_add(added: int) -> bool:
             return {*self.stride[:added]} <= {1} and sliding.tap_count(slides[:added]) <= MAX_TERMS
 
-        return _Plan(slides, min(filter(can_add, range(len(slides) + 1)), key=written), taps_last=False)
+        return _Plan(slides, channels, min(filter(can_add, range(len(slides) + 1)), key=written), taps_last=False)
 
-    def _suits_library(self, plan: _Plan, x: Array, inputs: int, outputs: int) -> bool:
+    def _suits_library(self, x: Array, inputs: int, outputs: int) -> bool:
         """Whether XLA's own convolution is the better way from `x`, with these channels for each result."""
-        if sliding.tap_count(plan.slides) == 1 or self.ctx.platform != "cpu":
-            return False
-        if self._is_too_large(plan, len(x), inputs):
-            return True
-        if x.dtype != jnp.float32:
+        if math.prod(self.taps) == 1 or self.ctx.platform != "cpu" or x.dtype != jnp.float32:
             return False
         if self.groups > 1:
             return min(inputs, outputs) >= FEW_CHANNELS
         return inputs >= _LIBRARY_INPUTS and outputs >= _LIBRARY_OUTPUTS and inputs * outputs <= _LIBRARY_PAIRS
 
-    def _copied(self, plan: _Plan, inputs: int) -> int:
+    def _copied(self, plan: _Plan) -> int:
         """The elements of one image's windows, or 0 if they are no more than the image has."""
-        copies = math.prod(slide.windows * slide.taps for slide in plan.of_input) * inputs * self.groups
-        image = math.prod(slide.inputs for slide in plan.slides) * inputs * self.groups
-        return copies if copies > image and self.ctx.platform == "cpu" else 0
+        image = math.prod(slide.inputs for slide in plan.slides) * plan.channels[0]
+        return plan.written if plan.written > image and self.ctx.platform == "cpu" else 0
 
-    def _images_a_turn(self, plan: _Plan, batch: int, inputs: int) -> int:
+    def _images_a_turn(self, plan: _Plan, batch: int) -> int:
         """How many images to take at once. A loop over a batch that is divided among devices would gather it."""
-        copied = self._copied(plan, inputs)
+        copied = self._copied(plan)
         if self.ctx.options.is_partitioned or batch * copied <= 2 * _CACHED_WINDOWS:
             return batch
         return next(n for n in range(max(_CACHED_WINDOWS // copied, 1), 0, -1) if batch % n == 0)
 
-    def _is_too_large(self, plan: _Plan, batch: int, inputs: int) -> bool:
-        return self._images_a_turn(plan, batch, inputs) * self._copied(plan, inputs) > _MAX_WINDOWS
+    def _excess(self, plan: _Plan, batch: int) -> float:
+        """The windows of one turn, as a multiple of the most that may be written out."""
+        return self._images_a_turn(plan, batch) * self._copied(plan) / _MAX_WINDOWS
 
-    def _in_turns(self, function: Callable[[Array], Array], plan: _Plan, inputs: int, x: Array) -> Array:
-        images = self._images_a_turn(plan, len(x), inputs)
+    def _without_windows(self, excess: float) -> SplitCorrelation | Correlation:
+        """The form for a convolution whose windows are `excess` times too large."""
+        if can_split(self.ctx):
+            return SplitCorrelation(self, excess)
+        return ChannelsLastCorrelation(self.taps, self.stride, self.padding, self.dilation, self.groups)
+
+    def _in_turns(self, function: Callable[[Array], Array], plan: _Plan, x: Array) -> Array:
+        images = self._images_a_turn(plan, len(x))
         if images == len(x):
             return function(x)
         return lax.collapse(lax.map(function, x.reshape(-1, images, *x.shape[1:])), 0, 2)

@@ -94,6 +94,11 @@ def padded(x: Array, slides: Slides, fill: ArrayLike = 0) -> Array:
     return pad_space(x, [(s.padding, s.extent - s.inputs - s.padding, 0) for s in slides], fill)
 
 
+def unpadded(image: Array, slides: Slides) -> Array:
+    """The transpose of `padded`. The image may reach past the last window."""
+    return pad_space(image, [(-s.padding, s.inputs + s.padding - size, 0) for s, size in zip(slides, image.shape[1:])])
+
+
 def seen_by(tap: Sequence[int], image: Array, slides: Slides) -> Array:
     """One tap of every window of a padded image."""
     start = [at * slide.dilation for at, slide in zip(tap, slides)]
@@ -171,7 +176,7 @@ def added_windows(ctx: Context, rows: Array, slides: Slides, taps_last: bool = F
     if by_tap:
         return blocks
     image = blocks.reshape(len(blocks), *map(math.prod, zip(blocks.shape[1:-1:2], blocks.shape[2:-1:2])), channels)
-    return pad_space(image, [(-s.padding, s.inputs + s.padding - size, 0) for s, size in zip(slides, image.shape[1:])])
+    return unpadded(image, slides)
 
 
 def added_columns(ctx: Context, columns: Array, slides: Slides) -> Array:

@@ -1,6 +1,5 @@
 """Convolutions of one to three dimensions, plain and transposed, with their gradients."""
 
-import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -11,7 +10,6 @@ from lazyxla._lowering.algorithms.column_correlation import ColumnCorrelation
 from lazyxla._lowering.algorithms.correlation import Correlation, SymbolicCorrelation, as_kernel, as_weight
 from lazyxla._lowering.algorithms.depthwise import DepthwiseCorrelation
 from lazyxla._lowering.algorithms.matrix_correlation import MatrixCorrelation
-from lazyxla._lowering.algorithms.sliding import MAX_TERMS
 from lazyxla._lowering.axes import Ints, channels_last, is_symbolic, per_axis
 from lazyxla._lowering.channel_order import settled
 from lazyxla._lowering.context import Context
@@ -36,7 +34,7 @@ def _correlation(
 
 
 def _form_for_the_cpu(ctx: Context, maps: Correlation, weight: Ints, output: Ints) -> Correlation:
-    if maps.groups > 1 and weight[1] == 1 and math.prod(maps.taps) <= MAX_TERMS:
+    if DepthwiseCorrelation.suits(ctx, maps, weight):
         return DepthwiseCorrelation(**vars(maps), ctx=ctx)
     if maps.groups == 1 and ColumnCorrelation.suits(ctx, weight, output):
         return ColumnCorrelation(**vars(maps), ctx=ctx)
