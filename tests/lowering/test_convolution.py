@@ -29,6 +29,7 @@ CASES = {
     "depthwise and wide": ((1, 4, 12, 17), (4, 1, 7, 7), {"groups": 4, "padding": 3}),
     "depthwise and dilated": ((1, 4, 20, 21), (4, 1, 3, 3), {"groups": 4, "dilation": 5}),
     "depthwise with gaps": ((2, 4, 110), (4, 1, 2), {"groups": 4, "stride": 3}),
+    "depthwise with long steps": ((2, 3, 12, 11), (6, 1, 5, 3), {"groups": 3, "stride": (3, 4), "padding": (2, 0)}),
     "depthwise in parts": ((2, 2, 9, 10), (4, 1, 11, 7), {"groups": 2, "padding": (6, 2), "stride": (2, 1)}),
     "in parts": ((1, 2, 140), (3, 2, 67), {"dilation": 2, "padding": 3}),
     "many channels": ((2, 32, 6, 6), (32, 32, 3, 3), {"padding": 1}),

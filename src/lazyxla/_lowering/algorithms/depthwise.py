@@ -12,7 +12,7 @@ from lazyxla._lowering.algorithms import sliding
 from lazyxla._lowering.algorithms.correlation import Correlation
 from lazyxla._lowering.algorithms.sliding import Slide, Slides
 from lazyxla._lowering.algorithms.split_correlation import SplitCorrelation, can_split
-from lazyxla._lowering.axes import Ints, positions
+from lazyxla._lowering.axes import Ints, as_rows, positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.fusion import unfused
 
@@ -22,6 +22,8 @@ _BLOCK_SIZES = {1: range(16, 33), 2: range(3, 5), 3: range(3, 5)}
 _LEAST_OVERLAP = 16
 #: The most taps in one part of such a kernel.
 _TAPS_A_PART = 32
+#: With longer strides, an input lies in so few windows that writing their shares out beats testing every tap.
+_MOST_PHASES = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class DepthwiseCorrelation(Correlation):
         slides = self.slides(space, y.shape[1:-1])
         if max(self.stride) == 1:
             x = self._weighted_sum(y, kernel, [slide.mirrored() for slide in slides], is_mirrored=True)
+        elif math.prod(slide.phases for slide in slides) > _MOST_PHASES:
+            shares = y.reshape(-1, 1, y.shape[-1]) * as_rows(kernel)
+            x = sliding.added_windows(self.ctx, as_rows(shares, 2), slides)
         else:
             x = unfused(
                 self.ctx,
