@@ -1,6 +1,5 @@
 """Convolutions of one to three dimensions, plain and transposed, with their gradients."""
 
-import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -8,10 +7,9 @@ from jax import Array, lax
 
 from lazyxla._lowering import processor
 from lazyxla._lowering.algorithms.column_correlation import ColumnCorrelation
-from lazyxla._lowering.algorithms.correlation import Correlation, SymbolicCorrelation
+from lazyxla._lowering.algorithms.correlation import Correlation, SymbolicCorrelation, as_kernel, as_weight
 from lazyxla._lowering.algorithms.depthwise import DepthwiseCorrelation
 from lazyxla._lowering.algorithms.matrix_correlation import MatrixCorrelation
-from lazyxla._lowering.algorithms.sliding import MAX_TERMS
 from lazyxla._lowering.axes import Ints, channels_last, is_symbolic, per_axis
 from lazyxla._lowering.channel_order import settled
 from lazyxla._lowering.context import Context
@@ -36,7 +34,7 @@ def _correlation(
 
 
 def _form_for_the_cpu(ctx: Context, maps: Correlation, weight: Ints, output: Ints) -> Correlation:
-    if maps.groups > 1 and weight[1] == 1 and math.prod(maps.taps) <= MAX_TERMS:
+    if DepthwiseCorrelation.suits(ctx, maps, weight):
         return DepthwiseCorrelation(**vars(maps), ctx=ctx)
     if maps.groups == 1 and ColumnCorrelation.suits(ctx, weight, output):
         return ColumnCorrelation(**vars(maps), ctx=ctx)
@@ -50,7 +48,7 @@ def _operand(maps: Correlation, x: Array) -> Array:
 
 
 def _kernel(maps: Correlation, weight: Array) -> Array:
-    return jnp.moveaxis(_operand(maps, weight), (0, 1), (-1, -2))
+    return as_kernel(_operand(maps, weight))
 
 
 @lowering("convolution", "_convolution")
@@ -106,7 +104,7 @@ def convolution_backward(
         if ctx.outs[0] is not None:
             grad_x = maps.output(grad, kernel) if transposed else maps.input(grad, kernel, x.shape[1:-1])
         if ctx.outs[1] is not None:
-            grad_weight = jnp.moveaxis(maps.kernel(grad, x) if transposed else maps.kernel(x, grad), (-1, -2), (0, 1))
+            grad_weight = as_weight(maps.kernel(grad, x) if transposed else maps.kernel(x, grad))
         return grad_x, grad_weight
 
     def rounded_gradients() -> list[Array | None]:
