@@ -11,7 +11,8 @@ from lazyxla import _settings
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _MOST_KEPT = 1 << 30
 _NOTABLE_GROWTH = 16 << 20
-_SECONDS_TO_FREE = 2e-4
+#: In seconds. A larger program has more to lose by a second block, and takes long enough to hide the pause.
+_PAUSE_FOR_A_BYTE, _LONGEST_PAUSE = 1e-11, 2e-3
 
 #: The C library, once it has been told to keep memory.
 _libc: ctypes.CDLL | None = None
@@ -54,13 +55,13 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def let_the_last_run_free_its_memory() -> None:
+def let_the_last_run_free_its_memory(needed_bytes: int) -> None:
     """XLA:CPU frees a run's scratch memory just after it has woken the host, which often takes that thread's core.
 
     A launch at that moment would get a second block, and glibc would keep both. No result depends on the pause.
     """
     if _libc is not None:
-        time.sleep(_SECONDS_TO_FREE)
+        time.sleep(min(needed_bytes * _PAUSE_FOR_A_BYTE, _LONGEST_PAUSE))
 
 
 def release_if_grown() -> None:

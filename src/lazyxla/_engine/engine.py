@@ -312,7 +312,7 @@ class Engine:
         dumps.append_to_file(program, order.numbers)
         if program.new_bytes > _TOO_LARGE_TO_QUEUE:
             self.runs.wait()
-            allocator.let_the_last_run_free_its_memory()
+            allocator.let_the_last_run_free_its_memory(program.new_bytes)
             if shortage := capacity.shortage(program.new_bytes):
                 return _Shortage(shortage, program.new_bytes)
         allocator.release_if_grown()
