@@ -9,10 +9,11 @@ import subprocess
 import tempfile
 import timeit
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 from benchmarks import chart
 from benchmarks.models import SIZES, build
@@ -65,10 +66,17 @@ def _seconds_per_flop() -> float:
     return min(min(timeit.repeat(each, number=1, repeat=30)) for each in products) / (2 * len(x) ** 3)
 
 
+def _convolution_backward_flops(gradient: torch.Size, x: torch.Size, weight: torch.Size, *rest: Any, **_: Any) -> int:
+    """Each gradient costs what the convolution did. PyTorch's own formula takes no account of groups."""
+    is_transposed, wanted = rest[4], rest[7]
+    return conv_flop_count(list(x), list(weight), list(gradient), is_transposed) * sum(wanted[:2])
+
+
 def matrix_ms(name: str, size: str) -> float:
     """What the step's matrix products and convolutions would take at the speed of one large product."""
     model, _, make_batch = build(name, size)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         model(*make_batch()).backward()
     return counter.get_total_flops() * _seconds_per_flop() * 1e3
 
