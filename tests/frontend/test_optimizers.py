@@ -93,3 +93,16 @@ def test_a_long_list_is_read_anew_when_a_tensor_becomes_a_view():
         return first, torch._foreach_mul(tensors, 2.0)
 
     matches_cpu(run, torch.randn(3, 3))
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), 1e25])
+def test_adafactor_keeps_a_bad_gradient_to_its_own_element(bad):
+    def run(x, grad):
+        parameter = nn.Parameter(x)
+        parameter.grad = grad
+        optimizer = optim.Adafactor([parameter], 0.1)
+        optimizer.step()
+        optimizer.step()
+        return parameter
+
+    matches_cpu(run, torch.randn(4), torch.tensor([bad, 1.0, -2.0, 3.0]))

@@ -46,7 +46,7 @@ def adafactor(
     for param, grad, row_var, col_var, variance, count in zip(params, grads, row_vars, col_vars, variances, counts):
         step = count.add_(1).item()
         eps1 = torch.finfo(params[0].dtype).eps if options["eps1"] is None else options["eps1"]
-        rate = _root_mean_square(param).clamp_(min=options["eps2"]) * min(lr, step**-0.5)
+        rate = _at_least(options["eps2"], _root_mean_square(param)) * min(lr, step**-0.5)
         if options["weight_decay"] != 0:
             param.mul_(1 - lr * options["weight_decay"])
         weight = step ** options["beta2_decay"]
@@ -57,8 +57,13 @@ def adafactor(
         else:
             estimate = variance.lerp_(grad * grad, weight)
         update = estimate.clamp(min=eps1 * eps1).rsqrt_().mul_(grad)
-        scale = rate / (_root_mean_square(update) / options["d"]).clamp_(min=1.0)
+        scale = rate / _at_least(1.0, _root_mean_square(update) / options["d"])
         param.addcmul_(update, scale, value=1 if options["maximize"] else -1)
+
+
+def _at_least(bound: float, x: Tensor) -> Tensor:
+    """Python's `max(bound, x)`. Unlike a clamp it drops a NaN, so one bad element does not spread to the others."""
+    return torch.where(x > bound, x, bound)
 
 
 def _root_mean_square(x: Tensor) -> Tensor:
