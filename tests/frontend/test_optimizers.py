@@ -106,3 +106,34 @@ def test_adafactor_keeps_a_bad_gradient_to_its_own_element(bad):
         return parameter
 
     matches_cpu(run, torch.randn(4), torch.tensor([bad, 1.0, -2.0, 3.0]))
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Adam", "NAdam", "RMSprop"])
+def test_a_parameter_joins_late_when_the_device_is_the_default(name):
+    def run(*tensors):
+        parameters = list(map(nn.Parameter, tensors))
+        with tensors[0].device:
+            optimizer = getattr(optim, name)(parameters, 0.05)
+            take_steps(parameters[:1], optimizer, 2)
+            take_steps(parameters, optimizer, 2)
+            with counting() as cost:
+                take_steps(parameters, optimizer, 2)
+        assert tensors[0].is_cpu or cost.executions == 2
+        return parameters
+
+    matches_cpu(run, torch.randn(3), torch.randn(4))
+
+
+@pytest.mark.parametrize("name", ["Adam", "NAdam"])
+@pytest.mark.parametrize("count", [lambda p: torch.tensor(7), lambda p: p.new_tensor(7.0)], ids=["integer", "device"])
+def test_one_count_is_replaced(name, count):
+    def run(*tensors):
+        parameters = list(map(nn.Parameter, tensors))
+        optimizer = getattr(optim, name)(parameters, 0.05)
+        take_steps(parameters, optimizer, 2)
+        optimizer.state[parameters[1]]["step"] = count(parameters[1])
+        take_steps(parameters, optimizer, 2)
+        assert [state["step"].item() for state in optimizer.state.values()] == [4, 9]
+        return parameters
+
+    matches_cpu(run, torch.randn(3), torch.randn(4))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lazyxla._torch_private import OpOverload
 Record = Callable[[tuple[object, ...], dict[str, object]], object]
 
 _storage_of = Tensor.untyped_storage
+_is_cpu = attrgetter("is_cpu")
 
 
 @functools.cache
@@ -38,6 +40,19 @@ def write_in_order(op: OpOverload, record: Record, args: tuple[object, ...], kwa
     written = [tensor for name in names for tensor in bound[name]]
     count = len(bound[names[0]])
     lists = {name: value for name, value in bound.items() if type(value) is list and value}
+
+    def arguments_of(part: slice) -> tuple[tuple[object, ...], dict[str, object]]:
+        sliced = {name: value[part] for name, value in lists.items()}
+        positional = tuple(sliced.get(name, value) for name, value in zip(bound, args))
+        return positional, {name: sliced.get(name, value) for name, value in kwargs.items()}
+
+    has_equal_lists = all(len(value) == count for value in lists.values())
+    if has_equal_lists and op.name().startswith("aten::_foreach_") and len(set(map(_is_cpu, written))) > 1:
+        # As on CUDA, each entry runs on its own device. An optimizer's counts may be on both.
+        for index in range(count):
+            part_args, part_kwargs = arguments_of(slice(index, index + 1))
+            op(*part_args, **part_kwargs)
+        return
     read = [
         tensor
         for name, value in lists.items()
@@ -48,16 +63,11 @@ def write_in_order(op: OpOverload, record: Record, args: tuple[object, ...], kwa
     storages = set(map(_storage_of, written))
     is_apart = len(storages) == len(written) and storages.isdisjoint(map(_storage_of, read + shared))
     # Lists of unequal lengths get the CPU's error from the whole call.
-    if is_apart or any(len(value) != count for value in lists.values()):
+    if is_apart or not has_equal_lists:
         record(args, kwargs)
     else:
         for part in list(_independent_runs(lists, names, shared, count)):
-            sliced = {name: value[part] for name, value in lists.items()}
-            names_in_order = zip(bound, args)
-            record(
-                tuple(sliced.get(name, value) for name, value in names_in_order),
-                {name: sliced.get(name, value) for name, value in kwargs.items()},
-            )
+            record(*arguments_of(part))
     if op.name().startswith("aten::_foreach_"):
         # PyTorch leaves this to the kernel. The CPU's fused optimizers do not do it.
         torch.autograd.graph.increment_version(written)

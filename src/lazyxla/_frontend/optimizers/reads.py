@@ -15,21 +15,22 @@ _COUNTS = ("step", "mu_product")
 
 
 def bring_counts_home(optimizer: Optimizer) -> None:
-    """Moves counts back to the CPU, after a checkpoint has put them on the device with the rest of the state."""
+    """Makes the counts floats on the CPU again, after a checkpoint, an edit or the default device has changed that."""
     if isinstance(optimizer, ASGD) or not type(optimizer).step.__module__.startswith("torch.optim."):
         return
-    for group in optimizer.param_groups:
-        states = filter(None, map(optimizer.state.get, group["params"]))
-        first = next(states, None)
-        if first and _strays(first) and not (group.get("capturable") or group.get("fused")):
-            strays = [(state, name) for state in (first, *states) for name in _strays(state)]
-            with host.reading(state[name] for state, name in strays):
-                for state, name in strays:
-                    state[name] = state[name].cpu()
+    if not any(_is_stray(state.get("step")) for state in optimizer.state.values() if isinstance(state, dict)):
+        return
+    groups = [group for group in optimizer.param_groups if not (group.get("capturable") or group.get("fused"))]
+    states = [state for group in groups for state in map(optimizer.state.get, group["params"]) if state]
+    strays = [(state, name) for state in states for name in _COUNTS if _is_stray(state.get(name))]
+    with host.reading(state[name] for state, name in strays if storage.is_xla(state[name])):
+        for state, name in strays:
+            count = state[name].cpu()
+            state[name] = count if count.is_floating_point() else count.float()
 
 
-def _strays(state: Mapping[str, object]) -> list[str]:
-    return [name for name in _COUNTS if isinstance(count := state.get(name), Tensor) and storage.is_xla(count)]
+def _is_stray(count: object) -> bool:
+    return isinstance(count, Tensor) and (storage.is_xla(count) or not count.is_floating_point())
 
 
 def adafactor(
