@@ -137,3 +137,29 @@ def test_one_count_is_replaced(name, count):
         return parameters
 
     matches_cpu(run, torch.randn(3), torch.randn(4))
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="This PyTorch has no `grad_dtype`.")
+@pytest.mark.parametrize(("options", "dtype"), [({}, torch.bfloat16), ({"momentum": 0.9}, torch.float64)])
+def test_sgd_takes_gradients_of_another_dtype(options, dtype):
+    def run(x, grad):
+        parameter = nn.Parameter(x)
+        parameter.grad_dtype = dtype
+        parameter.grad = grad
+        optimizer = optim.SGD([parameter], 0.1, **options)
+        optimizer.step()
+        optimizer.step()
+        return parameter
+
+    matches_cpu(run, torch.randn(4), torch.randn(4, dtype=dtype))
+
+
+def test_sgd_keeps_its_momentum_when_the_model_changes_its_dtype():
+    def run(x):
+        parameters = nn.ParameterList([x])
+        optimizer = optim.SGD(parameters, 0.1, momentum=0.9)
+        take_steps(parameters, optimizer, 2)
+        take_steps(parameters.float(), optimizer, 2)
+        return parameters[0]
+
+    matches_cpu(run, torch.randn(4, dtype=torch.float64))

@@ -4,7 +4,7 @@ The host's part in such a step is small: it passes the hyperparameters as they a
 that part without running the optimizer, for a captured step.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +38,11 @@ def _is_default_form(options: Options, numbers: Sequence[str]) -> bool:
     )
 
 
-def _can_fuse(params: Sequence[Tensor]) -> bool:
-    """The fused op rounds narrow floats less often than the CPU's default does, so those keep the foreach form."""
+def _can_fuse(params: Sequence[Tensor], *operands: Iterable[Tensor | None]) -> bool:
+    """The fused op rounds narrow floats less often than the CPU's default does, so those keep the foreach form.
+
+    It also needs the parameters' dtype in its other operands, such as the gradients, where the CPU's default promotes.
+    """
     return (
         bool(params)
         and params[0].device.type == "xla"
@@ -47,6 +50,7 @@ def _can_fuse(params: Sequence[Tensor]) -> bool:
         and len(set(map(id, params))) == len(params)  # A parameter listed twice takes two steps, with two counts.
         and _PLAIN_TYPES.issuperset(map(type, params))
         and {(p.dtype, p.is_cpu) for p in params} in ({(torch.float32, False)}, {(torch.float64, False)})
+        and {x.dtype for each in operands for x in each if x is not None} <= {params[0].dtype}
     )
 
 
@@ -57,7 +61,7 @@ def advance(counts: Sequence[Tensor]) -> None:
 
 def adam(args: Sequence[Any], options: Options) -> bool:
     """Takes the step of `torch.optim.adam.adam` if it can, and says whether it did. The counts stay on the CPU."""
-    if len(args) != 6 or not (_can_fuse(args[0]) and _is_default_form(options, _ADAM_NUMBERS)):
+    if len(args) != 6 or not (_can_fuse(args[0], args[1]) and _is_default_form(options, _ADAM_NUMBERS)):
         return False
     *tensors, counts = args
     taken = list(map(Tensor.item, counts))
@@ -73,7 +77,7 @@ def adam(args: Sequence[Any], options: Options) -> bool:
 
 def sgd(args: Sequence[Any], options: Options) -> bool:
     """Takes the step of `torch.optim.sgd.sgd` if it can, and says whether it did."""
-    if len(args) != 3 or not (_can_fuse(args[0]) and _is_default_form(options, _SGD_NUMBERS)):
+    if len(args) != 3 or not (_can_fuse(*args) and _is_default_form(options, _SGD_NUMBERS)):
         return False
     if torch.is_grad_enabled():  # The only sign here of `differentiable=True`. The fused op has no gradient.
         return False
@@ -108,7 +112,9 @@ def members_of(optimizer: Optimizer) -> Members | None:
     members = []
     for group in optimizer.param_groups:
         chosen = {index: p for index, p in enumerate(group["params"]) if p.grad is not None}
-        if chosen and not _can_fuse(list(chosen.values())):
+        params = list(chosen.values())
+        velocities = [optimizer.state.get(p, {}).get("momentum_buffer") for p in params if type(optimizer) is SGD]
+        if params and not _can_fuse(params, [p.grad for p in params], velocities):
             return None
         members.append(tuple(chosen))
     return tuple(members)
