@@ -1,6 +1,7 @@
 """Each optimizer of `torch.optim` that reads no value: one program a step, with the CPU's results."""
 
 import io
+import random
 
 import pytest
 import torch
@@ -163,3 +164,17 @@ def test_sgd_keeps_its_momentum_when_the_model_changes_its_dtype():
         return parameters[0]
 
     matches_cpu(run, torch.randn(4, dtype=torch.float64))
+
+
+def test_adam_stops_compiling_when_parameters_miss_steps_at_random():
+    def run(x):
+        parameters, choice = [nn.Parameter(row.clone()) for row in x], random.Random(0)
+        optimizer = optim.Adam(parameters, 0.05)
+        for _ in range(2):
+            with counting() as cost:
+                for _ in range(15):
+                    take_steps(choice.sample(parameters, 7), optimizer, 1)
+        assert cost.compiles == 0
+        return parameters
+
+    matches_cpu(run, torch.randn(10, 3))

@@ -27,6 +27,7 @@ _ADAM_NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
 _SGD_NUMBERS = ("weight_decay", "momentum", "lr", "dampening")
 #: With a Python number, the CPU would make a tensor of it for each count.
 _ONE = torch.ones((), device="cpu")
+_MOST_SHARED_COUNTS = 2
 _PLAIN_TYPES = {torch.nn.Parameter, Tensor}
 
 
@@ -54,6 +55,18 @@ def _can_fuse(params: Sequence[Tensor], *operands: Iterable[Tensor | None]) -> b
     )
 
 
+def _share_counts(taken: list[float]) -> tuple[list[float], list[int]]:
+    """The counts that enter the graph, and for each parameter the index of its own among them.
+
+    Equal counts share one input, which is quicker to record. But the graph then shows which counts are equal, and that
+    keeps changing if parameters miss steps at random, as a mixture's experts do. So counts of many values share none.
+    """
+    order = {n: index for index, n in enumerate(dict.fromkeys(taken))}
+    if len(order) > _MOST_SHARED_COUNTS:
+        return taken, list(range(len(taken)))
+    return list(order), list(map(order.__getitem__, taken))
+
+
 def advance(counts: Sequence[Tensor]) -> None:
     if counts:
         torch._foreach_add_(list(counts), _ONE, alpha=1)
@@ -64,12 +77,12 @@ def adam(args: Sequence[Any], options: Options) -> bool:
     if len(args) != 6 or not (_can_fuse(args[0], args[1]) and _is_default_form(options, _ADAM_NUMBERS)):
         return False
     *tensors, counts = args
-    taken = list(map(Tensor.item, counts))
-    next_step = {n: torch.full((), n + 1.0, dtype=torch.float64, device="xla") for n in dict.fromkeys(taken)}
+    shared, places = _share_counts(list(map(Tensor.item, counts)))
+    next_steps = [torch.full((), n + 1.0, dtype=torch.float64, device="xla") for n in shared]
     op = torch.ops.aten._fused_adamw_ if options.get("decoupled_weight_decay") else torch.ops.aten._fused_adam_
     numbers = {name: float(options[name]) for name in _ADAM_NUMBERS}
     flags = {name: options[name] for name in ("amsgrad", "maximize")}
-    op.default(*tensors, [next_step[n] for n in taken], **numbers, **flags)
+    op.default(*tensors, [next_steps[place] for place in places], **numbers, **flags)
     advance(counts)
     torch.autograd.graph.increment_version(tensors[0])
     return True
@@ -140,9 +153,9 @@ def predict(optimizer: Optimizer, members: Members) -> Prediction | None:
             return None
         counts = [] if is_sgd else kept
         taken = list(map(Tensor.item, counts))
-        order = {n: index for index, n in enumerate(dict.fromkeys(taken))}
-        forms.append((needed, *map(group.get, _FLAGS), tuple(map(order.get, taken))))
-        numbers += [*(n + 1.0 for n in order), *(float(options[name]) for name in names)]
+        shared, places = _share_counts(taken)
+        forms.append((needed, *map(group.get, _FLAGS), tuple(places)))
+        numbers += [*(n + 1.0 for n in shared), *(float(options[name]) for name in names)]
         all_counts += counts
         all_taken += taken
     return Prediction(tuple(forms), numbers, all_counts, all_taken)
