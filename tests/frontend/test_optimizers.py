@@ -27,14 +27,16 @@ def take_steps(parameters, optimizer, count):
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_a_step_is_one_program_before_and_after_a_checkpoint(name, options):
+@pytest.mark.parametrize("is_loaded_on_the_cpu", [False, True])
+def test_a_step_is_one_program_before_and_after_a_checkpoint(name, options, is_loaded_on_the_cpu):
     def run(*tensors):
         parameters = list(map(nn.Parameter, tensors))
         optimizer, file = getattr(optim, name)(parameters, lr=0.05, **options), io.BytesIO()
         with counting() as before:
             take_steps(parameters, optimizer, 3)
         torch.save(optimizer.state_dict(), file)
-        optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location=tensors[0].device))
+        location = "cpu" if is_loaded_on_the_cpu else tensors[0].device
+        optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location=location))
         with counting() as after:
             take_steps(parameters, optimizer, 2)
         assert tensors[0].is_cpu or (before.executions, after.executions) == (3, 2)

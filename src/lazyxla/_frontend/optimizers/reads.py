@@ -18,7 +18,9 @@ def bring_counts_home(optimizer: Optimizer) -> None:
     """Makes the counts floats on the CPU again, after a checkpoint, an edit or the default device has changed that."""
     if isinstance(optimizer, ASGD) or not type(optimizer).step.__module__.startswith("torch.optim."):
         return
-    if not any(_is_stray(state.get("step")) for state in optimizer.state.values() if isinstance(state, dict)):
+    # This runs in every step, so it first looks without hashing a parameter.
+    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+    if not any(_is_stray(state[name]) for state in states for name in _COUNTS if name in state):
         return
     groups = [group for group in optimizer.param_groups if not (group.get("capturable") or group.get("fused"))]
     states = [state for group in groups for state in map(optimizer.state.get, group["params"]) if state]
