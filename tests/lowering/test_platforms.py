@@ -106,8 +106,14 @@ def test_a_tpu_declines_what_it_lacks(name, dtype, arity):
 def test_the_forms_for_accelerators_give_the_same_values(recorded):
     generator = np.random.default_rng(0)
 
+    def flattened(program):
+        """Newer releases of JAX keep a convolution in a call of its own."""
+        for step in program.eqns:
+            yield from flattened(step.params["jaxpr"]) if step.primitive.name == "jit" else [step]
+
     def steps(op, platform):
-        return [(step.primitive, [value.aval for value in step.outvars]) for step in traced(op, platform)[1].eqns]
+        program = traced(op, platform)[1]
+        return [(step.primitive, [value.aval for value in step.outvars]) for step in flattened(program)]
 
     def draw(x, with_nan):
         """Few distinct values, so that there are ties and repeated indices, and sums are exact in any order."""

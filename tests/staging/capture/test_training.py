@@ -148,7 +148,9 @@ def test_a_gan_with_checkpointing_and_a_mean_of_its_weights():
     def program(wrap):
         maker, critic = nn.Sequential(nn.Linear(2, 6), nn.Dropout(0.2)).to("xla"), network()
         mean = copy.deepcopy(maker).requires_grad_(False)
-        first, second = optim.RMSprop(critic.parameters(), 0.01), optim.Adam(maker.parameters(), 0.01)
+        # The batch norm leaves some gradients zero but for rounding, which the usual eps would scale to a whole step.
+        first = optim.RMSprop(critic.parameters(), 0.01, eps=1e-2)
+        second = optim.Adam(maker.parameters(), 0.01, eps=1e-2)
 
         @wrap
         def step(real):
