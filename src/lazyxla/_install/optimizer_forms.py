@@ -50,10 +50,15 @@ def asgd(original: Callable[..., None], *args: Any, **options: Any) -> None:
     original(*args, **options)
 
 
+def _has_gradient_of_another_dtype(param: Tensor) -> bool:
+    """The foreach forms of torch 2.11 refuse such a gradient, which the CPU's default form promotes."""
+    return param.is_leaf and param.grad is not None and param.grad.dtype != param.dtype
+
+
 def default_form(
     original: Callable[..., tuple[bool, bool]], params: list[Tensor], *args: object, **kwargs: object
 ) -> tuple[bool, bool]:
     is_fused, foreach = original(params, *args, **kwargs)
     if foreach and _is_on_device([params]) and not torch.compiler.is_compiling():
-        foreach = not lists.any_overlap(params)
+        foreach = not lists.any_overlap(params) and not any(map(_has_gradient_of_another_dtype, params))
     return is_fused, foreach
