@@ -123,3 +123,12 @@ def test_huge_scores(is_causal):
 def test_gradients_of_thin_matrices(shape):
     operands = [torch.randn(shape, requires_grad=True) for _ in range(3)]
     matches_cpu(lambda *x: torch.autograd.grad(F.scaled_dot_product_attention(*x).square().sum(), x), *operands)
+
+
+def test_grouped_attention_without_heads_does_not_end_the_process():
+    query, key = torch.ones(1, 2, 3, 4, device="xla"), torch.ones(1, 0, 3, 4, device="xla")
+    if torch.__version__ < "2.13":
+        with pytest.raises(RuntimeError, match="at least one head"):
+            F.scaled_dot_product_attention(query, key, key, enable_gqa=True)
+    else:
+        assert F.scaled_dot_product_attention(query, key, key, enable_gqa=True).shape == query.shape

@@ -9,6 +9,8 @@ aten = torch.ops.aten
 
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _BROADCASTS_HEADS = _ADDS_A_MISSING_BATCH = torch.__version__ >= "2.14"
+#: There, PyTorch's own check divides by the number of heads, which ends the process.
+_ABORTS_WITHOUT_HEADS = torch.__version__ < "2.13"
 
 
 def _same(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
@@ -65,6 +67,8 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if _ABORTS_WITHOUT_HEADS and enable_gqa and any(x.ndim > 2 and _same(x.shape[-3], 0) for x in (key, value)):
+        raise RuntimeError("With enable_gqa=True, key and value need at least one head before torch 2.13.")
     if _ADDS_A_MISSING_BATCH and query.ndim == key.ndim == value.ndim == 3:
         mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
         return scaled_dot_product_attention(
