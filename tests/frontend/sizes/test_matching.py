@@ -39,7 +39,9 @@ def matrix(rows, device):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_program_checks_the_match(case):
+def test_the_program_checks_the_match(case, request):
+    if case == "targets" and torch.__version__ < "2.12":
+        request.applymarker(pytest.mark.xfail(strict=True, reason="This PyTorch's `nll_loss` reads the size in C++."))
     function, accepted, refused = CASES[case]
     with counting() as cost:
         got = [function(matrix(rows, "xla")) for rows in accepted]
