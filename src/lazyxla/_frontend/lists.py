@@ -47,7 +47,8 @@ def write_in_order(op: OpOverload, record: Record, args: tuple[object, ...], kwa
         return positional, {name: sliced.get(name, value) for name, value in kwargs.items()}
 
     has_equal_lists = all(len(value) == count for value in lists.values())
-    if has_equal_lists and op.name().startswith("aten::_foreach_") and len(set(map(_is_cpu, written))) > 1:
+    is_foreach = op.name().startswith("aten::_foreach_")
+    if has_equal_lists and is_foreach and len(set(map(_is_cpu, written))) > 1:
         # As on CUDA, each entry runs on its own device. An optimizer's counts may be on both.
         for index in range(count):
             part_args, part_kwargs = arguments_of(slice(index, index + 1))
@@ -68,7 +69,7 @@ def write_in_order(op: OpOverload, record: Record, args: tuple[object, ...], kwa
     else:
         for part in list(_independent_runs(lists, names, shared, count)):
             record(*arguments_of(part))
-    if op.name().startswith("aten::_foreach_"):
+    if is_foreach:
         # PyTorch leaves this to the kernel. The CPU's fused optimizers do not do it.
         torch.autograd.graph.increment_version(written)
 

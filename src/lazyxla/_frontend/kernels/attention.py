@@ -9,7 +9,7 @@ aten = torch.ops.aten
 
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _BROADCASTS_HEADS = _ADDS_A_MISSING_BATCH = torch.__version__ >= "2.14"
-#: There, PyTorch's own check divides by the number of heads, which ends the process.
+#: The check of grouped attention in torch 2.11 divides by the number of heads, so zero ends the process.
 _ABORTS_WITHOUT_HEADS = torch.__version__ < "2.13"
 
 
