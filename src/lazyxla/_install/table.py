@@ -188,8 +188,9 @@ CHANGES = (
         ],
     ),
     Change(
-        what="On the device, optimizers skip the foreach form for parameters that share memory.",
-        why="The CPU updates one parameter after another, and the foreach form would end at other values.",
+        what="On the device, optimizers skip the foreach form for parameters that share memory, or whose "
+        "gradients have another dtype.",
+        why="The CPU updates one parameter after another, and the foreach form would end at other values or raise.",
         test="test_parameters_that_share_memory",
         how=[Wrap(optimizer_forms.default_form, *_torch_private.DEFAULT_OPTIMIZER_FORM)],
     ),
