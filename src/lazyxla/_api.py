@@ -11,6 +11,7 @@ from lazyxla._containers import Data, map_tensors, tensors_in
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import device_index, files, host, steps, storage
 from lazyxla._frontend.region import Region
+from lazyxla._lowering.options import Precision
 
 Function = TypeVar("Function", bound=Callable[..., object])
 #: XLA's options, by their flags' names.
@@ -89,20 +90,22 @@ def fork_rng() -> Iterator[None]:
         engine.random.state = state
 
 
-def set_matmul_precision(precision: str) -> None:
+def set_matmul_precision(precision: str | None) -> None:
     """How exactly accelerators multiply float32: "highest", as the CPU does, or the faster "high" or "default".
 
-    On the CPU platform all three are exact. What is already pending runs first, at the earlier precision.
+    It overrides PyTorch's own flags and `XLA_USE_BF16`, until it is given None. On the CPU platform all three are
+    exact. What is already pending runs first, at the earlier precision.
     """
-    if precision not in _PRECISIONS:
+    if precision is not None and precision not in _PRECISIONS:
         raise ValueError(f"Unknown precision {precision!r}. The choices are {', '.join(_PRECISIONS)}.")
     steps.sync()
-    engine.matmul_precision = precision
+    engine.precision.own = None if precision is None else Precision(precision, precision)
 
 
 def get_matmul_precision() -> str:
-    """What `set_matmul_precision` has set."""
-    return engine.matmul_precision
+    """The precision of float32 products, whoever has set it. Under `XLA_USE_BF16` it is "default"."""
+    products = engine.precision.on(platform.expected()).products
+    return products if products in _PRECISIONS else "default"
 
 
 def set_compile_options(options: Options | None) -> None:

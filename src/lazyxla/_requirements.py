@@ -54,7 +54,7 @@ def library_problems() -> list[str]:
     return problems
 
 
-def _install_command(platform: str) -> str:
+def install_command(platform: str) -> str:
     extra = f"[{_PLUGINS[platform][1]}]" if platform in _PLUGINS else ""
     return f"pip install 'jax{extra}=={version_of('jax')}'"
 
@@ -66,12 +66,12 @@ def plugin_problem(platform: str) -> str | None:
     installed = {name: found for name in _PLUGINS[platform][0] if (found := version_of(name))}
     start = f"PJRT_DEVICE={platform.upper()}, but"
     if not installed:
-        return f"{start} jax {version_of('jax')} has no plugin for it. Run: {_install_command(platform)}"
+        return f"{start} jax {version_of('jax')} has no plugin for it. Run: {install_command(platform)}"
     for name, found in installed.items():
         wanted = _pinned_by_jax(name) if platform == "tpu" else version_of("jaxlib")
         if wanted and release(found)[: len(release(wanted))] != release(wanted):
             mismatch = f"{name} is {found}, where jax {version_of('jax')} needs {wanted}"
-            return f"{start} {mismatch}. Run: {_install_command(platform)}"
+            return f"{start} {mismatch}. Run: {install_command(platform)}"
     return None
 
 
@@ -88,7 +88,7 @@ def require_plugin(platform: str) -> None:
 def cannot_start(platform: str, cause: object) -> RuntimeError:
     return RuntimeError(
         f"PJRT_DEVICE={platform.upper()}, but jax {version_of('jax')} cannot start that platform: {cause}\n"
-        f"Check the driver and JAX_PLATFORMS, or install the plugin again with: {_install_command(platform)}"
+        f"Check the driver and JAX_PLATFORMS, or install the plugin again with: {install_command(platform)}"
     )
 
 

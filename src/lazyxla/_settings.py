@@ -108,6 +108,10 @@ value_checks = Setting(
 auto_padding = Setting(
     "LAZYXLA_AUTO_PADDING", True, _flag, "Whether graphs that keep changing are padded to bounds, or run in pieces."
 )
+use_bfloat16 = Setting(
+    "XLA_USE_BF16", False, _flag, "Whether accelerators run float32 products and convolutions in bfloat16."
+)
+downcast_bfloat16 = Setting("XLA_DOWNCAST_BF16", False, _flag, "The same.")
 spmd = Setting("XLA_USE_SPMD", False, _flag, "Whether one program spans all devices, as after `spmd.enable()`.")
 debug = Setting("PT_XLA_DEBUG", False, _flag, "The same as level 2.")
 debug_level = Setting(
@@ -129,13 +133,15 @@ metrics_file = Setting("XLA_METRICS_FILE", "", str, "A file to which the metrics
 
 #: PyTorch/XLA's variables that would change a program's results or placement, with what to use instead.
 LEFT_OUT = {
-    "XLA_USE_BF16": 'use `torch.autocast("xla")`, or convert the model',
-    "XLA_DOWNCAST_BF16": 'use `torch.autocast("xla")`, or convert the model',
     "XLA_USE_F16": 'use `torch.autocast("xla", torch.float16)`',
     "XLA_USE_32BIT_LONG": "make the tensors `torch.int32`",
     "XLA_AUTO_SPMD": "mark the inputs and the large weights with `mark_sharding`",
     "PJRT_LIBRARY_PATH": "install the platform's JAX plugin",
 }
+_LEFT_OUT_ON_THE_CPU = dict.fromkeys(
+    (use_bfloat16.variable, downcast_bfloat16.variable),
+    'on the CPU platform, use `torch.autocast("xla")`, or convert the model',
+)
 
 
 def refuse_misspelled() -> None:
@@ -146,9 +152,10 @@ def refuse_misspelled() -> None:
             raise ValueError(f"{name} is set, but the setting is spelled {meant.variable}")
 
 
-def left_out() -> list[str]:
-    """A message for each thing that the environment asks for in vain."""
-    remedies = {_letters(name): remedy for name, remedy in LEFT_OUT.items()}
+def left_out(platform: str) -> list[str]:
+    """A message for each thing that the environment asks of this platform in vain."""
+    unused = LEFT_OUT | (_LEFT_OUT_ON_THE_CPU if platform == "cpu" else {})
+    remedies = {_letters(name): remedy for name, remedy in unused.items()}
     given = {name: text for name, text in os.environ.items() if text.strip().lower() not in ("", "0", "false")}
     messages = [
         f"{name} is set, but has no effect in lazyxla: {remedies[_letters(name)]}."

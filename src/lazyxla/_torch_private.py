@@ -507,6 +507,16 @@ def through_aot_autograd(
     return aot_autograd(fw_compiler=lambda aten_graph, _: make_boxed_func(compiler(aten_graph)))(graph, example_inputs)
 
 
+def float32_precision(backend: str, op: str) -> str:
+    """A flag such as "tf32". The public getters raise once the old and the new flags have been mixed."""
+    return _C._get_fp32_precision_getter(backend, op)
+
+
+def cudnn_tf32_property() -> Any:
+    """The descriptor of `torch.backends.cudnn.allow_tf32`, with its `setter`."""
+    return vars(type(torch.backends.cudnn))["allow_tf32"]
+
+
 # The private functions that `_install/table.py` wraps
 
 RUN_BACKWARD = ("torch.autograd._engine_run_backward", "torch.autograd.graph._engine_run_backward")
@@ -516,6 +526,16 @@ DEFAULT_OPTIMIZER_FORM = [
     for name, module in list(sys.modules.items())
     if name.split(".")[:2] == ["torch", "optim"] and hasattr(module, "_default_to_fused_or_foreach")
 ]
+SET_PRECISION = (
+    "torch._C._set_float32_matmul_precision",
+    "torch._C._set_cublas_allow_tf32",
+    "torch._C._set_cudnn_allow_tf32",
+    "torch._C._set_fp32_precision_setter",
+)
+#: Newer releases have moved the function's body.
+CHECKPOINT = "torch.utils.checkpoint._checkpoint_without_reentrant_generator" + (
+    "_impl" if hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator_impl") else ""
+)
 ADAFACTOR = "torch.optim._adafactor.adafactor"
 SYNC_BATCH_NORM = "torch.nn.modules._functions.SyncBatchNorm.apply"
 VERIFY_BATCH_SIZE = "torch.nn.functional._verify_batch_size"

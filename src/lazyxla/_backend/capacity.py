@@ -17,6 +17,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def shortage(nbytes: int) -> str | None:
     """Why a run cannot allocate this much, if it cannot. Earlier runs must have finished."""
     target = platform.current()
+    if not target.runs_programs:
+        return None  # A preview goes on, and its report says what does not fit.
     if usage := target.device.memory_stats():
         free = usage.get("bytes_limit", nbytes + usage["bytes_in_use"]) - usage["bytes_in_use"]
     else:

@@ -4,9 +4,9 @@ import functools
 import os
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ParamSpec, TypeAlias, TypeVar
+from typing import ClassVar, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 
 from lazyxla import _jax_private
 from lazyxla._jax_private import Device
+from lazyxla._lowering.options import Chip
 
 HostArray: TypeAlias = npt.NDArray[np.generic]
 Parameters = ParamSpec("Parameters")
@@ -24,6 +25,9 @@ Returned = TypeVar("Returned")
 @dataclass(frozen=True, eq=False)
 class Platform:
     """Where programs run. `platform.current()` starts it."""
+
+    #: False for the stand-in of a preview, which has no memory and no peers.
+    runs_programs: ClassVar[bool] = True
 
     #: "cpu", "cuda" or "tpu".
     name: str
@@ -41,12 +45,28 @@ class Platform:
         return self.devices[0]
 
     @functools.cached_property
+    def chip(self) -> Chip:
+        capability = self.device.compute_capability.split(".") if self.name == "cuda" else ()
+        return Chip(self.device.device_kind, tuple(map(int, capability)))
+
+    @functools.cached_property
     def has_other_processes(self) -> bool:
         return not self.sharding.is_fully_addressable
+
+    def lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
+        return traced.lower()
+
+    def compile(self, lowered: jax.stages.Lowered, flags: Mapping[str, object]) -> jax.stages.Compiled:
+        return lowered.compile(dict(flags))  # type: ignore[arg-type]
 
     def put(self, host: HostArray) -> jax.Array:
         """An array that is whole on each device. It may share the memory of `host`."""
         return _jax_private.put(host, self.sharding, self.devices)
+
+    def put_divided(self, host: HostArray, sharding: NamedSharding) -> jax.Array:
+        """Under SPMD, sends each device its own part. The result may share the memory of `host`."""
+        with jax.enable_x64(True):
+            return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
 
     def copy(self, array: jax.Array) -> jax.Array:
         with jax.enable_x64(True):

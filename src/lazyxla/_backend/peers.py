@@ -31,17 +31,20 @@ def is_connected(ranks: tuple[int, ...]) -> bool:
 
 def connect(target: Platform, ranks: tuple[int, ...]) -> None:
     """The first collective of some ranks gives up on a late one after 30 s, so they first meet in the store."""
-    place = topology.current()
-    keys = {rank: f"connect/{ranks}/{rank}" for rank in ranks}
-    place.store.set(keys[place.rank], "")
-    place.store.wait(list(keys.values()), timedelta(days=1))
-    with _silenced_stdout():
-        gather(target, handshake.encode("the start"), ranks)
+    if target.runs_programs:
+        place = topology.current()
+        keys = {rank: f"connect/{ranks}/{rank}" for rank in ranks}
+        place.store.set(keys[place.rank], "")
+        place.store.wait(list(keys.values()), timedelta(days=1))
+        with _silenced_stdout():
+            gather(target, handshake.encode("the start"), ranks)
     _connected.add(ranks)
 
 
 def gather(target: Platform, words: HostArray, ranks: tuple[int, ...]) -> HostArray:
     """The words of each of these ranks, a row for each. All of them must make the call."""
+    if not target.runs_programs:
+        return np.tile(words, (len(ranks), 1))
     try:
         return np.asarray(_gatherer(target, ranks)(target.put(words.copy())))
     except jax.errors.JaxRuntimeError as error:

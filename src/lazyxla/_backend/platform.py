@@ -13,6 +13,7 @@ from lazyxla._backend import allocator, peers, topology
 from lazyxla._backend.devices import Platform
 from lazyxla._diagnostics.registry import metrics
 from lazyxla._lowering.handshake import AXIS
+from lazyxla._lowering.options import Chip
 
 _SECONDS_TO_MISS_A_RANK = 20
 
@@ -26,6 +27,8 @@ _wants_spmd = False
 
 
 def _requested() -> str:
+    if _started is not None and not _started.runs_programs:
+        return _started.name  # Whatever the script has set.
     return _settings.device_type.get().lower()
 
 
@@ -55,6 +58,17 @@ def is_started() -> bool:
     return _started is not None
 
 
+def chip() -> Chip | None:
+    """The model of the devices, once the runtime has started."""
+    return _started and _started.chip
+
+
+def stand_in(target: Platform) -> None:
+    """Has a platform that runs nothing take the place of the runtime."""
+    global _chosen, _started, _spmd
+    _chosen, _started, _spmd = target.name, target, target if target.mesh_devices else None
+
+
 def is_forked() -> bool:
     """Whether the runtime was started in a parent process, whose threads this one lacks."""
     return _started is not None and _started.pid != os.getpid()
@@ -78,6 +92,8 @@ def use_spmd() -> None:
     global _wants_spmd, _spmd
     with start_lock:
         if _started is not None and _spmd is None:
+            if not _started.runs_programs:
+                raise RuntimeError("To preview an SPMD program, say how many devices it has with --devices")
             # A rank that `spawn` started has a runtime before it has run any of the user's code.
             if topology.current().folder is None or any(name in metrics for name in ("OutboundData", "ExecuteTime")):
                 raise RuntimeError("SPMD must be turned on before the xla device is first used, or with XLA_USE_SPMD=1")
@@ -110,7 +126,7 @@ def of_this_rank() -> Platform:
 def _start() -> Platform:
     refuse_a_late_change()
     _settings.refuse_misspelled()
-    for message in _settings.left_out():
+    for message in _settings.left_out(name()):
         warnings.warn(message, stacklevel=2)
     place = topology.current()
     if name() == "cpu":

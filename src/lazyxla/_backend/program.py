@@ -91,13 +91,13 @@ class Program:
         donated = range(_PACKED_ARRAYS, _PACKED_ARRAYS + self.donated)
         jitted = jax.jit(target.on_each_rank(step), donate_argnums=donated, in_shardings=inputs, out_shardings=outputs)
         with jax_scope(self.options):
-            return jitted.lower(*packed, *arrays)
+            return target.lower(jitted.trace(*packed, *arrays))
 
     def compile(self) -> None:
         """Compiles the program, or loads it from the disk cache."""
         start = time.perf_counter_ns()
         lowered, disk = self.lower(), disk_cache.current()
-        if disk is None:
+        if disk is None or not platform.current().runs_programs:
             self._executable = self._compile_anew(lowered, start)
         elif stored := disk.load(path := disk.path_for(lowered, self.options.xla_flags), lowered):
             self._executable = stored
@@ -110,9 +110,9 @@ class Program:
             self.new_bytes = usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
 
     def _compile_anew(self, lowered: jax.stages.Lowered, start: int) -> jax.stages.Compiled:
-        name = self.options.platform
-        flags = xla_flags.for_platform(name) | xla_flags.for_program(name, lowered) | dict(self.options.xla_flags)
-        executable = lowered.compile(flags)  # type: ignore[arg-type]
+        target = platform.current()
+        flags = xla_flags.for_platform(target.name) | xla_flags.for_program(target.name, lowered)
+        executable = target.compile(lowered, flags | dict(self.options.xla_flags))
         metrics["CompileTime"].add(time.perf_counter_ns() - start)
         counters["UncachedCompile"] += 1
         return executable

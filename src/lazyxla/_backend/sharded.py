@@ -54,13 +54,15 @@ def put(host: HostArray, placement: Placement) -> jax.Array:
     shape = placement.buffer_shape(host.shape)
     if shape != host.shape:
         host = np.pad(host, [(0, full - size) for size, full in zip(host.shape, shape)])
-    with jax.enable_x64(True):
-        return jax.make_array_from_callback(shape, sharding(placement), host.__getitem__)
+    return platform.current().put_divided(host, sharding(placement))
 
 
 def moved(array: jax.Array, op: Op, placement: Placement) -> jax.Array:
     """The array of the leaf op `op`, in another placement."""
-    old, shape = placement_of(op), op.spec.shape
+    old, shape, target = placement_of(op), op.spec.shape, platform.current()
+    if not target.runs_programs:  # The array has no values to move.
+        zeros = np.broadcast_to(np.zeros((), array.dtype), placement.buffer_shape(shape))
+        return target.put_divided(zeros, sharding(placement))
     with jax.enable_x64(True):
         if old.devices != placement.devices:
             old = replace(old, devices=placement.devices)

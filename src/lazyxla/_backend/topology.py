@@ -24,10 +24,12 @@ class Topology:
     master_address: str = LOOPBACK
     #: Where the ranks that `spawn` started meet. Under `torchrun` they meet in its store.
     folder: str | None = None
+    #: The other ranks do not exist, as in a preview.
+    is_alone: bool = False
 
     @functools.cached_property
     def store(self) -> dist.Store:
-        if self.world_size == 1:
+        if self.world_size == 1 or self.is_alone:
             return dist.HashStore()
         if self.folder is not None:
             return dist.FileStore(str(Path(self.folder, "store")))

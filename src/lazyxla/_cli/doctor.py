@@ -21,7 +21,7 @@ def examine() -> int:
     for name in ("torch", "jax", "jaxlib", "numpy", *filter(_requirements.version_of, _OPTIONAL)):
         print(f"{name} {_requirements.version_of(name)}")
     bad_settings = _show_settings()
-    problems = [*_foreign_package(), *bad_settings, *_settings.left_out(), *([] if bad_settings else _try_device())]
+    problems = [*_foreign_package(), *(bad_settings or [*_settings.left_out(platform.expected()), *_try_device()])]
     for note in _requirements.untested():
         print(f"\nNote: {note}")
     for problem in problems:

@@ -40,7 +40,7 @@ def local_device_count() -> int:
     place = topology.current()
     if place.world_size > 1 or place.folder:
         return place.local_world_size
-    if platform.is_spmd():
+    if platform.is_spmd() or place.is_alone:
         return 1
     if platform.expected() == "cpu":
         return _settings.cpu_devices.get()

@@ -28,6 +28,7 @@ from lazyxla._engine.node import Node
 from lazyxla._engine.order import Order
 from lazyxla._engine.pieces import Piece
 from lazyxla._engine.placing import Marks
+from lazyxla._engine.precision import PrecisionRequests
 from lazyxla._engine.random_stream import RandomStream
 from lazyxla._engine.ranks import Ranks
 from lazyxla._engine.replay import Rerun
@@ -78,7 +79,7 @@ class Engine:
         self.random = RandomStream(torch.initial_seed())
         self.modes = OpModes()
         #: The parts of `options` that the user sets through calls.
-        self.matmul_precision = "highest"
+        self.precision = PrecisionRequests()
         self.xla_flags: XlaFlags = ()
         #: A table for results that refer to nodes, such as those of arithmetic on dynamic sizes. It is emptied before
         #: each cut, or those nodes would count as held, and before a failure is raised, which may have spoiled them.
@@ -90,8 +91,10 @@ class Engine:
 
     def options(self) -> CompileOptions:
         """What a graph is compiled with, if it is launched now."""
-        checks_values = _settings.value_checks.get()
-        return CompileOptions(platform.name(), self.matmul_precision, platform.is_spmd(), checks_values, self.xla_flags)
+        name, checks_values = platform.name(), _settings.value_checks.get()
+        return CompileOptions(
+            name, self.precision.on(name), platform.is_spmd(), checks_values, self.xla_flags, platform.chip()
+        )
 
     def start(self) -> Platform:
         """The platform, which the first call starts. Code above the engine gets it from here."""

@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import jax
 
@@ -71,7 +72,7 @@ class Ranks:
             end_now(1)
 
 
-def end_now(code: int) -> None:
+def end_now(code: int) -> NoReturn:
     """Skips JAX's own ending, which would wait for the other ranks."""
     for stream in (sys.stdout, sys.stderr):
         stream.flush()

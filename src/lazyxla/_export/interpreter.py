@@ -251,4 +251,4 @@ def _dense_order(node: fx.Node) -> Sequence[int]:
 
 def options_for(platform: str) -> CompileOptions:
     """Unlike `engine.options`, these leave out what concerns only this process's devices."""
-    return CompileOptions(platform, engine.matmul_precision, checks_values=_settings.value_checks.get())
+    return CompileOptions(platform, engine.precision.on(platform), checks_values=_settings.value_checks.get())

@@ -10,7 +10,7 @@ from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
 from lazyxla._engine.scope import scope
 from lazyxla._frontend import storage
-from lazyxla._frontend.slot import slot_of
+from lazyxla._frontend.slot import Slot, slot_of
 from lazyxla._ir.op import GRADIENT_OF, engine_op
 
 
@@ -44,11 +44,16 @@ def _depending_on(loss: Node, seed: Node) -> Node:
 
 
 def _node(tensor: object) -> Node | None:
-    """The node on the storage of a tensor, if that is a plain one on the device."""
+    slot = own_slot(tensor)
+    return slot and slot.node
+
+
+def own_slot(tensor: object) -> Slot | None:
+    """The slot of a tensor's storage, if that is a plain one on the device."""
     if not (isinstance(tensor, Tensor) and storage.is_xla(tensor)):
         return None
     tensor = _torch_private.without_transforms(tensor)
-    return slot_of(tensor).node if _torch_private.has_own_storage(tensor) else None
+    return slot_of(tensor) if _torch_private.has_own_storage(tensor) else None
 
 
 def leaves_behind(roots: Iterable[object]) -> list[Tensor]:

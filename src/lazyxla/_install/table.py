@@ -21,7 +21,7 @@ from lazyxla._frontend import generator, rebinding, xla_keys
 from lazyxla._frontend.kernels import refusals
 from lazyxla._frontend.sizes import python_numbers
 from lazyxla._install import (
-    autocast_dtype,
+    autocast_regions,
     backward_passes,
     device,
     ending,
@@ -32,6 +32,8 @@ from lazyxla._install import (
     nn_modules,
     optimizer_forms,
     optimizer_hooks,
+    precision_flags,
+    recomputation,
     saving,
     sharing,
     signals,
@@ -141,12 +143,37 @@ CHANGES = (
         why="PyTorch keeps that dtype for each thread, and starts it at float16 for an outside device.",
         test="test_the_default_is_bfloat16_in_every_thread",
         how=[
-            autocast_dtype.set_default_dtype,
-            Wrap(autocast_dtype.start_thread, "threading.Thread._bootstrap_inner"),
-            Wrap(autocast_dtype.make_region, "torch.autocast.__init__"),
+            autocast_regions.set_default_dtype,
+            Wrap(autocast_regions.start_thread, "threading.Thread._bootstrap_inner"),
+            Wrap(autocast_regions.make_region, "torch.autocast.__init__"),
+        ],
+    ),
+    Change(
+        what='On the CUDA platform, `torch.autocast("cuda")` also enters a region for the xla device.',
+        why="Accelerate asks for mixed precision in that way, and would get float32.",
+        test="test_autocast_for_cuda_covers_the_device_on_a_gpu",
+        how=MadeBy("lazyxla._install.autocast_regions.enter_both_regions", "at the first such region"),
+    ),
+    Change(
+        what="Setting `torch.set_float32_matmul_precision` or a TF32 flag also sets an accelerator's precision.",
+        why="What is pending must first run at the earlier precision, and cuDNN's default is no request for TF32.",
+        test="test_pytorchs_flags_set_the_precision",
+        how=[
+            precision_flags.follow,
+            Wrap(precision_flags.set_flag, *_torch_private.SET_PRECISION),
+            precision_flags.watch_cudnn_flag,
         ],
     ),
     # Training
+    Change(
+        what="`torch.utils.checkpoint` recomputes behind an optimization barrier.",
+        why="XLA would merge the second forward pass with the first, and keep the activations after all.",
+        test="test_a_checkpoint_recomputes_behind_a_barrier",
+        how=[
+            Wrap(recomputation.checkpoint, _torch_private.CHECKPOINT),
+            Wrap(recomputation.reentrant_checkpoint, "torch.utils.checkpoint.CheckpointFunction.forward"),
+        ],
+    ),
     Change(
         what="Backward passes run on the calling thread, and raise the errors of their hooks.",
         why="Autograd's device thread would be in the device's Python guard at exit, and abort. The guard also has to "

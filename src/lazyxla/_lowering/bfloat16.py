@@ -3,12 +3,11 @@
 import functools
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-#: No rewrite looks through its result, which therefore needs no `rounding.settle`.
+#: On the CPU no rewrite looks through its result, which therefore needs no `rounding.settle`.
 ROUND = Primitive("round_to_bfloat16")
 
 _QUIET_NAN = 0x7FC0
@@ -22,13 +21,13 @@ def rounded(x: Array) -> Array:
 
 
 def _by_conversion(x: Array) -> Array:
-    return jnp.where(jnp.isnan(x), jnp.bfloat16(np.nan), lax.convert_element_type(x, jnp.bfloat16))
+    return lax.convert_element_type(x, jnp.bfloat16)
 
 
 def _by_bits(x: Array) -> Array:
-    """XLA:CPU would round again after the select above, which it computes in float32.
+    """Beside a large reduction XLA:CPU gives a cast and the cast back to YNNPACK, which skips both.
 
-    Nor can it do without one. Beside a large reduction it gives a cast and the cast back to YNNPACK, which skips both.
+    A select between the two would prevent that, but XLA:CPU computes it in float32, and so would round once more.
     """
     bits = lax.bitcast_convert_type(x, jnp.uint32)
     ties_to_even = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16

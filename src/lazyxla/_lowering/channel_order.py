@@ -58,15 +58,15 @@ def keep_channels_last(graph: Graph, options: CompileOptions) -> Graph:
     return Graph(tuple(ops), graph.edges, graph.outputs, graph.writes) if images else graph
 
 
-def channels_first(x: Array, dtype: DTypeLike, channel_axis: int = 1) -> Array:
+def channels_first(ctx: Context, x: Array, dtype: DTypeLike, channel_axis: int = 1) -> Array:
     """An op's result, from its arithmetic in channels-last order. Settling it later would part the two moves."""
-    return jnp.moveaxis(settle(x) if x.dtype == dtype else settled(lambda: cast(x, dtype)), -1, channel_axis)
+    return jnp.moveaxis(settle(x) if x.dtype == dtype else settled(ctx, lambda: cast(x, dtype)), -1, channel_axis)
 
 
-def settled(compute: Callable[[], Results]) -> Results:
+def settled(ctx: Context, compute: Callable[[], Results]) -> Results:
     """`compute()`, with `settle` on the results that need it. On a product it would cost a pass over memory."""
     jitted = jax.jit(compute, inline=True)
-    is_open = open_results(jitted.trace().jaxpr.jaxpr)
+    is_open = open_results(jitted.trace().jaxpr.jaxpr, ctx.platform)
     results, structure = jax.tree.flatten(jitted())
     return jax.tree.unflatten(structure, [settle(x) if needs else x for x, needs in zip(results, is_open)])
 

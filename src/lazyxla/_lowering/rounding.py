@@ -29,6 +29,8 @@ _EXACT = frozenset(_EXACT_NAMES.split())
 class _Kind(enum.Enum):
     #: An input, or another value that no later op can be regrouped with.
     SETTLED = enum.auto()
+    #: A settled value that comes straight from a matrix product or a convolution.
+    PRODUCT = enum.auto()
     #: The result of arithmetic.
     OPEN = enum.auto()
     #: `x != x`. A select on this test is what `settle` makes.
@@ -44,12 +46,12 @@ def settle(x: Array) -> Array:
     return lax.select(x != x, x + x, x)
 
 
-def open_results(program: Jaxpr) -> list[bool]:
+def open_results(program: Jaxpr, platform: str) -> list[bool]:
     """For each result of a lowering, whether it needs `settle`. Views, copies and matrix products do not."""
-    return [kind is _Kind.OPEN for kind in _result_kinds(program, [_Kind.SETTLED] * len(program.invars))]
+    return [kind is _Kind.OPEN for kind in _result_kinds(program, [_Kind.SETTLED] * len(program.invars), platform)]
 
 
-def _result_kinds(program: Jaxpr, inputs: Sequence[_Kind]) -> list[_Kind]:
+def _result_kinds(program: Jaxpr, inputs: Sequence[_Kind], platform: str) -> list[_Kind]:
     kinds = dict(zip(program.invars, inputs))
 
     def kind_of(value: object) -> _Kind:
@@ -58,20 +60,28 @@ def _result_kinds(program: Jaxpr, inputs: Sequence[_Kind]) -> list[_Kind]:
     for equation in program.eqns:
         operands = list(map(kind_of, equation.invars))
         if equation.primitive.name == "jit":
-            kinds.update(zip(equation.outvars, _result_kinds(equation.params["jaxpr"].jaxpr, operands)))
+            kinds.update(zip(equation.outvars, _result_kinds(equation.params["jaxpr"].jaxpr, operands, platform)))
         else:
-            kinds.update((result, _kind(equation, operands, result)) for result in equation.outvars)
+            kinds.update((result, _kind(equation, operands, result, platform)) for result in equation.outvars)
     return list(map(kind_of, program.outvars))
 
 
-def _kind(equation: JaxprEqn, operands: Sequence[_Kind], result: Var) -> _Kind:
+def _kind(equation: JaxprEqn, operands: list[_Kind], result: Var, platform: str) -> _Kind:
     name, dtype = equation.primitive.name, getattr(result.aval, "dtype", jnp.bool_)
     if name == "ne" and equation.invars[0] is equation.invars[1]:
         return _Kind.NAN_TEST
-    if not is_inexact(dtype) or _is_sum_of_products(equation) or marks_unfused_result(equation):
+    if (
+        not is_inexact(dtype)
+        or marks_unfused_result(equation)
+        or (name == "select_n" and operands[0] is _Kind.NAN_TEST)
+    ):
         return _Kind.SETTLED
-    if equation.primitive is bfloat16.ROUND or (name == "select_n" and operands[0] is _Kind.NAN_TEST):
-        return _Kind.SETTLED
+    if _is_sum_of_products(equation):
+        return _Kind.PRODUCT
+    if platform != "cpu" and name == "add" and operands == [_Kind.PRODUCT, _Kind.SETTLED]:
+        return _Kind.SETTLED  # An accelerator adds a bias in the product's own kernel.
+    if equation.primitive is bfloat16.ROUND:
+        return _Kind.OPEN if platform != "cpu" and _Kind.OPEN in operands else _Kind.SETTLED
     if name in _EXACT or (name == "convert_element_type" and not _narrows(equation)):
         return _Kind.OPEN if _Kind.OPEN in operands else _Kind.SETTLED
     return _Kind.OPEN

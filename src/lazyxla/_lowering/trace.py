@@ -35,7 +35,7 @@ def jax_scope(options: CompileOptions) -> Iterator[None]:
         jax.disable_jit(False),
         jax.debug_nans(False),
         _jax_private.embedding_constants(),
-        jax.default_matmul_precision(None if options.platform == "cpu" else options.matmul_precision),
+        jax.default_matmul_precision(None if options.platform == "cpu" else options.precision.products),
     ):
         yield
 
@@ -88,7 +88,7 @@ class LoweredOp:
 
     def _trace_in_scope(self) -> Jaxpr:
         program: Jaxpr = self.call_unsettled.trace(self.inputs(), None).jaxpr.jaxpr
-        self.is_open = rounding.open_results(program)
+        self.is_open = rounding.open_results(program, self.options.platform)
         return program
 
     def _apply(self, inputs: Sequence[Array], stop: Array | None) -> tuple[list[Array], list[Array]]:

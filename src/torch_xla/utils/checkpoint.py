@@ -5,9 +5,7 @@ from typing import Any
 
 import torch.utils.checkpoint
 
-from lazyxla._distributed.recompute import recomputed
-
 
 def checkpoint(function: Callable[..., object], *args: Any, use_reentrant: bool = True, **kwargs: Any) -> Any:
-    """PyTorch's `checkpoint`, with a barrier that keeps XLA from merging the second forward pass with the first."""
-    return torch.utils.checkpoint.checkpoint(recomputed(function), *args, use_reentrant=use_reentrant, **kwargs)
+    """PyTorch's `checkpoint`, with PyTorch/XLA's default for `use_reentrant`."""
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=use_reentrant, **kwargs)

@@ -1,4 +1,4 @@
-"""Matrix products that accumulate as PyTorch's do, in the forms that XLA:CPU runs fastest."""
+"""Matrix products that accumulate as PyTorch's do, in the forms that each platform runs fastest."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from lazyxla._lowering import processor
 from lazyxla._lowering.axes import surely_at_most
@@ -21,14 +22,24 @@ _LEAST_FOR_THREADS = 1 << 24
 _LEAST_FOR_BFLOAT16 = 1 << 12
 
 
+def precision_for(dtype: DTypeLike) -> lax.Precision | None:
+    """None leaves it to `jax_scope`. A narrow float has no bits to lose, and "highest" could slow its kernel."""
+    return None if opmath(dtype) == dtype else lax.Precision.DEFAULT
+
+
+def multiplied_as(precision: str, x: Array) -> Array:
+    """An operand of a product or a convolution, in the dtype that this field of `Precision` asks for."""
+    return cast(x, jnp.bfloat16) if precision == "bfloat16" and x.dtype == jnp.float32 else x
+
+
 def wide_matmul(a: Array, b: Array) -> Array:
     """`a @ b`, accumulated and left in the dtype that PyTorch computes in."""
-    return jnp.matmul(a, b, preferred_element_type=opmath(a.dtype))
+    return jnp.matmul(a, b, precision=precision_for(a.dtype), preferred_element_type=opmath(a.dtype))
 
 
 def wide_einsum(spec: str, a: Array, b: Array) -> Array:
     """`einsum`, accumulated and left in the dtype that PyTorch computes in."""
-    return jnp.einsum(spec, a, b, preferred_element_type=opmath(a.dtype))
+    return jnp.einsum(spec, a, b, precision=precision_for(a.dtype), preferred_element_type=opmath(a.dtype))
 
 
 def keep_transpose(ctx: Context, a: Array) -> Array:
@@ -50,7 +61,9 @@ def product(ctx: Context, spec: str, a: Array, b: Array) -> Array:
 
     On the CPU `spec` should sum the last axis of `a`, and one of the last two of `b`.
     """
-    if ctx.platform != "cpu" or a.dtype != jnp.bfloat16:
+    if ctx.platform != "cpu":
+        return wide_einsum(spec, *(multiplied_as(ctx.options.precision.products, x) for x in (a, b)))
+    if a.dtype != jnp.bfloat16:
         return wide_einsum(spec, keep_transpose(ctx, a), b)
     is_large = surely_at_most(_LEAST_FOR_BFLOAT16, a.size + b.size)
     if not (is_large and processor.multiplies_bfloat16()) or ctx.options.is_partitioned:
@@ -58,6 +71,14 @@ def product(ctx: Context, spec: str, a: Array, b: Array) -> Array:
     # XLA:CPU widens both operands if either comes straight from a transpose, even through a barrier.
     a, b = (in_row_major_order(lax.optimization_barrier(x)) for x in (a, b))
     return wide_einsum(spec, a, b)
+
+
+def writes_narrow(ctx: Context, dtype: DTypeLike) -> bool:
+    """Whether a product should give this narrow dtype itself. It accumulates in float32 all the same.
+
+    cuBLAS would write a wide result to memory, where the other platforms' compilers cast it on its way there.
+    """
+    return ctx.platform == "cuda" and dtype in (jnp.bfloat16, jnp.float16)
 
 
 def threaded_einsum(ctx: Context, spec: str, a: Array, b: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:
@@ -68,7 +89,7 @@ def threaded_einsum(ctx: Context, spec: str, a: Array, b: Array, then: Callable[
     `then` runs in YNNPACK too, whose `maximum` and casts are inexact, so it should be plain arithmetic.
     """
     if ctx.platform != "cpu":
-        return then(wide_einsum(spec, a, b))
+        return then(product(ctx, spec, a, b))
     shape = jax.eval_shape(lambda: wide_einsum(spec, a, b)).shape
     work, each = a.size * shape[-1], math.prod(a.shape[-2:]) * shape[-1]
     is_serial = work > each and each <= _MOST_FOR_ONE_THREAD and min(shape[-2:]) > 1

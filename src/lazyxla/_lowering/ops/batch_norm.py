@@ -83,7 +83,7 @@ def native_batch_norm(
         mean, invstd = widen(running_mean), lax.rsqrt(widen(running_var) + eps)
         saved, running = (jnp.zeros_like(ctx.outs[1]), jnp.zeros_like(ctx.outs[2])), (None, None)
     y = (x - mean) * _scale(invstd, weight)
-    return channels_first(y if bias is None else y + widen(bias), ctx.out.dtype), *saved, *running
+    return channels_first(ctx, y if bias is None else y + widen(bias), ctx.out.dtype), *saved, *running
 
 
 @lowering("_native_batch_norm_legit.no_stats")
@@ -155,5 +155,5 @@ def native_batch_norm_backward(
     if training:
         count = cast(samples.count, grad.dtype)
         grad = grad - grad_bias / count - centred * (grad_weight * invstd / count)
-    grads = channels_first(grad * _scale(invstd, weight), dtype), grad_weight, grad_bias
+    grads = channels_first(ctx, grad * _scale(invstd, weight), dtype), grad_weight, grad_bias
     return tuple(result if wanted else None for wanted, result in zip(output_mask, grads))

@@ -1,7 +1,9 @@
 """Convolutions of one to three dimensions, plain and transposed, with their gradients."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,6 +12,7 @@ from lazyxla._lowering.algorithms.column_correlation import ColumnCorrelation
 from lazyxla._lowering.algorithms.correlation import Correlation, SymbolicCorrelation, as_kernel, as_weight
 from lazyxla._lowering.algorithms.depthwise import DepthwiseCorrelation
 from lazyxla._lowering.algorithms.matrix_correlation import MatrixCorrelation
+from lazyxla._lowering.algorithms.products import multiplied_as, precision_for
 from lazyxla._lowering.axes import Ints, channels_last, is_symbolic, per_axis
 from lazyxla._lowering.channel_order import settled
 from lazyxla._lowering.context import Context
@@ -41,14 +44,23 @@ def _form_for_the_cpu(ctx: Context, maps: Correlation, weight: Ints, output: Int
     return MatrixCorrelation(**vars(maps), ctx=ctx)
 
 
-def _operand(maps: Correlation, x: Array) -> Array:
+def _precision(ctx: Context, x: Array) -> AbstractContextManager[None]:
+    """For the convolutions of an operand like `x`, including those that JAX derives."""
+    if ctx.platform == "cpu":
+        return nullcontext()
+    return jax.default_matmul_precision("default" if precision_for(x.dtype) else ctx.options.precision.convolutions)
+
+
+def _operand(ctx: Context, maps: Correlation, x: Array) -> Array:
     """`x` in the dtype that `maps` multiplies fastest."""
+    if ctx.platform != "cpu":
+        return multiplied_as(ctx.options.precision.convolutions, x)
     is_native = x.dtype == jnp.bfloat16 and maps.groups == 1 and processor.multiplies_bfloat16()
     return x if is_native and isinstance(maps, MatrixCorrelation | ColumnCorrelation) else widen(x)
 
 
-def _kernel(maps: Correlation, weight: Array) -> Array:
-    return as_kernel(_operand(maps, weight))
+def _kernel(ctx: Context, maps: Correlation, weight: Array) -> Array:
+    return as_kernel(_operand(ctx, maps, weight))
 
 
 @lowering("convolution", "_convolution")
@@ -66,16 +78,20 @@ def convolution(
     *cudnn_flags: bool,
 ) -> Array:
     maps = _correlation(ctx, x, ctx.out.shape, weight, transposed, groups, stride, padding, dilation, output_padding)
-    x, kernel = _operand(maps, channels_last(x)), _kernel(maps, weight)
+    x, kernel = _operand(ctx, maps, channels_last(x)), _kernel(ctx, maps, weight)
 
     def convolved() -> Array:
         if x.size == 0:
             y = channels_last(widen(jnp.zeros_like(ctx.out)))
         else:
             y = maps.input(x, kernel, ctx.out.shape[2:]) if transposed else maps.output(x, kernel)
-        return cast(y if bias is None else y + widen(bias), ctx.out.dtype)
+        if bias is not None:
+            # An accelerator's narrow result takes its bias as it is, so that one kernel can do both.
+            y += bias if bias.dtype == y.dtype else widen(bias)
+        return cast(y, ctx.out.dtype)
 
-    return jnp.moveaxis(settled(convolved), -1, 1)
+    with _precision(ctx, x):
+        return jnp.moveaxis(settled(ctx, convolved), -1, 1)
 
 
 @lowering("convolution_backward")
@@ -96,11 +112,12 @@ def convolution_backward(
     if x.size == 0 or grad.size == 0:
         return tuple(None if out is None else jnp.zeros_like(out) for out in ctx.outs)
     maps = _correlation(ctx, x, grad.shape, weight, transposed, groups, stride, padding, dilation, output_padding)
-    grad, x = (_operand(maps, channels_last(image)) for image in (grad, x))
+    exact_grad = channels_last(grad)
+    grad, x = _operand(ctx, maps, exact_grad), _operand(ctx, maps, channels_last(x))
 
     # The CPU returns some gradients that were not asked for, so the results decide and not the mask.
     def gradients(filters: Array) -> tuple[Array | None, Array | None]:
-        kernel, grad_x, grad_weight = _kernel(maps, filters.reshape(weight.shape)), None, None
+        kernel, grad_x, grad_weight = _kernel(ctx, maps, filters.reshape(weight.shape)), None, None
         if ctx.outs[0] is not None:
             grad_x = maps.output(grad, kernel) if transposed else maps.input(grad, kernel, x.shape[1:-1])
         if ctx.outs[1] is not None:
@@ -113,6 +130,7 @@ def convolution_backward(
         results = unfused(ctx, gradients, lax.collapse(weight, 1))
         return [None if result is None else cast(result, out.dtype) for result, out in zip(results, ctx.outs)]
 
-    grad_x, grad_weight = settled(rounded_gradients)
-    grad_bias = None if ctx.outs[2] is None else widen(grad).sum(tuple(range(grad.ndim - 1)))
+    with _precision(ctx, x):
+        grad_x, grad_weight = settled(ctx, rounded_gradients)
+    grad_bias = None if ctx.outs[2] is None else widen(exact_grad).sum(tuple(range(grad.ndim - 1)))
     return None if grad_x is None else jnp.moveaxis(grad_x, -1, 1), grad_weight, grad_bias

@@ -6,11 +6,13 @@ from jax import Array, lax
 
 from lazyxla._lowering.algorithms.products import (
     keep_transpose,
+    precision_for,
     product,
     threaded_einsum,
     transposed,
     wide_einsum,
     wide_matmul,
+    writes_narrow,
 )
 from lazyxla._lowering.axes import Ints, as_rows
 from lazyxla._lowering.context import Context
@@ -35,6 +37,12 @@ def _scaled_sum(x: Array, update: Array, beta: Array, alpha: Array) -> Array:
 
 @lowering("mm", "bmm", "mv", "dot")
 def mm(ctx: Context, a: Array, b: Array) -> Array:
+    if writes_narrow(ctx, a.dtype):
+        return jnp.matmul(a, b, precision=precision_for(a.dtype))
+    return _wide_mm(ctx, a, b)
+
+
+def _wide_mm(ctx: Context, a: Array, b: Array) -> Array:
     if a.ndim == 3:
         return threaded_einsum(ctx, "bik,bkj->bij", a, b)
     y = product(ctx, "ik,kj->ij", a, b) if b.ndim == 2 else wide_matmul(keep_transpose(ctx, a), b)
@@ -49,7 +57,7 @@ def mm(ctx: Context, a: Array, b: Array) -> Array:
 def linear_layer(ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
     rows = as_rows(x)
     y = _linear_on_cpu(ctx, rows, weight) if ctx.platform == "cpu" else mm(ctx, rows, weight.T)
-    return (y if bias is None else y + widen(bias)).reshape(ctx.out.shape)
+    return (y if bias is None else y + cast(bias, y.dtype)).reshape(ctx.out.shape)
 
 
 def _linear_on_cpu(ctx: Context, rows: Array, weight: Array) -> Array:
@@ -95,7 +103,9 @@ def vdot(ctx: Context, a: Array, b: Array) -> Array:
 
 @lowering("addmm", "baddbmm", "addmv", specialized=_FACTORS)
 def addmm(ctx: Context, x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> Array:
-    return _scaled_sum(x, mm(ctx, a, b), beta, alpha)
+    # A float16 product could overflow before `alpha` scales it.
+    multiply = _wide_mm if a.dtype == jnp.float16 else mm
+    return _scaled_sum(x, widen(multiply(ctx, a, b)), beta, alpha)
 
 
 @lowering("_addmm_activation", specialized=_FACTORS)

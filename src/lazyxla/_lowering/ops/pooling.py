@@ -130,7 +130,7 @@ def avg_pool(rank: int, ctx: Context, x: Array, *options: Any) -> Array:
         return _divided(sums, divisors[..., None])
 
     y = unfused(ctx, means, sliding.padded(widen(_as_image(x, rank)), windows))
-    return channels_first(y, x.dtype).reshape(ctx.out.shape)
+    return channels_first(ctx, y, x.dtype).reshape(ctx.out.shape)
 
 
 @_pooling("avg_pool{}d_backward", like=("self",))
@@ -143,7 +143,7 @@ def avg_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct,
         return spread(_divided(widen(grad), divisors))[0]
     shares = _divided(widen(_as_image(grad, rank)), divisors[..., None])
     grad_x = unfused(ctx, lambda shares: sliding.added_by_tap(lambda _: shares, windows), shares, x.size)
-    return channels_first(grad_x, x.dtype).reshape(x.shape)
+    return channels_first(ctx, grad_x, x.dtype).reshape(x.shape)
 
 
 @_pooling("_adaptive_avg_pool{}d")
@@ -283,7 +283,7 @@ def max_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct,
     starts = jnp.arange(math.prod(batch), dtype=dtype).reshape(*batch, *[1] * (rank + 1)) * math.prod(space)
     flat = (starts + indices.astype(dtype)) * channels + jnp.arange(channels, dtype=dtype)
     result = jnp.zeros(x.size, grad.dtype).at[flat.ravel()].add(grad.ravel(), wrap_negative_indices=False)
-    return channels_first(result.reshape(*batch, *space, channels), x.dtype, axis)
+    return channels_first(ctx, result.reshape(*batch, *space, channels), x.dtype, axis)
 
 
 @_pooling("max_unpool{}d")
