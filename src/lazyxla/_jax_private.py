@@ -1,15 +1,18 @@
 """Every use of a private JAX name. `_requirements.py` reads this file, to name what a newer JAX lacks."""
 
+import dataclasses
 import functools
+import inspect
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 import numpy.typing as npt
 from jax._src import config, distributed, xla_bridge
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import lax as lax_internal
 from jax._src.lax import parallel
@@ -78,6 +81,77 @@ def _replace_cpu_collective(primitive: Primitive, axis: str, replacement: Callab
         return mlir.lower_fun(replacement, multiple_results=False)(ctx, x, **parameters)
 
     mlir.register_lowering(primitive, lower, platform="cpu")
+
+
+def cudnn_attention(
+    operands: Sequence[jax.Array],
+    bias: jax.Array | None,
+    scale: float,
+    is_causal: bool,
+    has_rows_first: bool,
+    backward_from: Sequence[jax.Array] = (),
+) -> Sequence[jax.Array]:
+    """The output and the logsumexp, or given those two and the output's gradient, the operands' gradients.
+
+    JAX's public function keeps the logsumexp to itself, and asks a GPU of this machine what it can do.
+    """
+    unused = jax.numpy.zeros(0, operands[0].dtype)
+    function: Any = cudnn._dot_product_attention_bwd_impl if backward_from else cudnn._dot_product_attention_fwd_impl
+    options = {
+        "scale": scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        # Whether there is a bias, and whether its gradient is wanted.
+        "variadic_args": (bias is not None, False),
+        "mask_type": cudnn.MaskType.CAUSAL if is_causal else cudnn.MaskType.NO_MASK,
+        "layout": (cudnn.AttentionLayout.BTNH if has_rows_first else cudnn.AttentionLayout.BNTH).value,
+        "sliding_window_length": None,
+    }
+    if not backward_from:
+        options["is_training"] = True
+    if "score_mod" in inspect.signature(function).parameters:
+        options |= {"score_mod": None, "score_mod_args": ()}
+    # The six that are unused describe packed sequences and paged caches.
+    results: Sequence[jax.Array] = function(
+        *operands, unused if bias is None else bias, *[unused] * 6, *backward_from, **options
+    )
+    return results
+
+
+def pallas_attention(
+    operands: Sequence[jax.Array],
+    segments: Sequence[jax.Array] | None,
+    scale: float,
+    is_causal: bool,
+    block: int,
+    backward_from: Sequence[jax.Array] = (),
+) -> Sequence[jax.Array]:
+    """The output and each row's sum and peak, or given those and the output's gradient, the operands' gradients."""
+    from jax.experimental.pallas.ops.tpu import flash_attention  # Pallas takes long to import.
+
+    kernel: Any = flash_attention
+    blocks = kernel.BlockSizes(
+        **{field.name: block for field in dataclasses.fields(kernel.BlockSizes)} | {"block_b": 1}
+    )
+    inputs = *operands, None, segments and kernel.SegmentIds(*segments)
+    results: Sequence[jax.Array]
+    if backward_from:
+        *saved, grad = backward_from
+        results = kernel._flash_attention_bwd(False, is_causal, scale, blocks, False, (*inputs, *saved), grad)[:3]
+    else:
+        results = kernel._flash_attention_impl(*inputs, True, is_causal, scale, 1, block, block, block, False)
+    return results
+
+
+@contextmanager
+def interpreting_pallas(is_on: bool) -> Iterator[None]:
+    """Pallas kernels that are traced inside become plain loops, which run on any platform."""
+    setting = config.pallas_tpu_interpret_mode_context_manager
+    before = setting.swap_local(True if is_on else setting.value)
+    try:
+        yield
+    finally:
+        setting.set_local(before)
 
 
 def calls_python(compiled: jax.stages.Compiled) -> bool:

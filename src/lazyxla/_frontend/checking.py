@@ -14,6 +14,7 @@ from lazyxla._engine.modes import CompareWithCpu
 from lazyxla._engine.scope import scope
 from lazyxla._errors import MismatchError
 from lazyxla._frontend import host, storage
+from lazyxla._frontend.kernels import own_attention
 from lazyxla._frontend.kernels.recurrent import Loop
 from lazyxla._ir.nested import flatten
 from lazyxla._lowering import schemas
@@ -46,9 +47,14 @@ def _recurrence(
     return (Loop(cell, active, reverse).unrolled([gates, *initial, *weights]),)
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any) -> tuple[Tensor]:
+    return (own_attention.Call(*options).unfused(query, key, value, mask),)
+
+
 #: The device's fused ops have no kernel on the CPU, which does the same work in these steps.
 _REFERENCES: dict[str, Callable[..., Any]] = {
     "aten::linear_backward": _linear_backward,
+    "lazyxla::attention": _attention,
     "lazyxla::recurrence": _recurrence,
 }
 
@@ -58,7 +64,7 @@ def check_ops(tolerance: float | None = None) -> Iterator[None]:
     """Raises `MismatchError`, with the line, at the first op in the block whose result is not the CPU's.
 
     Every op becomes a program of its own, so this is slow. Random ops, traced functions and the gradients of
-    recurrent layers are not compared.
+    recurrent layers and of an accelerator's attention are not compared.
 
     Args:
         tolerance: the error allowed, relative to the result's largest finite element. By default it is the square
@@ -103,7 +109,7 @@ def compare(
 
 
 def _is_random(op: OpOverload, bound: dict[str, object]) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags and bound.get("dropout_p") != 0
+    return bool(bound.get("dropout_p", torch.Tag.nondeterministic_seeded in op.tags))
 
 
 def _listed(result: object) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ import torch
 
 from lazyxla import _lowering, _torch_private
 from lazyxla._frontend import device_module, kernel_table, kernels, recorder, xla_keys
-from lazyxla._frontend.kernels import autocast, recurrent, segments
+from lazyxla._frontend.kernels import autocast, own_attention, recurrent, segments
 from lazyxla._frontend.op_rules import AUTOCAST_KEY, DEVICE_KEY, OP_RULES
 from lazyxla._frontend.sizes import memory  # noqa: F401
 from lazyxla._frontend.sizes.sym_node import SizeNode
@@ -35,6 +35,7 @@ def register() -> None:
 def define_own_ops() -> None:
     library = torch.library.Library("lazyxla", "FRAGMENT")
     _kept_alive.append(library)
+    own_attention.define_ops(library)
     recurrent.define_ops(library)
     segments.define_ops(library)
 

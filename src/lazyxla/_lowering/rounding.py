@@ -24,6 +24,7 @@ _EXACT_NAMES = """abs bitcast_convert_type broadcast_in_dim complex concatenate 
 dynamic_update_slice gather imag iota max min neg optimization_barrier pad real reduce_max reduce_min reshape rev
 scatter select_n sharding_constraint slice sort split squeeze stop_gradient transpose"""
 _EXACT = frozenset(_EXACT_NAMES.split())
+_LIBRARY_CALLS = ("dot_product_attention_fwd", "dot_product_attention_bwd", "pallas_call", "custom_partitioning")
 
 
 class _Kind(enum.Enum):
@@ -78,13 +79,21 @@ def _kind(equation: JaxprEqn, operands: list[_Kind], result: Var, platform: str)
         return _Kind.SETTLED
     if _is_sum_of_products(equation):
         return _Kind.PRODUCT
-    if platform != "cpu" and name == "add" and operands == [_Kind.PRODUCT, _Kind.SETTLED]:
-        return _Kind.SETTLED  # An accelerator adds a bias in the product's own kernel.
+    if platform != "cpu" and _ends_an_accelerators_kernel(equation, operands):
+        return _Kind.SETTLED
     if equation.primitive is bfloat16.ROUND:
         return _Kind.OPEN if platform != "cpu" and _Kind.OPEN in operands else _Kind.SETTLED
     if name in _EXACT or (name == "convert_element_type" and not _narrows(equation)):
         return _Kind.OPEN if _Kind.OPEN in operands else _Kind.SETTLED
     return _Kind.OPEN
+
+
+def _ends_an_accelerators_kernel(equation: JaxprEqn, operands: list[_Kind]) -> bool:
+    """Such a result is in memory before any op reads it, so a select would cost a pass and a copy."""
+    name = equation.primitive.name
+    is_bias = name == "add" and operands == [_Kind.PRODUCT, _Kind.SETTLED]
+    is_loop = name == "scan" and isinstance(length := equation.params["length"], int) and length > 1
+    return is_bias or is_loop or name in _LIBRARY_CALLS
 
 
 def _narrows(conversion: JaxprEqn) -> bool:

@@ -16,7 +16,7 @@ from lazyxla._ir.nested import flatten, map_to_lists, map_to_tuples
 from lazyxla._ir.op import DefaultFloat, Op, Result, Spec, fill_template, input_specs, intern
 from lazyxla._ir.padding import Padding
 from lazyxla._lowering import platforms, rounding
-from lazyxla._lowering.algorithms.bitstream import Seed
+from lazyxla._lowering.algorithms.bitstream import seed_for
 from lazyxla._lowering.axes import assume_shape
 from lazyxla._lowering.context import Check, Context
 from lazyxla._lowering.dtypes import TO_NUMPY, TO_TORCH, cast
@@ -104,7 +104,7 @@ class LoweredOp:
             remaining = iter(inputs)
             args = fill_template(template, next_input=lambda _: next(remaining), like=abstract, constant=jnp.asarray)
             if lowering.random:
-                context.seed = Seed(cast(args.pop(), jnp.uint64))
+                context.seed = seed_for(context.platform, args.pop())
             results = lowering.function(context, *args)
         if self._padding or not lowering.traced_shapes:
             results = _conform(context, _as_entries(results, len(self.wanted)), self.wanted)

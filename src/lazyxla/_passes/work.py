@@ -83,4 +83,8 @@ def _products(name: str, operands: Sequence[PaddedSpec], result: Sequence[Extent
             return *result, shapes[0][-1]
         case "_scaled_dot_product_flash_attention_for_cpu" | "_scaled_dot_product_flash_attention_for_cpu_backward":
             return 4, *shapes[0], shapes[2][2]
+        case "attention":
+            return 4, *shapes[0], shapes[1][2]
+        case "attention_backward":
+            return 4, *shapes[0], shapes[4][2]
     return ()

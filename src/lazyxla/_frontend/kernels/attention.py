@@ -1,9 +1,16 @@
-"""Chooses the form of attention that the CPU would, since the two forms give their results different strides."""
+"""Chooses the form of attention that the CPU would, since the two forms give their results different strides.
+
+An accelerator gives those strides too, from a form that does not hold all the scores.
+"""
 
 import torch
 from torch import Tensor
 
+from lazyxla._backend import platform
 from lazyxla._frontend.kernel_table import composite, decomposition
+from lazyxla._frontend.kernels import own_attention
+from lazyxla._frontend.kernels.own_attention import is_same
+from lazyxla._frontend.wrappers import is_plain
 
 aten = torch.ops.aten
 
@@ -13,40 +20,72 @@ _BROADCASTS_HEADS = _ADDS_A_MISSING_BATCH = torch.__version__ >= "2.14"
 _ABORTS_WITHOUT_HEADS = torch.__version__ < "2.13"
 
 
-def _same(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
-    """Equal without a read, if the sizes are dynamic."""
-    answer = a == b
-    return answer if isinstance(answer, bool) else answer.node.statically_known_true("", 0)
-
-
-def _mask_fuses(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     scores = (*query.shape[:3], key.shape[2])
     return (
-        mask.ndim in (2, 4)
-        and not mask.requires_grad
+        2 <= mask.ndim <= 4
         and mask.dtype in (torch.bool, torch.float32, query.dtype)
-        and all(_same(size, 1) or _same(size, full) for size, full in zip(mask.shape, scores[-mask.ndim :]))
+        and all(is_same(size, 1) or is_same(size, full) for size, full in zip(mask.shape, scores[-mask.ndim :]))
     )
 
 
 def _heads_fuse(of_query: int | torch.SymInt, of_key: int | torch.SymInt, grouped: bool) -> bool:
     if isinstance(of_query, int) and isinstance(of_key, int) and (grouped or (_BROADCASTS_HEADS and of_key == 1)):
         return of_query % of_key == 0
-    return _same(of_query, of_key)
+    return is_same(of_query, of_key)
 
 
-def _fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
-    """Whether the CPU's fused kernel takes these operands."""
+def _is_regular(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+    """Whether the operands are valid, have four dimensions, and need no broadcasting but for the mask."""
     return (
         query.dtype in _FUSED_DTYPES
-        and all(x.ndim == 4 and x.dtype == query.dtype and _same(x.stride(3), 1) for x in (query, key, value))
-        and all(type(x.shape[3]) is int and not _same(x.numel(), 0) for x in (query, key, value))
-        and all(map(_same, key.shape, value.shape))
-        and _same(query.shape[0], key.shape[0])
+        and all(x.ndim == 4 and x.dtype == query.dtype for x in (query, key, value))
+        and all(type(x.shape[3]) is int and not is_same(x.numel(), 0) for x in (query, key, value))
+        and all(map(is_same, key.shape[:3], value.shape[:3]))
+        and is_same(query.shape[0], key.shape[0])
         and query.shape[3] == key.shape[3]
         and _heads_fuse(query.shape[1], key.shape[1], grouped)
-        and (mask is None or _mask_fuses(mask, query, key))
+        and (mask is None or _mask_fits(mask, query, key))
     )
+
+
+def _fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, grouped: bool) -> bool:
+    """Whether the CPU would call its fused kernel."""
+    return (
+        # The switches that `sdpa_kernel` sets live under `cuda`, but the CPU obeys them too.
+        torch.backends.cuda.flash_sdp_enabled()
+        and not dropout_p
+        and _is_regular(query, key, value, mask, grouped)
+        and all(is_same(x.stride(3), 1) for x in (query, key, value))
+        and key.shape[3] == value.shape[3]
+        and (mask is None or (mask.ndim != 3 and not mask.requires_grad))
+    )
+
+
+def _on_an_accelerator(
+    operands: list[Tensor],
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
+    is_fused: bool,
+) -> Tensor | None:
+    """The result of `own_attention`, if that can take the place of the CPU's form."""
+    switches = torch.backends.cuda
+    if not (switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()):
+        return None
+    if not all(x is None or is_plain(x) for x in (*operands, mask)) or not 0 <= dropout_p < 1:
+        return None
+    # The unfused form refuses a mask beside `is_causal`. The fused form's gradient is its own where a bias is huge.
+    if mask is not None and (mask.is_floating_point() if is_fused else is_causal):
+        return None
+    lacks_batch = all(x.ndim == 3 for x in operands) and (mask is None or mask.ndim < 4)
+    query, key, value = (x[None] for x in operands) if lacks_batch else operands
+    if not _is_regular(query, key, value, mask, grouped):
+        return None
+    output = own_attention.attend(query, key, value, mask, dropout_p, is_causal, scale, has_query_strides=is_fused)
+    return output.squeeze(0) if lacks_batch else output
 
 
 def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -67,15 +106,20 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if _ABORTS_WITHOUT_HEADS and enable_gqa and any(x.ndim > 2 and _same(x.shape[-3], 0) for x in (key, value)):
+    if _ABORTS_WITHOUT_HEADS and enable_gqa and any(x.ndim > 2 and is_same(x.shape[-3], 0) for x in (key, value)):
         raise RuntimeError("With enable_gqa=True, key and value need at least one head before torch 2.13.")
     if _ADDS_A_MISSING_BATCH and query.ndim == key.ndim == value.ndim == 3:
         mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
         return scaled_dot_product_attention(
             query[None], key[None], value[None], mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         ).squeeze(0)
-    # The switches that `sdpa_kernel` sets live under `cuda`, but the CPU obeys them too.
-    if torch.backends.cuda.flash_sdp_enabled() and not dropout_p and _fuses(query, key, value, attn_mask, enable_gqa):
+    is_fused = _fuses(query, key, value, attn_mask, dropout_p, enable_gqa)
+    if platform.name() != "cpu":
+        output = _on_an_accelerator([query, key, value], attn_mask, dropout_p, is_causal, scale, enable_gqa, is_fused)
+        if output is not None:
+            return output
+        scale = own_attention.unless_default(scale, query) if is_fused else scale
+    if is_fused:
         return aten._scaled_dot_product_flash_attention_for_cpu.default(
             query, key, value, 0.0, is_causal, attn_mask=_additive(attn_mask, query.dtype), scale=scale
         )[0]

@@ -53,13 +53,13 @@ def glu_backward(grad: Shape, x: Shape, dim: int) -> None:
     same(grad, glu(x, dim))
 
 
-@size_rule("_scaled_dot_product_flash_attention_for_cpu")
+@size_rule("_scaled_dot_product_flash_attention_for_cpu lazyxla::attention")
 def attention(query: Shape, key: Shape) -> None:
     divided(query[1], key[1])
 
 
-@size_rule("_scaled_dot_product_flash_attention_for_cpu_backward")
-def attention_backward(grad: Shape, query: Shape, key: Shape) -> None:
+@size_rule("_scaled_dot_product_flash_attention_for_cpu_backward lazyxla::attention_backward")
+def attention_backward(*, query: Shape, key: Shape) -> None:
     attention(query, key)
 
 

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from lazyxla._ir.nested import flatten, map_to_lists
 from lazyxla._ir.op import Constant
 from lazyxla._ir.padding import PaddedSpec, Variable
-from lazyxla._lowering.algorithms.bitstream import Seed
+from lazyxla._lowering.algorithms.bitstream import seed_for
 from lazyxla._lowering.context import Context, PaddedIndex
-from lazyxla._lowering.dtypes import TO_NUMPY, cast
+from lazyxla._lowering.dtypes import TO_NUMPY
 from lazyxla._lowering.padding.table import argument_names, rule_for
 from lazyxla._lowering.padding.values import Dim, Padded, Size, bound, fitted, real
 from lazyxla._lowering.registry import LOWERINGS, Unsupported
@@ -123,6 +123,6 @@ def lower_padded(ctx: Context, args: Sequence[object], outs: Sequence[object], i
 
     call = PaddedCall(ctx, map_to_lists(filled, args), map_to_lists(lambda out: filled(out, is_result=True), outs))
     if LOWERINGS[ctx.name].random:
-        ctx.seed = Seed(cast(call.args.pop().array, jnp.uint64))
+        ctx.seed = seed_for(ctx.platform, call.args.pop().array)
         call = call.drawing(call.out.shape)
     return rule.function(call)

@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from lazyxla._lowering.algorithms.attention.problem import BATCH, FEATURES, HEADS, ROWS
 from lazyxla._lowering.dtypes import cast
+from lazyxla._lowering.ops.attention import RealScores
 from lazyxla._lowering.padding.call import PaddedCall
 from lazyxla._lowering.padding.table import padding_rule
 from lazyxla._lowering.padding.values import Padded, line, real, require_fixed
 
-#: The axes of the operands of scaled dot-product attention, after that of the batch.
-_HEADS, _ROWS, _FEATURES = 1, 2, 3
 #: The `mask_type` of a [batch, key] mask, and that of one which broadcasts against the scores.
 _KEY_PADDING, _GENERAL = 1, 2
 
@@ -22,31 +22,32 @@ def _is_real_key(key: Padded, axis: int) -> Array:
     return line(key.array.shape[axis], -1, 4) < real(key.shape[axis])
 
 
-def _without_padded_keys(call: PaddedCall) -> PaddedCall:
-    query, key, mask = call["query"], call["key"], call["attn_mask"]
-    if key.shape[_HEADS] not in (1, query.shape[_HEADS]):
-        require_fixed(query.shape[_HEADS], key.shape[_HEADS])  # Their ratio says which heads share a key.
-    if query.dynamic_axes([_FEATURES]) and call["scale"] is None:
-        call = call.with_args(scale=cast(real(query.shape[_FEATURES]), jnp.float64) ** -0.5)
-    call = call.masked(0, "query", along=[_FEATURES]).masked(0, "key", "value", along=[_ROWS, _FEATURES])
-    if not key.dynamic_axes([_ROWS]):
-        return call
-    if call["is_causal"] and mask is None and query.shape[_ROWS] == key.shape[_ROWS]:
-        return call  # No real query sees that far.
-    given = jnp.zeros((), query.dtype) if mask is None else mask.array
-    return call.with_args(attn_mask=jnp.where(_is_real_key(key, _ROWS), given, -math.inf))
+def _run(call: PaddedCall) -> Any:
+    query, key = call["query"], call["key"]
+    if key.shape[HEADS] not in (1, query.shape[HEADS]):
+        require_fixed(query.shape[HEADS], key.shape[HEADS])  # Their ratio says which heads share a key.
+    if query.dynamic_axes([FEATURES]) and call["scale"] is None:
+        call = call.with_args(scale=cast(real(query.shape[FEATURES]), jnp.float64) ** -0.5)
+    call = call.masked(0, "query", along=[FEATURES]).masked(0, "key", "value", along=[ROWS, FEATURES])
+    # In causal attention no real query sees a padded key, though junk in a mask would still reach its score.
+    is_hidden_anyway = call["is_causal"] and call["attn_mask"] is None and query.shape[ROWS] == key.shape[ROWS]
+    is_real_key = _is_real_key(key, ROWS) if key.dynamic_axes([ROWS]) and not is_hidden_anyway else None
+    shape = [*map(real, query.shape[:FEATURES]), real(key.shape[ROWS])]
+    return call.run_knowing(real=RealScores(shape, is_real_key))
 
 
-@padding_rule("_scaled_dot_product_flash_attention_for_cpu")
+@padding_rule("_scaled_dot_product_flash_attention_for_cpu", "lazyxla::attention")
 def attention(call: PaddedCall) -> Any:
-    return _without_padded_keys(call).run()
+    return _run(call)
 
 
-@padding_rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+@padding_rule("_scaled_dot_product_flash_attention_for_cpu_backward", "lazyxla::attention_backward")
 def attention_backward(call: PaddedCall) -> Any:
-    call = call.masked(0, "grad_out", "query", "out", along=[_HEADS, _ROWS, _FEATURES]).masked(0, "attn_mask")
+    call = call.masked(0, "grad_out", "query", "out", along=[HEADS, ROWS, FEATURES]).masked(0, "attn_mask")
+    if call.get("wants_mask"):  # Its gradient may be a sum over the batch and the heads.
+        call = call.masked(0, "grad_out", "query", "key", "value", "out", along=[BATCH, HEADS])
     # This makes the weights of a padded query zero, however large the bias that it shares with the real ones.
-    return _without_padded_keys(call.masked(math.inf, "logsumexp")).run()
+    return _run(call.masked(math.inf, "logsumexp"))
 
 
 @padding_rule("_native_multi_head_attention", "_transformer_encoder_layer_fwd")

@@ -1,0 +1,131 @@
+"""Attention as one op with one gradient op, in linear memory, for any dropout, mask and segments."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lazyxla._engine.engine import engine
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? query_segments, Tensor? key_segments,"
+    " Tensor? seed, float? dropout_p, bool is_causal, float? scale, bool has_rows_first"
+)
+
+
+def define_ops(library: torch.library.Library) -> None:
+    """Defines the fused ops, which have lowerings and no kernel on the CPU."""
+    library.define("draw_seed(Tensor self) -> Tensor")
+    library.define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)")
+    library.define(
+        f"attention_backward(Tensor grad_out, Tensor out, Tensor logsumexp, bool wants_mask, {_ARGUMENTS})"
+        " -> (Tensor, Tensor, Tensor, Tensor)"
+    )
+
+
+def is_same(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
+    """Equal without a read, if the sizes are dynamic."""
+    answer = a == b
+    return answer if isinstance(answer, bool) else answer.node.statically_known_true("", 0)
+
+
+def unless_default(scale: float | None, query: Tensor) -> float | None:
+    """Libraries spell out the default scale. A kernel compiles that one in, where any other costs a pass."""
+    return None if isinstance(scale, float) and math.isclose(scale, query.shape[3] ** -0.5, rel_tol=1e-15) else scale
+
+
+class Call(NamedTuple):
+    """The arguments that have no gradient, in the op's order."""
+
+    query_segments: Tensor | None
+    key_segments: Tensor | None
+    seed: Tensor | None
+    dropout_p: float | None
+    is_causal: bool
+    scale: float | None
+    has_rows_first: bool
+
+    def unfused(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The same in PyTorch's own ops. Dropout draws from the generator."""
+        dtype, group = torch.promote_types(query.dtype, torch.float32), query.shape[1] // key.shape[1]
+        keys, values = (x.to(dtype).repeat_interleave(group, 1) for x in (key, value))
+        scores = query.to(dtype) @ keys.mT * (query.shape[3] ** -0.5 if self.scale is None else self.scale)
+        if mask is not None:
+            scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+        if self.is_causal:
+            scores = scores.where(scores.new_ones(scores.shape[2:], dtype=torch.bool).tril(), -math.inf)
+        if self.key_segments is not None:
+            scores = scores.where(self.query_segments == self.key_segments, -math.inf)
+        weights = F.dropout(torch.ops.aten._safe_softmax(scores, -1), self.dropout_p or 0.0)
+        result: Tensor = (weights @ values).to(query.dtype)
+        return result
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, has_query_strides: bool, *operands: Any) -> Tensor:
+        query = operands[0]
+        if call.dropout_p:
+            ctx.random_state = engine.random.state
+            call = call._replace(seed=torch.ops.lazyxla.draw_seed(query.new_empty(())))
+        output: Tensor
+        output, logsumexp = torch.ops.lazyxla.attention(*operands, *call)
+        if has_query_strides:
+            output = torch.empty_like(query).copy_(output)
+        ctx.call = call
+        ctx.save_for_backward(output, logsumexp, *operands)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        output, logsumexp, *operands = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, None, *_differentiable_gradients(ctx, grad, operands)
+        wants_mask = ctx.needs_input_grad[-1]
+        return (
+            None,
+            None,
+            *torch.ops.lazyxla.attention_backward(grad, output, logsumexp, wants_mask, *operands, *ctx.call),
+        )
+
+
+def _differentiable_gradients(ctx: Any, grad: Tensor, operands: list[Any]) -> list[Tensor | None]:
+    """For a gradient that will itself be differentiated. The generator goes back, to drop the same weights."""
+    is_wanted = ctx.needs_input_grad[2:]
+    operands = [x.view_as(x) if wanted else x for x, wanted in zip(operands, is_wanted)]
+    state = engine.random.state
+    engine.random.state = getattr(ctx, "random_state", state)
+    try:
+        output = ctx.call.unfused(*operands)
+    finally:
+        engine.random.state = state
+    varied = [x for x, wanted in zip(operands, is_wanted) if wanted]
+    found = iter(torch.autograd.grad(output, varied, grad, create_graph=True))
+    return [next(found) if wanted else None for wanted in is_wanted]
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    *,
+    segments: tuple[Tensor, Tensor] | None = None,
+    has_query_strides: bool = False,
+) -> Tensor:
+    """The operands must be valid, and have four dimensions. The result is contiguous unless `has_query_strides`.
+
+    `segments` are int32 in the shapes `[batch, 1, queries, 1]` and `[batch, 1, 1, keys]`.
+    """
+    mask = None if mask is None else mask[(None,) * (4 - mask.ndim)] if mask.ndim < 4 else mask
+    has_rows_first = is_same(query.stride(1), query.shape[3])
+    call = Call(
+        *(segments or (None, None)), None, dropout_p or None, is_causal, unless_default(scale, query), has_rows_first
+    )
+    result: Tensor = _Attention.apply(call, has_query_strides, query, key, value, mask)  # type: ignore[no-untyped-call]
+    return result
