@@ -25,10 +25,6 @@ _BY_PLATFORM: dict[str, Flags] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     },
     "cuda": {
-        # Every product then goes to cuBLASLt, as in PyTorch, which adds a bias before it rounds. XLA's own kernels
-        # would each be tuned at compile time.
-        "xla_gpu_enable_triton_gemm": False,
-        "xla_gpu_enable_cublaslt": True,
         # It waits for peers to compile the same module, and our ranks' modules differ.
         "xla_gpu_shard_autotuning": False,
     },

@@ -16,6 +16,7 @@ from lazyxla._lowering.options import CompileOptions
 
 #: A check of this many values takes microseconds, even in a loop that is not vectorized.
 _MOST_FOR_ONE_LOOP = 1 << 13
+_INT32 = np.iinfo(np.int32)
 
 
 class Check(NamedTuple):
@@ -107,13 +108,21 @@ class Context:
         bad, values = jnp.broadcast_arrays(bad, values)
         if bad.size == 0:
             return
-        failed, worst = self._worst_of(bad, jnp.where(bad, values.astype(jnp.float64), -jnp.inf))
-        integral = not jnp.issubdtype(values.dtype, jnp.floating)
+        integral, is_narrow = not jnp.issubdtype(values.dtype, jnp.floating), self.platform == "tpu"
+        if not is_narrow or values.dtype == jnp.float64:
+            failed, worst = self._worst_of(bad, jnp.where(bad, values.astype(jnp.float64), -jnp.inf))
+        elif integral:
+            failed, worst = self._worst_of(bad, jnp.where(bad, saturated(values), _INT32.min))
+        else:
+            failed, worst = self._worst_of(bad, jnp.where(bad, values.astype(jnp.float32), -jnp.inf))
         reported, known_size = ([worst, size], "") if isinstance(size, Array) else ([worst], str(size))
 
         def describe(found: Sequence[float]) -> str:
             text = message.replace("{size}", str(int(found[1])) if found[1:] else known_size)
-            return text.replace("{value}", str(int(found[0])) if integral else f"{found[0]:g}")
+            if not integral:
+                return text.replace("{value}", f"{found[0]:g}")
+            is_saturated = is_narrow and found[0] in (_INT32.min, _INT32.max)
+            return text.replace("{value}", f"{int(found[0])}{' or beyond' if is_saturated else ''}")
 
         if self.options.checks_values:
             self.fail_if(failed, reported, error, describe)
@@ -133,6 +142,15 @@ class Context:
         """A check that no setting turns off. `describe` gets the elements of `values`."""
         report = jnp.concatenate([jnp.ravel(x).astype(jnp.float64) for x in (failed, *values)])
         self.checks.append((Check(error, describe, len(report) - 1), report))
+
+
+def saturated(x: Array) -> Array:
+    """Integers as int32. One that does not fit becomes the nearest that does, which is still out of range."""
+    narrow = x.astype(jnp.int32)
+    if np.can_cast(x.dtype, np.int32):
+        return narrow
+    narrow = jnp.where(x > _INT32.max, _INT32.max, narrow)
+    return narrow if x.dtype.kind == "u" else jnp.where(x < _INT32.min, _INT32.min, narrow)
 
 
 def _larger_of_each(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -44,7 +45,7 @@ class Session:
         self._launches_of_known_programs = 0
         self._has_read = False
         self._scratch = Path(tempfile.mkdtemp(prefix="lazyxla-preview-"))
-        self._exempt = [self._scratch, *_download_folders()]
+        self._exempt = [self._scratch, *_folders_without_results()]
         self._shadow = Shadow(self._scratch / "shadow", self._exempt)
 
     def start(self, ranks: int, spmd_devices: int | None) -> None:
@@ -114,9 +115,10 @@ class Session:
         return notes
 
 
-def _download_folders() -> list[Path]:
-    """Where pretrained models are kept. Nothing that a script computes goes there."""
-    folders = [Path(torch.hub.get_dir())]
+def _folders_without_results() -> list[Path]:
+    """Where pretrained models are kept, and where XLA was asked to dump its programs."""
+    dumps = re.findall(r"--xla_dump_to=(\S+)", os.environ.get("XLA_FLAGS", ""))
+    folders = [Path(torch.hub.get_dir()), *map(Path, dumps)]
     if importlib.util.find_spec("huggingface_hub"):
         home = Path(os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
         folders += [Path(os.environ.get("HF_HUB_CACHE") or home / "hub"), home / "xet", home / "modules"]

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from lazyxla._lowering.axes import Ints, position_dtype, positions, surely_at_most
-from lazyxla._lowering.context import Context
+from lazyxla._lowering.context import Context, saturated
 from lazyxla._lowering.dtypes import cast, is_inexact, widen
 
 #: A NumPy subscript of whole slices and of arrays that are in bounds.
@@ -22,11 +22,18 @@ def is_mask(index: Array) -> bool:
     return index.dtype in (jnp.bool_, jnp.uint8)
 
 
+def as_index(ctx: Context, index: Array, size: int) -> Array:
+    """`index` in the dtype in which to compare it with `size`. A TPU emulates int64, so it narrows the index first."""
+    is_narrow = ctx.platform == "tpu" and position_dtype(size + 1) == jnp.int32
+    return saturated(index) if is_narrow else cast(index, jnp.int64)
+
+
 def checked_index(ctx: Context, index: Array, size: int, error: type[Exception], *, wrap: bool = False) -> Array:
     """`index` within [0, size). If it was not, a later read raises `error`. With `wrap` it may count from the end."""
-    index = cast(index, jnp.int64)
+    index = as_index(ctx, index, size)
     padded = next(ctx.padded_indices) if ctx.padded_indices else None
     limit = padded.size if padded else size
+    limit = cast(limit, index.dtype) if isinstance(limit, Array) else limit
     bad = (index < (-limit if wrap else 0)) | (index >= limit)
     message = f"{ctx.name}: index {{value}} is out of bounds for a dimension of size {{size}}"
     ctx.check(bad & padded.is_real.reshape(index.shape) if padded else bad, index, error, message, limit)

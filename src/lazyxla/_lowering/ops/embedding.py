@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lazyxla._lowering.algorithms.subscripts import (
+    as_index,
     checked_index,
     read_at,
     read_or_zero,
@@ -36,7 +37,7 @@ def embedding(
 def embedding_dense_backward(
     ctx: Context, grad: Array, indices: Array, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Array:
-    rows = jnp.where(indices == padding_idx, num_weights, indices).ravel()
+    rows = jnp.where(indices == padding_idx, num_weights, as_index(ctx, indices, num_weights)).ravel()
     total = reduce_at(jnp.zeros(ctx.out.shape, grad.dtype), (rows,), grad.reshape(rows.size, grad.shape[-1]), "sum")
     if scale_grad_by_freq:
         uses = reduce_at(jnp.zeros(num_weights, jnp.int32), (rows,), 1, "sum")

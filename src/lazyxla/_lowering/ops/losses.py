@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lazyxla._lowering.algorithms.subscripts import as_index
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath, widen
 from lazyxla._lowering.loss_reduction import MEAN, NONE
@@ -149,7 +150,7 @@ def nll_loss(
     ctx: Context, x: Array, target: Array, weight: Array | None, reduction: int, ignore_index: int
 ) -> tuple[Array, Array]:
     axis, target = _class_axis(x), _targets(x, target)
-    counted = target != ignore_index
+    counted, target = target != ignore_index, as_index(ctx, target, x.shape[axis])
     outside = (target < 0) | (target >= x.shape[axis])
     ctx.check(counted & outside, target, IndexError, "nll_loss: Target {value} is out of bounds.")
     if x.size:

@@ -276,12 +276,13 @@ def fractional_max_pool(rank: int, ctx: Context, x: Array, size: Ints, output_si
 def max_pool_backward(rank: int, ctx: Context, grad: Array, x: ShapeDtypeStruct, *rest: Any) -> Array:
     """The schemas differ, but each ends in the positions of the maxima, and needs none of its other options."""
     axis = -rank - 1
-    grad, indices = channels_last(widen(grad), axis), channels_last(rest[-1], axis)
+    dtype = position_dtype(x.size)
+    # The cast comes first, so that XLA cancels it against the forward pass's cast to int64.
+    grad, indices = channels_last(widen(grad), axis), channels_last(rest[-1].astype(dtype), axis)
     batch, space, channels = x.shape[:axis], x.shape[-rank:], x.shape[axis]
     # One flat index for each element: building pairs of plane and position costs more than the scatter does.
-    dtype = position_dtype(x.size)
     starts = jnp.arange(math.prod(batch), dtype=dtype).reshape(*batch, *[1] * (rank + 1)) * math.prod(space)
-    flat = (starts + indices.astype(dtype)) * channels + jnp.arange(channels, dtype=dtype)
+    flat = (starts + indices) * channels + jnp.arange(channels, dtype=dtype)
     result = jnp.zeros(x.size, grad.dtype).at[flat.ravel()].add(grad.ravel(), wrap_negative_indices=False)
     return channels_first(ctx, result.reshape(*batch, *space, channels), x.dtype, axis)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lazyxla._lowering.axes import positions
-from lazyxla._lowering.context import Context
+from lazyxla._lowering.context import Context, saturated
 from lazyxla._lowering.dtypes import cast
 from lazyxla._lowering.registry import lowering
 
@@ -37,19 +37,20 @@ def repeat(ctx: Context, x: Array, repeats: Sequence[int]) -> Array:
     return jnp.tile(x, repeats)
 
 
-def _diagonal_numbers(shape: Sequence[int]) -> Array:
-    """Which diagonal each element of a matrix is on."""
-    return positions(shape[-2:], 1) - positions(shape[-2:], 0)
+def _diagonal_numbers(shape: Sequence[int], diagonal: Array) -> tuple[Array, Array]:
+    """Which diagonal each element of a matrix is on, and `diagonal` in the same dtype."""
+    numbers = positions(shape[-2:], 1) - positions(shape[-2:], 0)
+    return numbers, saturated(diagonal) if numbers.dtype == jnp.int32 else cast(diagonal, jnp.int64)
 
 
 @lowering("tril", checked=("diagonal",))
 def tril(ctx: Context, x: Array, diagonal: Array) -> Array:
-    return jnp.where(_diagonal_numbers(x.shape) <= cast(diagonal, jnp.int64), x, jnp.zeros_like(x))
+    return jnp.where(lax.le(*_diagonal_numbers(x.shape, diagonal)), x, jnp.zeros_like(x))
 
 
 @lowering("triu", checked=("diagonal",))
 def triu(ctx: Context, x: Array, diagonal: Array) -> Array:
-    return jnp.where(_diagonal_numbers(x.shape) >= cast(diagonal, jnp.int64), x, jnp.zeros_like(x))
+    return jnp.where(lax.ge(*_diagonal_numbers(x.shape, diagonal)), x, jnp.zeros_like(x))
 
 
 def _regroup(ctx: Context, x: Array, factors: Sequence[int], order: Sequence[int]) -> Array:

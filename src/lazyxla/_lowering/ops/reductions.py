@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from lazyxla._lowering.algorithms.ordering import first_true
-from lazyxla._lowering.axes import Dims, array_and_axis, other_axes, reduced_axes, reduced_count
+from lazyxla._lowering.axes import Dims, array_and_axis, other_axes, position_dtype, reduced_axes, reduced_count
 from lazyxla._lowering.context import Context, Counted
 from lazyxla._lowering.dtypes import cast, is_complex, is_float, is_inexact, opmath, widen
 from lazyxla._lowering.elementwise import exact_divide_by_scalar
@@ -21,7 +21,8 @@ def _squared_magnitude(x: Array) -> Array:
 
 @lowering("sum.dim_IntList")
 def sum_(ctx: Context, x: Array, dims: Dims, keepdim: bool, dtype: np.dtype | None = None) -> Array:
-    x = widen(cast(x, ctx.out.dtype))
+    is_narrow_count = ctx.platform == "tpu" and x.dtype == jnp.bool_ and ctx.out.dtype == jnp.int64
+    x = widen(cast(x, position_dtype(x.size) if is_narrow_count else ctx.out.dtype))
     return jnp.sum(x, reduced_axes(x, dims), x.dtype, keepdims=keepdim)
 
 
@@ -130,7 +131,7 @@ def _first_extreme(ctx: Context, x: Array, dim: int | None, largest: bool) -> tu
         # Plain reductions are vectorised on XLA:CPU, and much faster than a reduction over pairs.
         position = first_true((x == extreme) | jnp.isnan(x), axis)
     else:
-        position = (jnp.argmax if largest else jnp.argmin)(x, axis)
+        position = (lax.argmax if largest else lax.argmin)(x, axis, position_dtype(x.shape[axis]))
     return extreme.reshape(ctx.out.shape), position.reshape(ctx.out.shape)
 
 

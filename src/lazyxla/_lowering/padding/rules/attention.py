@@ -19,7 +19,8 @@ _KEY_PADDING, _GENERAL = 1, 2
 
 def _is_real_key(key: Padded, axis: int) -> Array:
     """In the shape of the scores of one query."""
-    return line(key.array.shape[axis], -1, 4) < real(key.shape[axis])
+    places = line(key.array.shape[axis], -1, 4)
+    return places < cast(real(key.shape[axis]), places.dtype)
 
 
 def _run(call: PaddedCall) -> Any:
