@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 
 import pytest
@@ -10,7 +11,10 @@ from lazyxla._distributed.loader import cancel_feeders
 from lazyxla._engine.engine import engine
 from lazyxla._frontend.sizes.interception import interception
 
-pytest_plugins = ["plugins.compiling", "plugins.leaks", "plugins.overhead", "plugins.scheduling"]
+# An attached accelerator is tested only on request, as by `make accelerator`.
+os.environ.setdefault("PJRT_DEVICE", "CPU")
+
+pytest_plugins = ["plugins.compiling", "plugins.forms", "plugins.leaks", "plugins.overhead", "plugins.scheduling"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -6,7 +6,7 @@ from lazyxla import _requirements
 _requirements.check()
 _requirements.import_libraries()
 
-from lazyxla import amp, distributed, export, metrics, profiler, spmd
+from lazyxla import amp, distributed, export, kernels, metrics, profiler, spmd
 from lazyxla._api import (
     compile,
     device,
@@ -69,6 +69,7 @@ __all__ = [
     "get_rng_state",
     "initialize_cache",
     "is_eager_mode",
+    "kernels",
     "manual_seed",
     "memory_info",
     "metrics",

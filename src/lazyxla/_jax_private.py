@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 import numpy.typing as npt
-from jax._src import config, distributed, xla_bridge
+from jax._src import config, distributed, hardware_utils, xla_bridge
+from jax._src.clusters import cloud_tpu_cluster
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import lax as lax_internal
@@ -134,20 +135,21 @@ def pallas_attention(
         **{field.name: block for field in dataclasses.fields(kernel.BlockSizes)} | {"block_b": 1}
     )
     inputs = *operands, None, segments and kernel.SegmentIds(*segments)
-    results: Sequence[jax.Array]
-    if backward_from:
-        *saved, grad = backward_from
-        results = kernel._flash_attention_bwd(False, is_causal, scale, blocks, False, (*inputs, *saved), grad)[:3]
-    else:
-        results = kernel._flash_attention_impl(*inputs, True, is_causal, scale, 1, block, block, block, False)
-    return results
+    if not backward_from:
+        return list(kernel._flash_attention_impl(*inputs, True, is_causal, scale, 1, block, block, block, False))
+    *saved, grad = backward_from
+    return list(kernel._flash_attention_bwd(False, is_causal, scale, blocks, False, (*inputs, *saved), grad)[:3])
+
+
+def is_interpreting_pallas() -> bool:
+    return bool(config.pallas_tpu_interpret_mode_context_manager.value)
 
 
 @contextmanager
 def interpreting_pallas(is_on: bool) -> Iterator[None]:
     """Pallas kernels that are traced inside become plain loops, which run on any platform."""
     setting = config.pallas_tpu_interpret_mode_context_manager
-    before = setting.swap_local(True if is_on else setting.value)
+    before = setting.swap_local(setting.value or is_on or None)
     try:
         yield
     finally:
@@ -167,6 +169,29 @@ def stablehlo_bytecode(lowered: jax.stages.Lowered) -> bytes:
 
 def backends_have_started() -> bool:
     return xla_bridge.backends_are_initialized()
+
+
+def count_tpu_chips() -> int:
+    """Those on this machine's PCI bus."""
+    count: int = hardware_utils.num_available_tpu_chips_and_device_id()[0]
+    return count
+
+
+def has_nvidia_gpu() -> bool:
+    return hardware_utils.has_visible_nvidia_gpu()
+
+
+def cloud_tpu_workers() -> tuple[list[str], int] | None:
+    """The hosts of a Cloud TPU VM's slice, and this one's number. JAX asks only if the machine has a TPU."""
+    cluster = cloud_tpu_cluster.GceTpuCluster
+    if not cluster.is_env_present():
+        return None
+    return cluster._get_worker_list_in_slice(), cluster._get_process_id_in_slice()
+
+
+def cloud_tpu_setting(name: str) -> str | None:
+    is_on_a_tpu_vm = cloud_tpu_cluster.GceTpuCluster.is_env_present()
+    return cloud_tpu_cluster.get_tpu_env_value_from_metadata(name) if is_on_a_tpu_vm else None
 
 
 def devices_of(lowered: jax.stages.Lowered) -> list[Device]:

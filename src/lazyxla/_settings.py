@@ -29,6 +29,9 @@ class Setting(Generic[Value]):
     def get(self) -> Value:
         return self.value_for(os.environ.get(self.variable, ""))
 
+    def is_set(self) -> bool:
+        return bool(os.environ.get(self.variable, "").strip())
+
     def value_for(self, text: str) -> Value:
         """The value that the setting would have if its variable held `text`."""
         if not (text := text.strip()):
@@ -71,7 +74,12 @@ def _experiments(text: str) -> frozenset[str]:
     return frozenset(name for letters, name in _EXPERIMENTS.items() if letters in _letters(text))
 
 
-device_type = Setting("PJRT_DEVICE", "CPU", _one_of("CPU", "CUDA", "TPU"), "The platform that runs the programs.")
+device_type = Setting(
+    "PJRT_DEVICE",
+    "CPU",
+    _one_of("CPU", "CUDA", "TPU"),
+    "The platform that runs the programs. Without it, an attached accelerator is taken.",
+)
 cpu_devices = Setting(
     "CPU_NUM_DEVICES",
     1,
@@ -138,15 +146,19 @@ LEFT_OUT = {
     "XLA_AUTO_SPMD": "mark the inputs and the large weights with `mark_sharding`",
     "PJRT_LIBRARY_PATH": "install the platform's JAX plugin",
 }
-_LEFT_OUT_ON_THE_CPU = dict.fromkeys(
+_FOR_ACCELERATORS = dict.fromkeys(
     (use_bfloat16.variable, downcast_bfloat16.variable),
-    'on the CPU platform, use `torch.autocast("xla")`, or convert the model',
+    'only accelerators follow it, and only in capitals. Use `torch.autocast("xla")`, or convert the model',
 )
 
 
 def refuse_misspelled() -> None:
     """Raises for a variable such as `pjrt_device`, if the setting that it means has another value."""
-    settings = {_letters(setting.variable): setting for setting in SETTINGS if setting.variable not in os.environ}
+    settings = {
+        _letters(setting.variable): setting
+        for setting in SETTINGS
+        if setting.variable not in {*os.environ, *_FOR_ACCELERATORS}
+    }
     for name, text in os.environ.items():
         if (meant := settings.get(_letters(name))) and meant.value_for(text) != meant.default:
             raise ValueError(f"{name} is set, but the setting is spelled {meant.variable}")
@@ -154,13 +166,12 @@ def refuse_misspelled() -> None:
 
 def left_out(platform: str) -> list[str]:
     """A message for each thing that the environment asks of this platform in vain."""
-    unused = LEFT_OUT | (_LEFT_OUT_ON_THE_CPU if platform == "cpu" else {})
-    remedies = {_letters(name): remedy for name, remedy in unused.items()}
+    remedies = {_letters(name): remedy for name, remedy in (LEFT_OUT | _FOR_ACCELERATORS).items()}
     given = {name: text for name, text in os.environ.items() if text.strip().lower() not in ("", "0", "false")}
     messages = [
         f"{name} is set, but has no effect in lazyxla: {remedies[_letters(name)]}."
         for name in given
-        if _letters(name) in remedies
+        if _letters(name) in remedies and (platform == "cpu" or name not in _FOR_ACCELERATORS)
     ]
     text = given.get(experimental.variable, "")
     if re.sub("|".join(_EXPERIMENTS), "", _letters(text)):

@@ -507,9 +507,17 @@ def through_aot_autograd(
     return aot_autograd(fw_compiler=lambda aten_graph, _: make_boxed_func(compiler(aten_graph)))(graph, example_inputs)
 
 
+def assert_later(condition: torch.Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    return torch._grouped_mm(a, b, ends)
+
+
 def float32_precision(backend: str, op: str) -> str:
     """A flag such as "tf32". The public getters raise once the old and the new flags have been mixed."""
-    return _C._get_fp32_precision_getter(backend, op)
+    return str(_C._get_fp32_precision_getter(backend, op))
 
 
 def cudnn_tf32_property() -> Any:

@@ -17,8 +17,7 @@ _RUNTIME = "use `torch_xla.runtime`"
 MODULES = {
     name: advice
     for advice, names in {
-        _PALLAS: """experimental.custom_kernel experimental.pallas_kernels experimental.splash_attention
-            experimental.xla_quantized_matmul""",
+        _PALLAS: "experimental.pallas_kernels experimental.splash_attention experimental.xla_quantized_matmul",
         _EXPLAIN: "debug.frame_parser_util debug.graph_saver debug.metrics_compare_utils debug.metrics_saver",
         "use `lazyxla.check_ops`": "debug.model_comparator",
         _EXPORT: """experimental.mark_pattern_utils experimental.quantized experimental.stablehlo_custom_call
@@ -67,6 +66,7 @@ ATTRIBUTES = {
         "use `torch_xla.runtime` for ordinals and sizes, `torch.distributed` to send and receive, "
         "and `all_gather` or `reduce_scatter` on lists"
     ),
+    "torch_xla.experimental.custom_kernel": _PALLAS,
     "torch_xla.experimental.tpu": _RUNTIME,
     "torch_xla.distributed.spmd": "use `mark_sharding`, or for manual sharding `jax.shard_map` under `call_jax`",
 }

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import lazyxla
 from lazyxla import _torch_private
 from lazyxla._engine.engine import engine
+from lazyxla._frontend.kernels import own_attention
 from lazyxla._ir.op import Spec, intern
 from lazyxla._lowering.placement import Placement
 from lazyxla._lowering.rank_groups import Group
@@ -153,6 +154,8 @@ def _programs():
     _with_gradients(torch.ops.aten._thnn_fused_gru_cell, (2, 6), (2, 6), (2, 2))
     torch.repeat_interleave(lengths, output_size=4)
     _with_gradients(lambda x, w: torch._grouped_mm(x, w.mT, lengths.int()).sin(), (8, 4), (4, 4, 4))
+
+    _with_gradients(lambda *qkv: own_attention.attend(*qkv, 0.5, False, 0.3), *[(2, 2, 4, 4)] * 4)
 
     # The engine's own.
     _with_gradients(lambda x: lazyxla.scan(lambda total, row: (total * row, total), x[0], x), (4, 3))

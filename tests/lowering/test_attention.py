@@ -5,7 +5,7 @@ from harness import matches_cpu
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lazyxla._lowering.ops import attention
+from lazyxla._lowering.algorithms.attention import blocked
 
 
 def attend_with_gradients(query, key, value, mask):
@@ -95,8 +95,8 @@ def test_encoder_with_padding(positions):
     ("scores_at_a_time", "mask_shape"), [(1, None), (600, (9, 7)), (600, (4, 1, 1, 7)), (1, (1, 4, 9, 7))]
 )
 def test_parts_of_a_large_problem(monkeypatch, scores_at_a_time, mask_shape):
-    for name, value in {"_MOST_SCORES": 0, "_SCORES_AT_A_TIME": scores_at_a_time, "_LEAST_BLOCK": 2}.items():
-        monkeypatch.setattr(attention, name, value)
+    for name, value in {"_MOST_SCORES": 0, "_SCORES_ON_THE_CPU": scores_at_a_time, "_LEAST_BAND": 2}.items():
+        monkeypatch.setattr(blocked, name, value)
     operands = [torch.randn(4, *shape, 3, requires_grad=True) for shape in [(4, 9), (2, 7), (2, 7)]]
     matches_cpu(attend_with_gradients, *operands, mask_shape and torch.randn(mask_shape))
 

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import lazyxla
 from lazyxla import _settings
+from lazyxla._engine.engine import engine
 
 
 def settings():
@@ -26,7 +27,7 @@ def settings():
         "torch's modes": _get_current_function_mode_stack() + _get_current_dispatch_mode_stack(),
         "process group": torch.distributed.is_initialized(),
         "eager mode": lazyxla.is_eager_mode(),
-        "matmul precision": lazyxla.get_matmul_precision(),
+        "matmul precision": vars(engine.precision).copy(),
         "global mesh": lazyxla.spmd.get_global_mesh(),
         "signal handlers": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)],
         "garbage collector": gc.isenabled(),

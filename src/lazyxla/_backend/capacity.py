@@ -15,7 +15,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def shortage(nbytes: int) -> str | None:
-    """Why a run cannot allocate this much, if it cannot. Earlier runs must have finished."""
+    """Why a run cannot allocate this much, if it cannot. What unfinished runs hold counts as taken."""
     target = platform.current()
     if not target.runs_programs:
         return None  # A preview goes on, and its report says what does not fit.

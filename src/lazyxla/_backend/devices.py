@@ -11,6 +11,7 @@ from typing import ClassVar, ParamSpec, TypeAlias, TypeVar
 import jax
 import numpy as np
 import numpy.typing as npt
+import torch
 from jax.sharding import NamedSharding
 
 from lazyxla import _jax_private
@@ -54,7 +55,8 @@ class Platform:
         return not self.sharding.is_fully_addressable
 
     def lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
-        return traced.lower()
+        lowered: jax.stages.Lowered = traced.lower()
+        return lowered
 
     def compile(self, lowered: jax.stages.Lowered, flags: Mapping[str, object]) -> jax.stages.Compiled:
         return lowered.compile(dict(flags))  # type: ignore[arg-type]
@@ -78,6 +80,10 @@ class Platform:
         with jax.enable_x64(True):
             parts = [jax.device_put(array.astype(array.dtype), device) for device in self.devices]
             return jax.make_array_from_single_device_arrays(array.shape, self.sharding, parts)
+
+    def is_beside(self, device: torch.device) -> bool:
+        """Whether PyTorch's tensors on `device` can reach this platform's arrays without passing through the host."""
+        return device.type == self.name == "cuda" and self.runs_programs and not self.mesh_devices
 
     def memory_usage(self) -> dict[str, int]:
         """`bytes_in_use` and `bytes_limit`, and whatever else the plugin reports."""

@@ -1,17 +1,20 @@
 """The XLA platform of this process, started on first use so that a process can still fork before then."""
 
 import os
+import sys
 import threading
 import warnings
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from lazyxla import _jax_private, _requirements, _settings
-from lazyxla._backend import allocator, peers, topology
+from lazyxla._backend import allocator, peers, plugins, topology, tpu
 from lazyxla._backend.devices import Platform
 from lazyxla._diagnostics.registry import metrics
+from lazyxla._jax_private import Device
 from lazyxla._lowering.handshake import AXIS
 from lazyxla._lowering.options import Chip
 
@@ -29,7 +32,12 @@ _wants_spmd = False
 def _requested() -> str:
     if _started is not None and not _started.runs_programs:
         return _started.name  # Whatever the script has set.
-    return _settings.device_type.get().lower()
+    return _found() or _settings.device_type.get().lower()
+
+
+def _found() -> str | None:
+    """The attached accelerator, if the user has left the choice open."""
+    return None if _settings.device_type.is_set() or _settings.cpu_devices.is_set() else plugins.attached()
 
 
 def expected() -> str:
@@ -42,6 +50,7 @@ def name() -> str:
     global _chosen
     if _chosen is None:
         _chosen = _requested()
+        plugins.prepare(_chosen)
     return _chosen
 
 
@@ -60,7 +69,7 @@ def is_started() -> bool:
 
 def chip() -> Chip | None:
     """The model of the devices, once the runtime has started."""
-    return _started and _started.chip
+    return _started.chip if _started else None
 
 
 def stand_in(target: Platform) -> None:
@@ -100,6 +109,14 @@ def use_spmd() -> None:
             _spmd = _spanning(_started)
         _wants_spmd = True
         os.environ[_settings.spmd.variable] = "1"  # For the processes that `spawn` starts.
+        _join_the_slice()
+
+
+def _join_the_slice() -> None:
+    """An SPMD program that is started on each host of a TPU slice is one job, with no launcher."""
+    is_alone = _started is None and topology.current() == topology.Topology()
+    if is_alone and is_spmd() and expected() == "tpu" and (found := tpu.current_slice()):
+        topology.assume(topology.among_hosts(*found, local_rank=0, local_world_size=1))
 
 
 def current() -> Platform:
@@ -128,13 +145,18 @@ def _start() -> Platform:
     _settings.refuse_misspelled()
     for message in _settings.left_out(name()):
         warnings.warn(message, stacklevel=2)
+    _join_the_slice()
     place = topology.current()
+    if _found() and place.rank == 0:
+        print(f"lazyxla: using PJRT_DEVICE={name().upper()}, since that device is attached.", file=sys.stderr)
     if name() == "cpu":
         allocator.keep_freed_memory()
         if is_spmd():
             _make_cpu_devices()
     else:
         _requirements.require_plugin(name())
+    if name() == "tpu" and (place.local_world_size > 1 or (place.world_size > 1 and not is_spmd())):
+        tpu.take_own_chip(place)
     if place.world_size > 1:
         _join(place)
     try:
@@ -145,9 +167,14 @@ def _start() -> Platform:
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
     if place.world_size == 1:
         return Platform(name(), [device], make_single_device_sharding(device), os.getpid())
-    first_of_each = {each.process_index: each for each in reversed(jax.devices(name()))}
-    mesh = Mesh(np.array([first_of_each[rank] for rank in range(place.world_size)]), (AXIS,))
+    mesh = Mesh(np.array(devices_by_rank(place, device, jax.devices(name()))), (AXIS,))
     return Platform(name(), [device], NamedSharding(mesh, PartitionSpec()), os.getpid())
+
+
+def devices_by_rank(place: topology.Topology, own: Device, devices: Sequence[Device]) -> list[Device]:
+    """Each rank's device. libtpu numbers the processes by their chips' places, so a process's index is not its rank."""
+    by_id = {device.id: device for device in devices}
+    return [by_id[int(number)] for number in place.exchange("device", str(own.id))]
 
 
 def _make_cpu_devices() -> None:
@@ -162,7 +189,11 @@ def _make_cpu_devices() -> None:
 
 
 def _spanning(own: Platform) -> Platform:
-    devices = sorted(jax.devices(name()), key=lambda device: (device.process_index, device.id))
+    of_each_rank = own.sharding.mesh.devices if isinstance(own.sharding, NamedSharding) else [own.device]
+    ranks = {device.process_index: rank for rank, device in enumerate(of_each_rank)}
+    # Without ranks, as on a TPU slice that nothing describes, every process must still find the same order.
+    ranks = ranks if len(ranks) == jax.process_count(name()) else {}
+    devices = sorted(jax.devices(name()), key=lambda x: (ranks.get(x.process_index, x.process_index), x.id))
     everywhere = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec())
     local = [device for device in devices if device.process_index == own.device.process_index]
     return Platform(name(), local, everywhere, own.pid, tuple(devices))

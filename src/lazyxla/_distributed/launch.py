@@ -1,12 +1,12 @@
 """Starts one process for each device, and ends them all if one fails."""
 
 import contextlib
+import dataclasses
 import multiprocessing
 import multiprocessing.connection
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,8 +19,8 @@ from typing import Any
 
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from lazyxla import _requirements, _settings
-from lazyxla._backend import platform, topology
+from lazyxla import _jax_private, _requirements, _settings
+from lazyxla._backend import platform, topology, tpu
 from lazyxla._backend.topology import Topology
 from lazyxla._engine import interrupts
 from lazyxla._engine.engine import engine
@@ -32,7 +32,6 @@ _DONE = "done"
 #: How long a rank that handles SIGTERM has to end, as under `torch.multiprocessing`. It may be saving a checkpoint.
 _SECONDS_OF_GRACE = 30
 _SECONDS_FOR_A_SIGNAL_TO_ARRIVE = 0.2
-_TPU_GRIDS = {1: "1,1,1", 4: "2,2,1", 8: "4,2,1"}
 
 
 def local_device_count() -> int:
@@ -45,6 +44,8 @@ def local_device_count() -> int:
     if platform.expected() == "cpu":
         return _settings.cpu_devices.get()
     _requirements.require_plugin(platform.expected())
+    if platform.expected() == "tpu" and tpu.current_slice():
+        return _jax_private.count_tpu_chips()  # The probe below would wait for the other hosts.
     # The cores of one TPU chip share their coordinates, and cannot go to different processes.
     count = "len({str(getattr(device, 'coords', device)) for device in jax.local_devices(backend=sys.argv[1])})"
     probe = f"import sys, jax; print({count})"
@@ -96,19 +97,17 @@ class Job:
         context: Any = multiprocessing.get_context(method)
         self.processes: list[Any] = []
         self._reports: list[Connection] = []
-        environments = _tpu_environments(count) if platform.expected() == "tpu" else [{}] * count
+        places = _places(count)
         self._folder = tempfile.mkdtemp(prefix="lazyxla-")
         self._error: BaseException | None = None
         #: The ranks that have ended with an error, and only wait to be killed.
         self._failed: set[int] = set()
         self._is_interrupted = False
         try:
-            for rank in range(count):
+            for place in places:
                 report, sender = context.Pipe()
-                place = Topology(rank, count, rank, count, folder=self._folder)
-                process = context.Process(
-                    target=_run_rank, args=(place, environments[rank], sender, function, args), daemon=daemon
-                )
+                place = dataclasses.replace(place, folder=self._folder)
+                process = context.Process(target=_run_rank, args=(place, sender, function, args), daemon=daemon)
                 process.start()
                 sender.close()
                 self.processes.append(process)
@@ -199,21 +198,16 @@ class Job:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _tpu_environments(count: int) -> list[dict[str, str]]:
-    """What tells libtpu, in each process, which chip is its own and where the others are."""
-    if count not in _TPU_GRIDS:
-        raise ValueError(f"A TPU host can be divided among 1, 4 or 8 processes, not {count}")
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((topology.LOOPBACK, 0))) for _ in range(count)]
-        ports = [listener.getsockname()[1] for listener in listeners]
-    shared = {
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
-        "TPU_PROCESS_BOUNDS": _TPU_GRIDS[count],
-        "TPU_PROCESS_ADDRESSES": ",".join(f"localhost:{port}" for port in ports),
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    }
-    own = ("CLOUD_TPU_TASK_ID", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_PORT")
-    return [shared | dict(zip(own, map(str, (rank, rank, port)))) for rank, port in enumerate(ports)]
+def _places(count: int) -> list[Topology]:
+    """Those of this host's ranks. On a TPU slice each host calls `spawn`, and all their ranks are one job."""
+    is_on_a_tpu = platform.expected() == "tpu"
+    if is_on_a_tpu and (found := tpu.current_slice()):
+        places = [topology.among_hosts(*found, rank, count) for rank in range(count)]
+    else:
+        places = [Topology(rank, count, rank, count) for rank in range(count)]
+    if is_on_a_tpu:
+        tpu.process_grid(places[0])  # For its error, before any process starts.
+    return places
 
 
 def _receive(report: Connection) -> str | tuple[float, str] | None:
@@ -225,14 +219,12 @@ def _receive(report: Connection) -> str | tuple[float, str] | None:
 
 def _run_rank(
     place: Topology,
-    environment: dict[str, str],
     report: Connection,
     function: Callable[..., object],
     args: Sequence[object],
 ) -> None:
     """The whole life of a process that `spawn` started."""
     topology.assume(place)
-    os.environ.update(environment)
     has_failed = threading.Event()
     watch = (place, report, has_failed)
     threading.Thread(target=_end_with_the_job, args=watch, name="lazyxla-job-watch", daemon=True).start()

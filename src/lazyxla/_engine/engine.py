@@ -105,6 +105,8 @@ class Engine:
             if topology.current().world_size > 1:
                 # Now, to come before the program's earlier handlers. One of those might meet a peer's barrier.
                 atexit.register(self.ranks.leave_at_exit)
+                if platform.name() == "cuda" and target.runs_programs:
+                    self.ranks.watch_for_deadlocks()
         return target
 
     def follow_debug_settings(self) -> None:
@@ -313,7 +315,10 @@ class Engine:
         except torch.OutOfMemoryError as error:
             return _Shortage(str(error), None)
         dumps.append_to_file(program, order.numbers)
-        if program.new_bytes > _TOO_LARGE_TO_QUEUE:
+        # An accelerator would stand idle during the wait and the launch, so it waits only if it must.
+        if program.new_bytes > _TOO_LARGE_TO_QUEUE and (
+            options.platform == "cpu" or capacity.shortage(program.new_bytes)
+        ):
             self.runs.wait()
             allocator.let_the_last_run_free_its_memory(program.new_bytes)
             if shortage := capacity.shortage(program.new_bytes):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -10,6 +11,7 @@ import jax
 
 from lazyxla._backend import peers, platform, topology
 from lazyxla._diagnostics import events
+from lazyxla._engine import deadlocks
 from lazyxla._engine.node import Node
 from lazyxla._engine.run_queue import RunQueue
 from lazyxla._lowering import handshake
@@ -25,6 +27,20 @@ class Ranks:
         self.token: Node | None = None
         #: A rank that `spawn` started reaches `leave` twice, the second time at its exit.
         self._has_left = False
+        self.ledger = deadlocks.Ledger()
+
+    def watch_for_deadlocks(self) -> None:
+        """Starts a thread that ends the process if the ranks are stuck in different collectives."""
+        place = topology.current()
+
+        def disagreement() -> str | None:
+            return self.ledger.disagreement(place.store, place.rank, place.world_size)
+
+        def watch() -> None:
+            deadlocks.watch(self._runs.at_work, disagreement)
+            end_now(1)
+
+        threading.Thread(target=watch, name="lazyxla-deadlocks", daemon=True).start()
 
     def flush(self) -> int:
         """Runs the pending collectives and waits for them, since a peer may be waiting too. Returns their count."""
@@ -48,6 +64,7 @@ class Ranks:
         count = self.flush()
         self._runs.wait()
         ours, rank = handshake.encode(description), topology.current().rank
+        self.ledger.note(ranks, description)
         for other, theirs in zip(ranks, peers.gather(platform.of_this_rank(), ours, ranks)):
             if (theirs != ours).any():
                 their_description = handshake.decode(theirs)

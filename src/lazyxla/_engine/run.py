@@ -53,6 +53,11 @@ class Run:
     def is_finished(self) -> bool:
         return self._launch is None
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether the device is done with it."""
+        return (launch := self._launch) is None or launch.findings.is_ready()  # type: ignore[attr-defined]
+
     def is_of(self, program: Program | None) -> bool:
         return program is not None and self._program() is program
 

@@ -29,6 +29,10 @@ class RunQueue:
         while not (run and run.is_finished) and self._runs:
             self._finish_oldest()
 
+    def at_work(self) -> Run | None:
+        """The run that the device has yet to complete. Any thread may ask."""
+        return next((run for run in self._runs.copy() if not run.is_ready), None)
+
     def shorten_to(self, length: int) -> None:
         while len(self._runs) > length:
             self._finish_oldest()

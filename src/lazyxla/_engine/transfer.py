@@ -1,4 +1,4 @@
-"""Copies between CPU tensors and device arrays. Neither side ever aliases the other's memory."""
+"""Copies between PyTorch's own tensors and device arrays. Neither side ever aliases the other's memory."""
 
 import ctypes
 import time
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lazyxla._backend import platform, sharded
-from lazyxla._backend.devices import HostArray
+from lazyxla._backend.devices import HostArray, Platform
 from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import metrics
 from lazyxla._engine import refitting
@@ -31,6 +31,8 @@ def upload(source: torch.Tensor, op: Op) -> Node:
 def _upload(source: torch.Tensor, op: Op) -> Node:
     start = time.perf_counter_ns()
     target = engine.start()
+    if target.is_beside(source.device):
+        return Node(op, (), Buffer(_from_beside(target, source, op.spec)))
     # On the CPU platform this copy, which no one else sees, becomes the device's buffer.
     private = torch.empty(op.spec.shape, dtype=op.spec.dtype, device="cpu")
     host = as_numpy(private) if op.spec.dtype in _CARRIERS else private.numpy()
@@ -44,6 +46,26 @@ def _upload(source: torch.Tensor, op: Op) -> Node:
     metrics["OutboundData"].add(host.nbytes)
     metrics["TransferToDeviceTime"].add(time.perf_counter_ns() - start)
     return Node(op, (), Buffer(array))
+
+
+def _from_beside(target: Platform, source: torch.Tensor, spec: Spec) -> jax.Array:
+    own_device = torch.device(source.device.type, target.device.local_hardware_id)
+    # A new tensor is dense and aligned, as JAX needs it to be.
+    private = torch.empty(spec.shape, dtype=spec.dtype, device=own_device).copy_(source.detach())
+    with jax.enable_x64(True):
+        array = target.copy(target.adopt(jax.dlpack.from_dlpack(private)))
+    return array.block_until_ready()  # PyTorch may then reuse the tensor's memory.
+
+
+def download_beside(node: Node, result: torch.Tensor) -> None:
+    """Copies the node's value to a tensor on a device that the platform is beside."""
+    with events.host_read(runs_ops=node.result is None):
+        engine.compute([node])
+        with events.span(events.TRANSFER), engine.lock:
+            view = torch.from_dlpack(node.buffer.get().addressable_data(0))
+            result.copy_(view[tuple(map(slice, node.op.spec.shape))])
+            # A later program may overwrite the array.
+            torch.get_device_module(view.device).synchronize(view.device)
 
 
 def download(node: Node, result: torch.Tensor, select: Callable[[HostArray], HostArray] | None = None) -> None:

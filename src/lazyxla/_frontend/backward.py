@@ -45,7 +45,7 @@ def _depending_on(loss: Node, seed: Node) -> Node:
 
 def _node(tensor: object) -> Node | None:
     slot = own_slot(tensor)
-    return slot and slot.node
+    return slot.node if slot else None
 
 
 def own_slot(tensor: object) -> Slot | None:

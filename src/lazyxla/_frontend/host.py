@@ -48,6 +48,17 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
     return with_flags_of(tensor, _download_view(*storage.locate(tensor)))
 
 
+def download_for(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`download`, but straight to `device` if that is a GPU beside the platform's own."""
+    if device.type == "cpu" or not tensor.numel() or not engine.start().is_beside(device):
+        return download(tensor)
+    old, node = storage.read(tensor)
+    new = like(old, old.dtype)
+    result = torch.empty_strided(new.shape, new.stride, dtype=new.dtype, device=device)
+    transfer.download_beside(node, result)
+    return result
+
+
 def download_bytes(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
     """A range of the bytes of the tensor's storage, on a CPU storage of just that size."""
     node, base, _, _ = storage.locate(tensor)

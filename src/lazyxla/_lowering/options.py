@@ -27,6 +27,10 @@ class Chip(NamedTuple):
     #: That of an NVIDIA GPU, such as (9, 0). Empty for any other device.
     compute_capability: tuple[int, ...] = ()
 
+    @property
+    def is_tpu(self) -> bool:
+        return self.kind.startswith("TPU")
+
 
 class CompileOptions(NamedTuple):
     """The options are part of each program's key in the cache, and lowerings read them from `Context.options`."""

@@ -24,7 +24,9 @@ _EXACT_NAMES = """abs bitcast_convert_type broadcast_in_dim complex concatenate 
 dynamic_update_slice gather imag iota max min neg optimization_barrier pad real reduce_max reduce_min reshape rev
 scatter select_n sharding_constraint slice sort split squeeze stop_gradient transpose"""
 _EXACT = frozenset(_EXACT_NAMES.split())
-_LIBRARY_CALLS = ("dot_product_attention_fwd", "dot_product_attention_bwd", "pallas_call", "custom_partitioning")
+_LIBRARY_NAMES = """all_gather all_to_all custom_partitioning dot_product_attention_bwd dot_product_attention_fwd
+pallas_call ppermute psum reduce_scatter"""
+_LIBRARY_CALLS = frozenset(_LIBRARY_NAMES.split())
 
 
 class _Kind(enum.Enum):

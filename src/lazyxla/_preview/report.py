@@ -8,7 +8,7 @@ from typing import Self
 import jax
 
 from lazyxla._preview import hlo_text
-from lazyxla._preview.targets import Target
+from lazyxla._preview.targets import DISGUISE, Target
 
 
 @dataclass
@@ -34,7 +34,7 @@ class ProgramReport:
     @classmethod
     def of(cls, lowered: jax.stages.Lowered, compiled: jax.stages.Compiled | None, place: str | None) -> Self:
         before = lowered.as_text("hlo")
-        hlo = (compiled and compiled.as_text()) or before
+        hlo = ((compiled and compiled.as_text()) or before).replace(DISGUISE, "")
         report = cls(place, custom_calls=hlo_text.kernels(hlo), wide_ops=hlo_text.wide_ops(before), hlo=hlo)
         if memory := compiled and compiled.memory_analysis():
             report.temp_bytes, report.argument_bytes = memory.temp_size_in_bytes, memory.argument_size_in_bytes

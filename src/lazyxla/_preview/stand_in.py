@@ -17,10 +17,7 @@ from lazyxla._backend.devices import HostArray, Platform
 from lazyxla._backend.topology import Topology
 from lazyxla._lowering.handshake import AXIS
 from lazyxla._lowering.options import Chip
-from lazyxla._preview.targets import Target, devices_of
-
-#: Autotuning times kernels on the card.
-_WITHOUT_A_CARD = {"xla_gpu_autotune_level": 0}
+from lazyxla._preview.targets import Target, compile_without_a_card, devices_of
 
 #: Is told of each new program. Its result is called at each launch, with the bytes that tensors then hold.
 Observer = Callable[[jax.stages.Lowered, jax.stages.Compiled | None], Callable[[int], None]]
@@ -72,10 +69,11 @@ class StandIn(Platform):
         return False
 
     def lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
-        return traced.lower(lowering_platforms=(self.name,))
+        lowered: jax.stages.Lowered = traced.lower(lowering_platforms=(self.name,))
+        return lowered
 
     def compile(self, lowered: jax.stages.Lowered, flags: Mapping[str, object]) -> jax.stages.Compiled:
-        compiled = super().compile(lowered, {**flags, **_WITHOUT_A_CARD}) if self.target.description else None
+        compiled = compile_without_a_card(lowered, flags) if self.target.description else None
         on_launch = self.observer(lowered, compiled)
         return cast(jax.stages.Compiled, _NeverRun(self, lowered, compiled, on_launch))
 

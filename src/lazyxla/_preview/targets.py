@@ -1,10 +1,12 @@
 """The accelerators that a script can be previewed for, and JAX devices that stand for them."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
+from jax.extend.mlir import ir
 
 from lazyxla import _requirements
 from lazyxla._jax_private import Device
@@ -21,6 +23,8 @@ class Target(NamedTuple):
     #: XLA's `GpuTargetConfigProto`, with which it compiles without the card. None if programs are only lowered.
     description: str | None = None
 
+
+DISGUISE = "unplanned."
 
 _H100_BYTES = 80 * 10**9
 #: The card's published figures.
@@ -52,6 +56,27 @@ def problem_with(target: Target) -> str | None:
         f"compiling for {target.label} needs lazyxla's cuda extra, though no GPU or driver. "
         f"Run: {_requirements.install_command(target.platform)}\nOr pass --lower-only, which reports no memory."
     )
+
+
+def compile_without_a_card(lowered: jax.stages.Lowered, flags: Mapping[str, object]) -> jax.stages.Compiled:
+    """The HLO of the result has `DISGUISE` before the names of some kernels."""
+    flags = {**flags, "xla_gpu_autotune_level": 0}  # Autotuning times kernels on the card.
+    if _requirements.jaxlib_release() >= (0, 12):
+        # XLA would ask cuDNN to plan each attention kernel, which needs a driver. Older releases skip that unasked.
+        _disguise_attention(lowered.compiler_ir("stablehlo"))
+        flags = {**flags, "xla_gpu_mock_custom_calls": True}
+    return lowered.compile(flags)  # type: ignore[arg-type]
+
+
+def _disguise_attention(module: Any) -> None:
+    def rename(op: Any) -> object:
+        if op.name == "stablehlo.custom_call" and (name := op.attributes["call_target_name"].value).startswith(
+            "__cudnn$fmha"
+        ):
+            op.attributes["call_target_name"] = ir.StringAttr.get(DISGUISE + name, module.context)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(rename)
 
 
 def devices_of(target: Target, count: int) -> list[Device]:

@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from torch import Tensor
 
+from lazyxla import _jax_private
 from lazyxla._backend import platform, sharded
 from lazyxla._diagnostics import events
 from lazyxla._engine import placing, refitting
@@ -39,6 +40,7 @@ class _JaxFunction:
     structure: jax.tree_util.PyTreeDef
     name: str
     uses_64_bits: bool
+    interprets_pallas: bool
     serial: int = field(default_factory=itertools.count().__next__)
 
     def __repr__(self) -> str:
@@ -66,13 +68,15 @@ class _JaxFunction:
 
         inputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.jaxpr.in_avals]
         grads = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in _only_inexact(self.jaxpr.out_avals)]
-        with jax.enable_x64(self.uses_64_bits):
+        with jax.enable_x64(self.uses_64_bits), _jax_private.interpreting_pallas(self.interprets_pallas):
             return _trace(backward, [inputs, grads], f"gradient of {self.name}")
 
 
 def _trace(function: Callable[..., object], inputs: Sequence[object], name: str) -> _JaxFunction:
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*inputs)
-    return _JaxFunction(jaxpr, jax.tree.structure(result), name, jax.enable_x64.value)
+    return _JaxFunction(
+        jaxpr, jax.tree.structure(result), name, jax.enable_x64.value, _jax_private.is_interpreting_pallas()
+    )
 
 
 def _only_inexact(values: Sequence[Array]) -> list[Array]:
@@ -105,7 +109,8 @@ def call_jax(
     uses_64_bits = jax.enable_x64.value or any(x.dtype in (torch.float64, torch.complex128) for x in tensors)
     types = [(x.shape, x.dtype) for x in tensors]
     # JAX's settings, such as the precision of products, decide what the function traces to.
-    signature = template.structure, template.positions, *types, uses_64_bits, name, repr(jax.config.values)
+    settings = uses_64_bits, _jax_private.is_interpreting_pallas(), repr(jax.config.values)
+    signature = template.structure, template.positions, *types, name, settings
 
     def key() -> Hashable:
         """Equal for a lambda that is made again with the same contents, unless those could have changed unseen."""

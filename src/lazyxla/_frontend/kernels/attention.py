@@ -35,7 +35,7 @@ def _heads_fuse(of_query: int | torch.SymInt, of_key: int | torch.SymInt, groupe
     return is_same(of_query, of_key)
 
 
-def _is_regular(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+def is_regular(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
     """Whether the operands are valid, have four dimensions, and need no broadcasting but for the mask."""
     return (
         query.dtype in _FUSED_DTYPES
@@ -55,7 +55,7 @@ def _fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropo
         # The switches that `sdpa_kernel` sets live under `cuda`, but the CPU obeys them too.
         torch.backends.cuda.flash_sdp_enabled()
         and not dropout_p
-        and _is_regular(query, key, value, mask, grouped)
+        and is_regular(query, key, value, mask, grouped)
         and all(is_same(x.stride(3), 1) for x in (query, key, value))
         and key.shape[3] == value.shape[3]
         and (mask is None or (mask.ndim != 3 and not mask.requires_grad))
@@ -82,9 +82,9 @@ def _on_an_accelerator(
         return None
     lacks_batch = all(x.ndim == 3 for x in operands) and (mask is None or mask.ndim < 4)
     query, key, value = (x[None] for x in operands) if lacks_batch else operands
-    if not _is_regular(query, key, value, mask, grouped):
+    if not is_regular(query, key, value, mask, grouped):
         return None
-    output = own_attention.attend(query, key, value, mask, dropout_p, is_causal, scale, has_query_strides=is_fused)
+    output = own_attention.attend(query, key, value, mask, dropout_p, is_causal, scale, is_fused=is_fused)
     return output.squeeze(0) if lacks_batch else output
 
 

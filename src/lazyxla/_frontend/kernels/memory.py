@@ -94,7 +94,7 @@ def to_copy(
     if device is not None and device.type != "xla":
         if device.type == "meta":
             return torch.empty_like(source, dtype=dtype, device=device, memory_format=memory_format)
-        return host.download(source).to(device, dtype, memory_format=memory_format or torch.preserve_format)
+        return host.download_for(source, device).to(device, dtype, memory_format=memory_format or torch.preserve_format)
     check_placement(layout, device)
     if not storage.is_xla(source):
         host.refuse_unless_strided(source)
@@ -111,7 +111,7 @@ def to_copy(
 @decomposition("copy_")
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not storage.is_xla(target):
-        return target.copy_(host.download(source))
+        return target.copy_(host.download_for(source, target.device))
     if not isinstance(source, Tensor):
         source = torch.tensor(source, dtype=target.dtype, device="cpu")
     host.refuse_unless_strided(source)

@@ -56,7 +56,7 @@ class Call(NamedTuple):
             scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         if self.is_causal:
             scores = scores.where(scores.new_ones(scores.shape[2:], dtype=torch.bool).tril(), -math.inf)
-        if self.key_segments is not None:
+        if self.query_segments is not None and self.key_segments is not None:
             scores = scores.where(self.query_segments == self.key_segments, -math.inf)
         weights = F.dropout(torch.ops.aten._safe_softmax(scores, -1), self.dropout_p or 0.0)
         result: Tensor = (weights @ values).to(query.dtype)
@@ -65,16 +65,16 @@ class Call(NamedTuple):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, has_query_strides: bool, *operands: Any) -> Tensor:
+    def forward(ctx: Any, call: Call, is_fused: bool, *operands: Any) -> Tensor:
         query = operands[0]
         if call.dropout_p:
             ctx.random_state = engine.random.state
             call = call._replace(seed=torch.ops.lazyxla.draw_seed(query.new_empty(())))
         output: Tensor
         output, logsumexp = torch.ops.lazyxla.attention(*operands, *call)
-        if has_query_strides:
+        if is_fused:
             output = torch.empty_like(query).copy_(output)
-        ctx.call = call
+        ctx.call, ctx.is_fused = call, is_fused
         ctx.save_for_backward(output, logsumexp, *operands)
         return output
 
@@ -84,11 +84,11 @@ class _Attention(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, None, *_differentiable_gradients(ctx, grad, operands)
         wants_mask = ctx.needs_input_grad[-1]
-        return (
-            None,
-            None,
-            *torch.ops.lazyxla.attention_backward(grad, output, logsumexp, wants_mask, *operands, *ctx.call),
+        *found, of_mask = torch.ops.lazyxla.attention_backward(
+            grad, output, logsumexp, wants_mask, *operands, *ctx.call
         )
+        gradients = [x.transpose(1, 2) for x in found]
+        return None, None, *(gradients if ctx.is_fused else map(Tensor.contiguous, gradients)), of_mask
 
 
 def _differentiable_gradients(ctx: Any, grad: Tensor, operands: list[Any]) -> list[Tensor | None]:
@@ -116,16 +116,16 @@ def attend(
     scale: float | None,
     *,
     segments: tuple[Tensor, Tensor] | None = None,
-    has_query_strides: bool = False,
+    is_fused: bool = False,
 ) -> Tensor:
-    """The operands must be valid, and have four dimensions. The result is contiguous unless `has_query_strides`.
+    """The operands must be valid, and have four dimensions. `is_fused` asks for the strides of the CPU's fused kernel.
 
     `segments` are int32 in the shapes `[batch, 1, queries, 1]` and `[batch, 1, 1, keys]`.
     """
-    mask = None if mask is None else mask[(None,) * (4 - mask.ndim)] if mask.ndim < 4 else mask
+    if mask is not None and mask.ndim < 4:
+        mask = mask[(None,) * (4 - mask.ndim)]
+    of_queries, of_keys = segments or (None, None)
     has_rows_first = is_same(query.stride(1), query.shape[3])
-    call = Call(
-        *(segments or (None, None)), None, dropout_p or None, is_causal, unless_default(scale, query), has_rows_first
-    )
-    result: Tensor = _Attention.apply(call, has_query_strides, query, key, value, mask)  # type: ignore[no-untyped-call]
+    call = Call(of_queries, of_keys, None, dropout_p or None, is_causal, unless_default(scale, query), has_rows_first)
+    result: Tensor = _Attention.apply(call, is_fused, query, key, value, mask)  # type: ignore[no-untyped-call]
     return result

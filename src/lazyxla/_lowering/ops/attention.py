@@ -9,7 +9,7 @@ from jax import Array
 
 from lazyxla._lowering.algorithms import bitstream
 from lazyxla._lowering.algorithms.attention import choice, problem, tiles
-from lazyxla._lowering.algorithms.attention.problem import Afterwards, Dropout, Operands, Options
+from lazyxla._lowering.algorithms.attention.problem import HEADS, ROWS, Afterwards, Dropout, Operands, Options
 from lazyxla._lowering.algorithms.normalizing import layer_norm, softmax
 from lazyxla._lowering.algorithms.products import linear
 from lazyxla._lowering.context import Context
@@ -80,6 +80,7 @@ def draw_seed(ctx: Context, like: jax.ShapeDtypeStruct) -> Array:
 
 def _problem(
     ctx: Context,
+    real: RealScores | None,
     query: Array,
     key: Array,
     value: Array,
@@ -91,7 +92,6 @@ def _problem(
     is_causal: bool,
     scale: Array | None,
     has_rows_first: bool,
-    real: RealScores | None,
 ) -> tuple[Operands, Options]:
     """From the arguments of `lazyxla::attention`."""
     operands, dropout = _operands(query, key, value, attn_mask, real, query_segments, key_segments), None
@@ -104,7 +104,7 @@ def _problem(
 
 @lowering("lazyxla::attention", traced_shapes=True)
 def attention(ctx: Context, *arguments: Any, real: RealScores | None = None) -> tuple[Array, Array]:
-    operands, options = _problem(ctx, *arguments, real=real)
+    operands, options = _problem(ctx, real, *arguments)
     output, logsumexp = choice.forward(ctx, operands, options)
     return cast(output, operands.query.dtype), logsumexp[..., 0]
 
@@ -119,10 +119,13 @@ def attention_backward(
     *arguments: Any,
     real: RealScores | None = None,
 ) -> tuple[Array | None, ...]:
-    operands, options = _problem(ctx, *arguments, real=real)
+    """The operands' gradients have their rows before their heads, which is how the CPU's fused kernel stores them."""
+    operands, options = _problem(ctx, real, *arguments)
     after = Afterwards(grad, output, logsumexp[..., None])
     gradients = choice.backward(ctx, operands, options, after, wants_mask, renormalizes=True)
-    return tuple(None if x is None or like is None else cast(x, like.dtype) for x, like in zip(gradients, operands))
+    query, key, value = (cast(x, grad.dtype).swapaxes(HEADS, ROWS) for x in gradients[:3])
+    mask = None if gradients.mask is None or operands.mask is None else cast(gradients.mask, operands.mask.dtype)
+    return query, key, value, mask
 
 
 @lowering("_native_multi_head_attention")

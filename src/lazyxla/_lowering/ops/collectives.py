@@ -35,6 +35,10 @@ def _has_plain_dtype(x: Array) -> bool:
     return x.dtype in (jnp.float32, jnp.float64, jnp.int32, jnp.int64)
 
 
+def _can_be_summed(x: Array) -> bool:
+    return _has_plain_dtype(x) or x.dtype in (jnp.bfloat16, jnp.float16)
+
+
 def _move_exactly(move: Callable[[Array], Array], x: Array) -> Array:
     return move(x) if _has_plain_dtype(x) else _move_as_bits(move, x)
 
@@ -49,15 +53,15 @@ def _all_gather(group: Group, row: Array) -> Array:
 
 
 def _all_reduce(group: Group, row: Array, kind: str) -> Array:
-    if kind == "sum" and _has_plain_dtype(widen(row)):
-        return cast(lax.psum(widen(row), AXIS, axis_index_groups=group.partition), row.dtype)
+    if kind == "sum" and _can_be_summed(row):
+        return lax.psum(row, AXIS, axis_index_groups=group.partition)
     # XLA's other reductions drop NaN, lack products, or change the dtype.
     return cast(functools.reduce(REDUCTIONS[kind], widen(_all_gather(group, row))), row.dtype)
 
 
 def _reduce_scatter(group: Group, rows: Array, kind: str) -> Array:
-    if kind == "sum" and group.is_even and _has_plain_dtype(widen(rows)):
-        return cast(lax.psum_scatter(widen(rows), AXIS, axis_index_groups=group.partition), rows.dtype)
+    if kind == "sum" and group.is_even and _can_be_summed(rows):
+        return lax.psum_scatter(rows, AXIS, axis_index_groups=group.partition)
     return _all_reduce(group, rows.reshape(-1), kind).reshape(rows.shape)[group.position]
 
 
@@ -127,17 +131,29 @@ def collective(
     ctx.fail_if(differs.any(), [token, other, said[other]], RuntimeError, describe)
 
     def run(x: Array) -> Array:
-        return _KINDS[kind](group, x, *options)
+        is_sum = kind in ("all_reduce", "reduce_scatter") and options[0] == "sum"
+        # An accelerator sums narrow floats as they are, as NCCL does for PyTorch, which halves the traffic.
+        operand = widen(x) if is_sum and (ctx.platform == "cpu" or not _can_be_summed(x)) else x
+        return cast(_KINDS[kind](group, operand, *options), x.dtype)
 
     def skip(x: Array) -> Array:
         return jnp.zeros_like(ctx.out)
 
     # The select keeps XLA from folding a collective of constants. Inside a branch, its buffer would never be reused.
+    token = _token_after(token, said)
     x = jnp.where(token >= 0, x, ~x if x.dtype == jnp.bool_ else -x - 1)
-    result = lax.cond(differs.any(), skip, run, x) if x.size else skip(x)
+    if not x.size:
+        result = skip(x)
+    elif ctx.platform == "cuda":
+        # A GPU asks the host which branch to take, so `_engine/deadlocks.py` stands in for the branch.
+        result = run(x)
+    else:
+        result = lax.cond(differs.any(), skip, run, x)
     sources = have_junk & np.isin(group.callers, _sources(group, kind, options))
     culprit = jnp.where(sources.any(), jnp.asarray(group.callers)[sources.argmax()], -1)
-    return result, _token_after(_token_after(token, said), result) + 1, culprit
+    token = _token_after(token, result) + 1
+    # An accelerator's compiler would compute the whole chain again for each token, and so keep every earlier result.
+    return result, token if ctx.platform == "cpu" else lax.optimization_barrier(token), culprit
 
 
 def _sources(group: Group, kind: str, options: Sequence[Any]) -> list[int]:

@@ -2,7 +2,7 @@
 
 The groups' sizes are known only at run time, so a loop takes each group in tiles of a fixed number of rows. The work is
 then that of the real rows and of one more tile for each group at most. `lax.ragged_dot` multiplies every row by every
-matrix on the CPU.
+matrix on the CPU and on a GPU, so only a TPU, which has a kernel for it, uses that.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lazyxla._lowering.algorithms.products import keep_transpose, wide_matmul
+from lazyxla._lowering.algorithms.products import keep_transpose, multiplied_as, precision_for, wide_matmul
+from lazyxla._lowering.axes import positions
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, opmath
 from lazyxla._lowering.ops.matmul import mm
@@ -99,6 +100,20 @@ def _sums_by_group(ctx: Context, a: Array, b: Array, offsets: Array) -> Array:
     return sums
 
 
+def _ragged(ctx: Context, a: Array, b: Array, offsets: Array) -> Array:
+    """For a matrix `a`. With a batch `b` the groups divide the rows of `a`, and otherwise its columns."""
+    a, b = (multiplied_as(ctx.options.precision.products, x) for x in (a, b))
+    ends = group_ends(offsets, a.shape[0 if b.ndim == 3 else 1])
+    sizes, precision, wide = jnp.diff(ends, prepend=jnp.int32(0)), precision_for(a.dtype), opmath(a.dtype)
+    ctx.check(sizes < 0, offsets, RuntimeError, f"{ctx.name}: on a TPU the offsets cannot fall, as {{value}} does")
+    sizes = jnp.diff(lax.cummax(ends), prepend=jnp.int32(0))
+    if b.ndim == 2:
+        by_column = lax.RaggedDotDimensionNumbers((([1], [0]), ([], [])), [1], [])
+        return lax.ragged_dot_general(a, b, sizes, by_column, precision, wide)
+    product = lax.ragged_dot(a, b, sizes, precision, wide)
+    return jnp.where(positions(product.shape, 0) < ends[-1], product, 0)
+
+
 @lowering("_grouped_mm")
 def grouped_mm(ctx: Context, a: Array, b: Array, offsets: Array | None, bias: Array | None, out_dtype: object) -> Array:
     if bias is not None:
@@ -111,6 +126,8 @@ def grouped_mm(ctx: Context, a: Array, b: Array, offsets: Array | None, bias: Ar
         a, b = a[:, :depth], b[:depth]
     if 0 in (a.size, b.size, offsets.size):
         return jnp.zeros(ctx.out.shape, a.dtype)
+    if ctx.platform == "tpu" and ctx.options.chip and not ctx.options.is_partitioned:
+        return _ragged(ctx, b.T, a.mT, offsets).T if a.ndim == 3 else _ragged(ctx, a, b, offsets)
     if b.ndim == 3:
         return _rows_by_group(a, b, offsets, is_transposed=False)
     if a.ndim == 3:

@@ -40,11 +40,11 @@ _KEYS = 3
 
 
 class _Run(NamedTuple):
-    """`count` tiles, one after another, of `rows` queries each. They see the first `keys` keys."""
+    """Some tiles, one after another, of `rows` queries each. They see the first `keys` keys."""
 
     start: int
     rows: int
-    count: int
+    tiles: int
     keys: int
 
 
@@ -177,7 +177,7 @@ def _by_queries(
         return function(Operands(*tile, rows(row_numbers)), first, rows(by_query))
 
     def of_run(run: _Run) -> tuple[Any, Any]:
-        if run.count == 1:
+        if run.tiles == 1:
             return of_tile(run, run.start)
 
         def step(sums: Any, first: Array) -> tuple[Any, Any]:
@@ -185,7 +185,7 @@ def _by_queries(
             return _sum([sums, terms]), joined
 
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: of_tile(run, run.start)[1]))
-        sums, stacked = lax.scan(step, zeros, run.start + run.rows * jnp.arange(run.count, dtype=jnp.int32))
+        sums, stacked = lax.scan(step, zeros, run.start + run.rows * jnp.arange(run.tiles, dtype=jnp.int32))
         return jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, ROWS), ROWS, ROWS + 2), stacked), sums
 
     joined, sums = zip(*map(of_run, _runs(ctx, operands, options.is_causal)))

@@ -77,7 +77,7 @@ def forward(ctx: Context, operands: Operands, options: Options, scale: float) ->
     output, logsumexp = _jax_private.cudnn_attention(
         _laid_out(options, *operands[:3]), bias, scale, options.is_causal, options.has_rows_first
     )
-    outcome = Outcome(*_laid_out(options, output), logsumexp[..., None])
+    outcome = Outcome(_laid_out(options, output)[0], logsumexp[..., None])
     return outcome if sees_a_key is None else Outcome(*(jnp.where(sees_a_key, x, 0) for x in outcome))
 
 

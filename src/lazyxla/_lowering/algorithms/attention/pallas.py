@@ -73,7 +73,7 @@ def _arguments(operands: Operands) -> tuple[list[Array], list[Array] | None, int
 def _kernel_scope(ctx: Context, query: Array) -> Iterator[None]:
     """The kernel's compiler has neither 64-bit integers nor the precision "high"."""
     is_exact = query.dtype == jnp.float32 and ctx.options.precision.products in ("high", "highest")
-    is_interpreted = ctx.options.chip is not None and not ctx.options.chip.kind.startswith("TPU")
+    is_interpreted = ctx.options.chip is not None and not ctx.options.chip.is_tpu
     with (
         jax.enable_x64(False),
         jax.default_matmul_precision("highest" if is_exact else "default"),

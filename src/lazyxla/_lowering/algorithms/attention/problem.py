@@ -51,7 +51,11 @@ class Operands(NamedTuple):
 
     def in_one_segment(self) -> Array | None:
         """Broadcasts against the scores."""
-        return None if self.key_segments is None else self.query_segments == self.key_segments
+        return (
+            None
+            if self.query_segments is None or self.key_segments is None
+            else jnp.equal(self.query_segments, self.key_segments)
+        )
 
 
 class Dropout(NamedTuple):
