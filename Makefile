@@ -28,7 +28,7 @@ QUICK := \
 	cli/test_command.py::test_run_keeps_the_scripts_output_and_status_and_adds_the_summary \
 	released test_facade.py test_settings.py
 
-.PHONY: demo quick test slow lint models versions bench sweep bytecode setup
+.PHONY: demo quick test slow lint models versions bench sweep h100 accelerator bytecode setup
 
 demo: setup
 	$(BIN)/python examples/digits.py
@@ -60,6 +60,15 @@ versions: export PYTEST_ADDOPTS += --optimized
 versions:
 	$(MAKE) test slow VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.11.0 JAX=jax==0.10.2
 	$(MAKE) test slow VENV=.venv-newest PYTHON=$(NEWEST_PYTHON) TORCH=torch==2.16.0 JAX=jax==0.12.2
+
+# Compiles for an H100, with no GPU. JAX's CUDA plugin is some 3 GB, so it gets an environment of its own.
+h100:
+	$(MAKE) setup VENV=.venv-h100 JAX='$(subst jax,jax[cuda13],$(JAX))'
+	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -m h100 tests/h100
+
+# With the Python on the path, as on a rented machine. It installs and downloads nothing.
+accelerator:
+	$(PYTHON) -m benchmarks.accelerator
 
 sweep: setup
 	$(BIN)/python -m sweep --table docs/ops.md

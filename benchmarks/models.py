@@ -1,7 +1,7 @@
 """The models, optimizers and batches that are timed. Only PyTorch is imported, so any environment can load them."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -78,9 +78,39 @@ def resnet(width: int = 16, side: int = 32, batch: int = 32) -> Workload:
     return Workload(model, _with_momentum, lambda: (torch.randn(batch, 3, side, side), torch.randint(10, (batch,))))
 
 
-def gpt(width: int = 256, depth: int = 4, words: int = 2048, length: int = 128, batch: int = 8) -> Workload:
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+
+        def pointwise(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+            return nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+
+        self.main = nn.Sequential(
+            pointwise(inputs, width), nn.ReLU(), _conv(width, width, stride), pointwise(width, 4 * width)
+        )
+        self.shortcut = nn.Identity() if inputs == 4 * width else pointwise(inputs, 4 * width, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.main(x) + self.shortcut(x))
+
+
+def resnet50(width: int = 64, depths: Sequence[int] = (3, 4, 6, 3), side: int = 224, batch: int = 128) -> Workload:
+    layers = [nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    channels = width
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            layers.append(Bottleneck(channels, width << stage, stride=2 if stage and not block else 1))
+            channels = 4 * width << stage
+    model = Classifier(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+    return Workload(model, _with_momentum, lambda: (torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))))
+
+
+def gpt(
+    width: int = 256, depth: int = 4, words: int = 2048, length: int = 128, batch: int = 8, heads: int = 4
+) -> Workload:
     blocks = [
-        nn.Sequential(Residual(nn.LayerNorm(width), Attention(width, 4)), _feed_forward(width)) for _ in range(depth)
+        nn.Sequential(Residual(nn.LayerNorm(width), Attention(width, heads)), _feed_forward(width))
+        for _ in range(depth)
     ]
     model = Classifier(nn.Embedding(words, width), *blocks, nn.LayerNorm(width), nn.Linear(width, words))
     shape = batch, length

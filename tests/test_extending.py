@@ -61,6 +61,7 @@ def test_matmul_precision_is_part_of_the_program():
     assert cost.compiles == 2
     with pytest.raises(ValueError, match="default, high, highest"):
         lazyxla.set_matmul_precision("fast")
+    lazyxla.set_matmul_precision(None)
 
 
 def test_torch_compile_gives_the_same_step():

@@ -15,13 +15,13 @@ def test_experiments_in_any_case_and_with_any_separator(text, monkeypatch):
     x = torch.ones(3).to("xla")
     monkeypatch.setenv("XLA_EXPERIMENTAL", text)
     assert [str(found.shape[0]) for found in (x.nonzero(), x.masked_select(x > 0))] == ["<=3", "<=3"]
-    assert _settings.left_out() == []
+    assert _settings.left_out("tpu") == []
 
 
 def test_an_unknown_experiment_is_reported_and_the_others_hold(monkeypatch):
     monkeypatch.setenv("XLA_EXPERIMENTAL", "nonzero:masked_selct")
     assert _settings.experimental.get() == {"nonzero"}
-    assert "masked_selct' has an unknown name" in _settings.left_out()[0]
+    assert "masked_selct' has an unknown name" in _settings.left_out("tpu")[0]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_the_device_does_not_start_beside_a_misspelled_variable():
 
 def test_a_variable_without_effect_is_reported_in_any_case(monkeypatch):
     monkeypatch.setenv("xla_use_bf16", "TRUE")
-    assert "xla_use_bf16 is set, but has no effect" in _settings.left_out()[0]
+    assert "xla_use_bf16 is set, but has no effect" in _settings.left_out("tpu")[0]
 
 
 def test_a_precision_in_another_case_is_refused():

@@ -119,6 +119,12 @@ def cudnn_attention(
     return results
 
 
+def rename_cudnn_attention(prefix: str) -> None:
+    """From now on, JAX calls each of cuDNN's attention kernels by a name that begins with `prefix`."""
+    name_of = cudnn.get_custom_call_name
+    vars(cudnn)["get_custom_call_name"] = lambda *args, **kwargs: prefix + name_of(*args, **kwargs)
+
+
 def pallas_attention(
     operands: Sequence[jax.Array],
     segments: Sequence[jax.Array] | None,

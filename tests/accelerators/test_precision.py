@@ -9,7 +9,6 @@ from harness import counting, matches_cpu, run_program
 from plugins.forms import forms_of
 from torch.utils.checkpoint import checkpoint
 
-import lazyxla
 from lazyxla._engine.engine import engine
 from torch_xla import _XLAC
 

@@ -7,6 +7,7 @@ import sys
 import time
 
 import torch
+from plugins.forms import forms_of
 
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -32,6 +33,12 @@ def exits(rank):
 
 def returns(rank):
     rank == 1 or reduce()
+
+
+def shapes_on_a_gpu(rank):
+    """No branch skips the collective there. This one completes, since both ranks move equally many bytes."""
+    with forms_of("cuda"):
+        reduce([(4,), (2, 2)][rank])
 
 
 def cached_shapes(rank):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from launches import run_cases
+from plugins.forms import forms_of
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -373,6 +375,16 @@ def bad_values(rank, world):
     if not dist.is_initialized():
         dist.init_process_group("xla", init_method="xla://")
     close(trained([9, 0, 2], torch.Tensor.item, DistributedDataParallel), want)
+
+
+def collectives_of_a_gpu(rank, world):
+    everyone = torch.randint(9, (world, 4 * world)).bfloat16()
+    with forms_of("cuda"):
+        x = everyone[rank].to("xla")
+        results = [xm.all_reduce("sum", x), lazyxla.distributed.reduce_scatter(x), xm.all_reduce("max", x)]
+        hlo = torch_xla._XLAC._get_xla_tensors_hlo(results)
+        assert "conditional" not in hlo and "f32[" not in "".join(re.findall(r".* all-reduce\(", hlo))
+        close(results, [everyone.sum(0), everyone.sum(0).chunk(world)[rank], everyone.amax(0)])
 
 
 def main(rank, names):

@@ -47,7 +47,7 @@ TWO_FORKED = launch(2, "fork")
 @pytest.mark.parametrize(
     "case",
     [
-        *cases(TWO_FORKED, "data_parallel captured changing_shapes zero sharded bad_values"),
+        *cases(TWO_FORKED, "data_parallel captured changing_shapes zero sharded bad_values collectives_of_a_gpu"),
         *cases(TWO_FORKED, "sync_batch_norm", pytest.mark.slow),
         *cases(launch(2, "spawn"), "collectives uneven_graphs c10d compiled_collectives"),
         *cases(launch(1, "fork"), "sync_batch_norm"),
@@ -104,6 +104,7 @@ SUM = r"all_reduce\(sum\) of float32\[4\]"
         ("exits", "Rank 1 exited early with code 0"),
         ("returns", rf"rank 0 is at {SUM}, but rank 1 is at the end of its program"),
         ("cached_shapes", rf"number 3: rank 0 is at {SUM}, but rank 1 is at all_reduce\(sum\) of float32\[6\]"),
+        ("shapes_on_a_gpu", rf"rank 0 is at {SUM}, but rank 1 is at all_reduce\(sum\) of float32\[2, 2\]"),
         ("dtypes", rf"rank 0 is at {SUM}, but rank 1 is at all_reduce\(sum\) of int32\[4\]"),
         ("kinds_unread", rf"rank 0 is at {SUM}, but rank 1 is at all_gather"),
         ("host_and_device", rf"rank 0 is at {SUM}, but rank 1 is at rendezvous 'epoch'"),

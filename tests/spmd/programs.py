@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import counting
 from launches import run_cases
+from plugins.forms import forms_of
 from torch import nn
 from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_module, distribute_tensor
 
@@ -23,10 +24,12 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 from benchmarks import models
+from lazyxla._engine.engine import engine
 from torch_xla._XLAC import _get_xla_sharding_spec as spec_of
 from torch_xla.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.experimental import distributed_checkpoint as xc
+from torch_xla.experimental.custom_kernel import flash_attention
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 
@@ -303,6 +306,22 @@ def preempted(folder):
     os.kill(os.getpid(), signal.SIGTERM)
     manager.save(4, state)
     signal.pause()
+
+
+def attention_kernel(folder):
+    """A TPU's kernel, interpreted. Each device gets its own batch and heads, and no others."""
+    mesh, spec = mesh_of(2, 2), ("data", "model", None, None)
+    operands, ids = [torch.randn(2, heads, 128, 8, requires_grad=True) for heads in (4, 2, 2)], torch.arange(128) // 50
+    want = nn.functional.scaled_dot_product_attention(*operands, ids[:, None] == ids, scale=1.0, enable_gqa=True)
+    with forms_of("tpu"):
+        moved, ids = [x.detach().to("xla").requires_grad_() for x in operands], ids.expand(2, -1)
+        output = flash_attention(*moved, False, ids, ids, partition_spec=spec, mesh=mesh)
+        got = [output, *torch.autograd.grad(output.sum(), moved)]
+        lazyxla.sync()
+        (program, *_), want = engine.programs.latest(), [want, *torch.autograd.grad(want.sum(), operands)]
+        assert "CustomSPMDPartitioning" in program.lower().as_text()
+        assert "all-gather" not in program._executable.as_text() and set(map(share, got)) == {1 / 4}
+        torch.testing.assert_close(lazyxla.to_cpu(got), want, rtol=1e-4, atol=1e-4)
 
 
 def main(rank, folder, names):

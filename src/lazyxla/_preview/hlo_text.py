@@ -14,7 +14,7 @@ _KERNEL = re.compile(r'custom_call_target="([^"]+)"|"kind":"(__[\w$]+)"')
 _ANNOTATIONS = ("xla.sdy.", "Sharding", "SPMD", "LayoutConstraint", "annotate_device_placement")
 _WIDE_RESULT = re.compile(r" = ([suf]64|c128)\[([\d,]*)\]\S* ([\w-]+)\(")
 #: These do no work of their own.
-_NO_WORK = ("parameter", "constant", "get-tuple-element", "call", "reshape", "bitcast", "broadcast")
+_NO_WORK = ("parameter", "constant", "get-tuple-element", "call", "custom-call", "reshape", "bitcast", "broadcast")
 #: Fewer elements fit one of a TPU's vector registers. Python's numbers, such as a learning rate, are of this kind.
 _FEWEST_ELEMENTS = 1024
 

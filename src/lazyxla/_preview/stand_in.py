@@ -17,7 +17,7 @@ from lazyxla._backend.devices import HostArray, Platform
 from lazyxla._backend.topology import Topology
 from lazyxla._lowering.handshake import AXIS
 from lazyxla._lowering.options import Chip
-from lazyxla._preview.targets import Target, compile_without_a_card, devices_of
+from lazyxla._preview.targets import Target, devices_of, flags_without_a_card
 
 #: Is told of each new program. Its result is called at each launch, with the bytes that tensors then hold.
 Observer = Callable[[jax.stages.Lowered, jax.stages.Compiled | None], Callable[[int], None]]
@@ -73,7 +73,7 @@ class StandIn(Platform):
         return lowered
 
     def compile(self, lowered: jax.stages.Lowered, flags: Mapping[str, object]) -> jax.stages.Compiled:
-        compiled = compile_without_a_card(lowered, flags) if self.target.description else None
+        compiled = super().compile(lowered, {**flags, **flags_without_a_card()}) if self.target.description else None
         on_launch = self.observer(lowered, compiled)
         return cast(jax.stages.Compiled, _NeverRun(self, lowered, compiled, on_launch))
 

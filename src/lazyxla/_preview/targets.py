@@ -1,14 +1,12 @@
 """The accelerators that a script can be previewed for, and JAX devices that stand for them."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
-from jax.extend.mlir import ir
 
-from lazyxla import _requirements
+from lazyxla import _jax_private, _requirements
 from lazyxla._jax_private import Device
 from lazyxla._lowering.options import Chip
 
@@ -24,6 +22,7 @@ class Target(NamedTuple):
     description: str | None = None
 
 
+#: Before the name of a kernel, this hides it from XLA.
 DISGUISE = "unplanned."
 
 _H100_BYTES = 80 * 10**9
@@ -58,35 +57,27 @@ def problem_with(target: Target) -> str | None:
     )
 
 
-def compile_without_a_card(lowered: jax.stages.Lowered, flags: Mapping[str, object]) -> jax.stages.Compiled:
-    """The HLO of the result has `DISGUISE` before the names of some kernels."""
-    flags = {**flags, "xla_gpu_autotune_level": 0}  # Autotuning times kernels on the card.
-    if _requirements.jaxlib_release() >= (0, 12):
-        # XLA would ask cuDNN to plan each attention kernel, which needs a driver. Older releases skip that unasked.
-        _disguise_attention(lowered.compiler_ir("stablehlo"))
-        flags = {**flags, "xla_gpu_mock_custom_calls": True}
-    return lowered.compile(flags)  # type: ignore[arg-type]
+def flags_without_a_card() -> dict[str, object]:
+    flags: dict[str, object] = {"xla_gpu_autotune_level": 0}  # Autotuning times kernels on the card.
+    return flags | {"xla_gpu_mock_custom_calls": True} if _plans_attention() else flags
 
 
-def _disguise_attention(module: Any) -> None:
-    def rename(op: Any) -> object:
-        if op.name == "stablehlo.custom_call" and (name := op.attributes["call_target_name"].value).startswith(
-            "__cudnn$fmha"
-        ):
-            op.attributes["call_target_name"] = ir.StringAttr.get(DISGUISE + name, module.context)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(rename)
+def _plans_attention() -> bool:
+    """Whether XLA asks cuDNN to plan each attention kernel, which needs a driver. Older releases skip that."""
+    return _requirements.jaxlib_release() >= (0, 12)
 
 
 def devices_of(target: Target, count: int) -> list[Device]:
     """Devices for the shardings of the target's programs. No accelerator of this machine is started."""
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # The check needs a driver.
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", count)
+    if count > 1:
+        jax.config.update("jax_num_cpu_devices", count)
     on_the_host = jax.devices("cpu")
     if target.description is None:
         return on_the_host
+    if _plans_attention():
+        _jax_private.rename_cudnn_attention(DISGUISE)
     found = topologies.get_topology_desc(
         target.label, "cuda", target_config=target.description, topology=f"1x1x{count}"
     )

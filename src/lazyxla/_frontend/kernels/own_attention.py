@@ -87,8 +87,13 @@ class _Attention(torch.autograd.Function):
         *found, of_mask = torch.ops.lazyxla.attention_backward(
             grad, output, logsumexp, wants_mask, *operands, *ctx.call
         )
-        gradients = [x.transpose(1, 2) for x in found]
-        return None, None, *(gradients if ctx.is_fused else map(Tensor.contiguous, gradients)), of_mask
+        return None, None, *(map(_with_rows_first, found) if ctx.is_fused else found), of_mask
+
+
+def _with_rows_first(x: Tensor) -> Tensor:
+    """As the CPU's fused kernel stores a gradient. Unlike a transposed view, this moves nothing on the device."""
+    _, heads, rows, features = x.shape
+    return x.new_empty_strided(x.shape, (rows * heads * features, features, heads * features, 1)).copy_(x)
 
 
 def _differentiable_gradients(ctx: Any, grad: Tensor, operands: list[Any]) -> list[Tensor | None]:

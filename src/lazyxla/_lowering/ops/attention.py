@@ -9,7 +9,7 @@ from jax import Array
 
 from lazyxla._lowering.algorithms import bitstream
 from lazyxla._lowering.algorithms.attention import choice, problem, tiles
-from lazyxla._lowering.algorithms.attention.problem import HEADS, ROWS, Afterwards, Dropout, Operands, Options
+from lazyxla._lowering.algorithms.attention.problem import Afterwards, Dropout, Operands, Options
 from lazyxla._lowering.algorithms.normalizing import layer_norm, softmax
 from lazyxla._lowering.algorithms.products import linear
 from lazyxla._lowering.context import Context
@@ -119,13 +119,10 @@ def attention_backward(
     *arguments: Any,
     real: RealScores | None = None,
 ) -> tuple[Array | None, ...]:
-    """The operands' gradients have their rows before their heads, which is how the CPU's fused kernel stores them."""
     operands, options = _problem(ctx, real, *arguments)
     after = Afterwards(grad, output, logsumexp[..., None])
     gradients = choice.backward(ctx, operands, options, after, wants_mask, renormalizes=True)
-    query, key, value = (cast(x, grad.dtype).swapaxes(HEADS, ROWS) for x in gradients[:3])
-    mask = None if gradients.mask is None or operands.mask is None else cast(gradients.mask, operands.mask.dtype)
-    return query, key, value, mask
+    return tuple(None if x is None or like is None else cast(x, like.dtype) for x, like in zip(gradients, operands))
 
 
 @lowering("_native_multi_head_attention")
