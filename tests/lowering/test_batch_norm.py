@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 from harness import late_compiles, matches_cpu
 
+from lazyxla._frontend import inference
+
 aten = torch.ops.aten
 
 
@@ -50,3 +52,17 @@ def test_the_variance_survives_a_large_mean():
 def test_a_cumulative_average_does_not_recompile():
     x, weight, bias, mean, var = (tensor.detach().to("xla") for tensor in operands())
     assert late_compiles(lambda step: F.batch_norm(x, mean, var, weight, bias, True, 1 / (step + 1))) == 0
+
+
+@pytest.mark.parametrize(
+    "kind", ["BatchNorm2d", "InstanceNorm2d", "GroupNorm", "LayerNorm"]
+)
+def test_a_call_too_large_to_try_keeps_the_cpus_dtypes_for_bfloat16_with_float32_weights(kind, monkeypatch):
+    monkeypatch.setattr(inference, "MAX_ELEMENTS_TO_RUN", 0)
+    layer = getattr(torch.nn, kind)(*[2] * (kind == "GroupNorm"), 6, **{"affine": True} if "2d" in kind else {})
+
+    def both_passes(x):
+        y = layer.to(x.device)(x)
+        return y, torch.autograd.grad(y.sum(), layer.bias)
+
+    matches_cpu(both_passes, torch.randn(3, 6, 13, 6).bfloat16().requires_grad_())

@@ -70,10 +70,9 @@ def _results(op: OpOverload, bound: dict[str, object]) -> object:
             estimate = []  # The CPU will raise its own error, or has a kernel where meta has none.
         if sum(tensor.numel() for tensor in estimate if isinstance(tensor, torch.Tensor)) <= MAX_ELEMENTS_TO_RUN:
             return _run_on_cpu(on_cpu, bound)
-    if on_cpu:
-        _check_in_small(on_cpu, bound)
+    in_small = _check_in_small(on_cpu, bound) if on_cpu else None
     try:
-        return _without_running(op, bound)
+        return _with_dtypes_of(in_small, _without_running(op, bound))
     except Exception:
         if on_cpu is None:
             raise
@@ -86,6 +85,21 @@ def _without_running(op: OpOverload, bound: dict[str, object]) -> object:
     # Meta kernels follow the CPU's conventions only if the tensors claim to be on the CPU.
     with _torch_private.fake_mode():
         return _call(op, bound, "cpu", host.empty_on_cpu)
+
+
+def _with_dtypes_of(in_small: object, results: object) -> object:
+    """A meta kernel can give other dtypes than the CPU's, as batch norm's does for bfloat16 with float32 weights."""
+    if len(models := tree_leaves(in_small)) != len(tree_leaves(results)):
+        return results
+    remaining = iter(models)
+
+    def retyped(x: object) -> object:
+        model = next(remaining)
+        if not (isinstance(x, torch.Tensor) and isinstance(model, torch.Tensor)) or x.dtype == model.dtype:
+            return x
+        return torch.empty_strided(x.shape, x.stride(), dtype=model.dtype, device="meta")
+
+    return tree_map_only(object, retyped, results)
 
 
 def _run_on_cpu(op: OpOverload, bound: dict[str, object]) -> object:
@@ -103,8 +117,8 @@ def _run_on_cpu(op: OpOverload, bound: dict[str, object]) -> object:
             raise error from None
 
 
-def _check_in_small(op: OpOverload, bound: dict[str, object]) -> None:
-    """Runs a small version of a large call, and passes on the errors that cannot come from making it small."""
+def _check_in_small(op: OpOverload, bound: dict[str, object]) -> object:
+    """The results of a small version of a large call, or None. Raises the errors that its size cannot have caused."""
     layouts = [value for value in flatten(list(bound.values())) if isinstance(value, Layout)]
     if any(layout.overlaps_itself for layout in _written(op, bound)):
         raise aliasing.overlap_error()
@@ -121,13 +135,14 @@ def _check_in_small(op: OpOverload, bound: dict[str, object]) -> None:
     others = [value for name, value in small.items() if name not in operands]
     numbers = [abs(value) for value in tree_leaves(others) if type(value) in (int, float) and abs(value) > 8]
     if math.prod(numbers) > 1 << 16:
-        return  # They may be sizes.
+        return None  # They may be sizes.
     try:
-        _run_on_cpu(op, small)
+        return _run_on_cpu(op, small)
     except Exception as error:
         with_ones = small | {name: _as_ones(small[name]) for name in operands}
         if _ABOUT_DTYPES.search(str(error)) or (operands and _is_accepted(op, with_ones)):
             raise
+    return None
 
 
 def _numbers_that_are_no_sizes(op: OpOverload, bound: dict[str, object]) -> list[str]:
