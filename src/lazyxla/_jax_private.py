@@ -121,7 +121,7 @@ def cudnn_attention(
 
 def rename_cudnn_attention(prefix: str) -> None:
     """From now on, JAX calls each of cuDNN's attention kernels by a name that begins with `prefix`."""
-    name_of = cudnn.get_custom_call_name
+    name_of: Any = cudnn.get_custom_call_name
     vars(cudnn)["get_custom_call_name"] = lambda *args, **kwargs: prefix + name_of(*args, **kwargs)
 
 

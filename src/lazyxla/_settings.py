@@ -80,6 +80,7 @@ device_type = Setting(
     _one_of("CPU", "CUDA", "TPU"),
     "The platform that runs the programs. Without it, an attached accelerator is taken.",
 )
+selects_device = Setting("PJRT_SELECT_DEFAULT_DEVICE", True, _flag, "Whether an attached accelerator may be taken.")
 cpu_devices = Setting(
     "CPU_NUM_DEVICES",
     1,
@@ -144,6 +145,8 @@ LEFT_OUT = {
     "XLA_USE_F16": 'use `torch.autocast("xla", torch.float16)`',
     "XLA_USE_32BIT_LONG": "make the tensors `torch.int32`",
     "XLA_AUTO_SPMD": "mark the inputs and the large weights with `mark_sharding`",
+    "PJRT_ALLOCATOR_PREALLOCATE": "set XLA_PYTHON_CLIENT_PREALLOCATE",
+    "PJRT_ALLOCATOR_FRACTION": "set XLA_CLIENT_MEM_FRACTION",
     "PJRT_LIBRARY_PATH": "install the platform's JAX plugin",
 }
 _FOR_ACCELERATORS = dict.fromkeys(

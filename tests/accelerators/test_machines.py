@@ -42,6 +42,7 @@ def no_cloud(monkeypatch):
         ("", "cuda tpu", {}, "cpu"),
         ("cuda", "cuda", {"PJRT_DEVICE": "CPU"}, "cpu"),
         ("cuda", "cuda", {"CPU_NUM_DEVICES": "1"}, "cpu"),
+        ("cuda", "cuda", {"PJRT_SELECT_DEFAULT_DEVICE": "0"}, "cpu"),
         ("cuda", "cuda", {"CUDA_VISIBLE_DEVICES": ""}, "cpu"),
         ("cuda tpu", "cuda tpu", {"JAX_PLATFORMS": "cpu"}, "cpu"),
     ],

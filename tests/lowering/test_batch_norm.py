@@ -54,9 +54,7 @@ def test_a_cumulative_average_does_not_recompile():
     assert late_compiles(lambda step: F.batch_norm(x, mean, var, weight, bias, True, 1 / (step + 1))) == 0
 
 
-@pytest.mark.parametrize(
-    "kind", ["BatchNorm2d", "InstanceNorm2d", "GroupNorm", "LayerNorm"]
-)
+@pytest.mark.parametrize("kind", ["BatchNorm2d", "InstanceNorm2d", "GroupNorm", "LayerNorm"])
 def test_a_call_too_large_to_try_keeps_the_cpus_dtypes_for_bfloat16_with_float32_weights(kind, monkeypatch):
     monkeypatch.setattr(inference, "MAX_ELEMENTS_TO_RUN", 0)
     layer = getattr(torch.nn, kind)(*[2] * (kind == "GroupNorm"), 6, **{"affine": True} if "2d" in kind else {})

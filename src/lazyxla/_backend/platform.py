@@ -37,7 +37,8 @@ def _requested() -> str:
 
 def _found() -> str | None:
     """The attached accelerator, if the user has left the choice open."""
-    return None if _settings.device_type.is_set() or _settings.cpu_devices.is_set() else plugins.attached()
+    is_open = not (_settings.device_type.is_set() or _settings.cpu_devices.is_set()) and _settings.selects_device.get()
+    return plugins.attached() if is_open else None
 
 
 def expected() -> str:

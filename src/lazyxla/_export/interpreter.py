@@ -13,6 +13,7 @@ from jax import Array, lax
 from torch import fx
 
 from lazyxla import _settings, _torch_private
+from lazyxla._backend.platform import expected as expected_platform
 from lazyxla._engine.engine import engine
 from lazyxla._export import lowerings, numbers
 from lazyxla._export.dims import DataDependent, Dims
@@ -251,4 +252,6 @@ def _dense_order(node: fx.Node) -> Sequence[int]:
 
 def options_for(platform: str) -> CompileOptions:
     """Unlike `engine.options`, these leave out what concerns only this process's devices."""
-    return CompileOptions(platform, engine.precision.on(platform), checks_values=_settings.value_checks.get())
+    return CompileOptions(
+        platform, engine.precision.on(expected_platform()), checks_values=_settings.value_checks.get()
+    )

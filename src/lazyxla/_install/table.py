@@ -149,12 +149,6 @@ CHANGES = (
         ],
     ),
     Change(
-        what='On the CUDA platform, `torch.autocast("cuda")` also enters a region for the xla device.',
-        why="Accelerate asks for mixed precision in that way, and would get float32.",
-        test="test_autocast_for_cuda_covers_the_device_on_a_gpu",
-        how=MadeBy("lazyxla._install.autocast_regions.enter_both_regions", "at the first such region"),
-    ),
-    Change(
         what="Setting `torch.set_float32_matmul_precision` or a TF32 flag also sets an accelerator's precision.",
         why="What is pending must first run at the earlier precision, and cuDNN's default is no request for TF32.",
         test="test_pytorchs_flags_set_the_precision",
@@ -488,6 +482,36 @@ CHANGES = (
         why="Every step would otherwise fault its buffers in again.",
         test="test_glibc_keeps_freed_memory",
         how=MadeBy("lazyxla._backend.allocator.keep_freed_memory", when="at the platform's start"),
+    ),
+    Change(
+        what="On the CPU platform, JAX's `jax_platforms` is set to the CPU alone.",
+        why="Another plugin would take a TPU or most of a GPU, and can crash where there is no driver.",
+        test="test_the_choice_is_told_once_and_the_cpu_starts_no_other_plugin",
+        how=MadeBy("lazyxla._backend.plugins.prepare", "with the first device tensor"),
+    ),
+    Change(
+        what="On the CUDA platform, JAX's variables for preallocation and its share of memory get defaults.",
+        why="JAX would take most of the GPU's memory at once, and leave too little for `torch.cuda`.",
+        test="test_a_gpus_memory_is_taken_as_it_is_needed_unless_the_user_says_otherwise",
+        how=MadeBy("lazyxla._backend.plugins.prepare", "with the first device tensor"),
+    ),
+    Change(
+        what='On the CUDA platform, `torch.autocast("cuda")` also enters a region for the xla device.',
+        why="Accelerate asks for mixed precision in that way, and would get float32.",
+        test="test_autocast_for_cuda_covers_the_device_on_a_gpu",
+        how=MadeBy("lazyxla._install.autocast_regions.enter_both_regions", "at the first such region"),
+    ),
+    Change(
+        what="On a TPU, each rank sets libtpu's variables, `LIBTPU_INIT_ARGS` among them.",
+        why="They give the rank its chip, and let it launch other programs than its peers do.",
+        test="test_each_rank_gets_a_chip_and_knows_the_others",
+        how=MadeBy("lazyxla._backend.tpu.take_own_chip", "when a rank's runtime starts"),
+    ),
+    Change(
+        what="On the CUDA platform, a thread ends the process if the ranks are stuck in different collectives.",
+        why="Nothing can take a GPU out of a collective.",
+        test="test_ranks_that_are_stuck_find_their_disagreement",
+        how=MadeBy("lazyxla._engine.ranks.Ranks.watch_for_deadlocks", "when a rank's runtime starts"),
     ),
     Change(
         what="A filter hides JAX's warning about `os.fork()`.",

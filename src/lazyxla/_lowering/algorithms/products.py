@@ -77,8 +77,9 @@ def writes_narrow(ctx: Context, dtype: DTypeLike) -> bool:
     """Whether a product should give this narrow dtype itself. It accumulates in float32 all the same.
 
     cuBLAS would write a wide result to memory, where the other platforms' compilers cast it on its way there.
+    An export, which has no chip, may run on the CPU too.
     """
-    return ctx.platform == "cuda" and dtype in (jnp.bfloat16, jnp.float16)
+    return ctx.platform == "cuda" and ctx.options.chip is not None and dtype in (jnp.bfloat16, jnp.float16)
 
 
 def threaded_einsum(ctx: Context, spec: str, a: Array, b: Array, then: Callable[[Array], Array] = lambda y: y) -> Array:

@@ -53,7 +53,7 @@ def _precision(ctx: Context, x: Array) -> AbstractContextManager[None]:
 
 def _operand(ctx: Context, maps: Correlation, x: Array) -> Array:
     """`x` in the dtype that `maps` multiplies fastest."""
-    if ctx.platform != "cpu":
+    if ctx.platform != "cpu" and ctx.options.chip:  # An export, which has no chip, may run on the CPU too.
         return multiplied_as(ctx.options.precision.convolutions, x)
     is_native = x.dtype == jnp.bfloat16 and maps.groups == 1 and processor.multiplies_bfloat16()
     return x if is_native and isinstance(maps, MatrixCorrelation | ColumnCorrelation) else widen(x)
