@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from benchmarks.running import ROOT
 
-#: They add up to under ten minutes. What a step leaves unused goes to the next.
-_SECONDS = {"machine": 30, "checks": 80, "gpt": 180, "resnet": 190, "pytest": 100}
+#: With two models, they add up to under ten minutes. What a step leaves unused goes to the next.
+_SECONDS = {"machine": 30, "checks": 80, "lazyxla": 105, "torch": 100, "pytest": 60}
 #: The suite's own tests, for a Python that happens to have what they import.
 _TESTS = ["accelerators/test_attention_forms.py", "accelerators/test_custom_kernels.py", "lowering/test_rounding.py"]
 _TEST_PACKAGES = ("pytest", "xdist", "hypothesis")
@@ -41,7 +41,7 @@ class Runner:
 
     def run(self, name: str, *arguments: str) -> Step:
         self._deadline += _SECONDS[name]
-        print(f"{name} ...", file=sys.stderr, flush=True)
+        print(*arguments[:3], "...", file=sys.stderr, flush=True)
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             command = [sys.executable, "-u", "-m", *arguments]
             process = subprocess.Popen(
@@ -73,8 +73,8 @@ def _troubles(name: str, step: Step) -> list[str]:
     return lines
 
 
-def _speed_rows(model: str, step: Step) -> list[str]:
-    found = {record["name"]: record for record in step.records if "error" not in record}
+def _speed_rows(model: str, records: list[dict[str, Any]]) -> list[str]:
+    found = {record["name"]: record for record in records if "error" not in record}
     rows = []
     for name in _CONTENDERS:
         cells = ["no result", "", "", ""]
@@ -107,8 +107,11 @@ def main() -> int:
         ]
         lines += ["| --- " * 6 + "|"]
         for model in "gpt", "resnet":
-            steps[model] = runner.run(model, "benchmarks.accelerator.speed", model)
-            lines += _speed_rows(model, steps[model])
+            sides = {
+                side: runner.run(side, "benchmarks.accelerator.speed", model, side) for side in ("lazyxla", "torch")
+            }
+            steps |= {f"{model} with {side}": step for side, step in sides.items()}
+            lines += _speed_rows(model, [record for step in sides.values() for record in step.records])
         lines += ["", "## Tests of the suite", ""]
         if all(map(importlib.util.find_spec, _TEST_PACKAGES)):
             options = "-q", "--tb=line", "-p", "no:cacheprovider", "-n", str(min(8, os.cpu_count() or 1))

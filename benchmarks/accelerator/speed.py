@@ -3,6 +3,8 @@
 import copy
 import functools
 import gc
+import importlib
+import os
 import statistics
 import sys
 import time
@@ -10,10 +12,8 @@ import time
 import torch
 from torch import Tensor
 
-import lazyxla
 from benchmarks import models
 from benchmarks.accelerator.records import report
-from torch_xla import runtime
 
 #: GPT-2's 124 million parameters, and ResNet-50.
 _REAL = {
@@ -28,10 +28,10 @@ _SMALL = {
 _WARM_UP_STEPS, _ROUNDS, _STEPS_IN_A_ROUND = 6, 5, 8
 
 
-def measure(workload: models.Workload, batches: list[tuple[Tensor, Tensor]], how: str) -> dict[str, float]:
+def measure(workload: models.Workload, batches: list[tuple[Tensor, Tensor]], device: str, how: str) -> dict[str, float]:
     """All four start from the same weights, and their batches are on the device already."""
-    is_ours = how in ("plain", "captured")
-    device = "xla" if is_ours else "cuda" if torch.cuda.is_available() and runtime.device_type() == "CUDA" else "cpu"
+    # Once it is imported, autograd no longer serves CUDA tensors. So PyTorch's own contenders get another process.
+    lazyxla = importlib.import_module("lazyxla") if device == "xla" else None
     model = copy.deepcopy(workload.model).to(device)
     batches = [(x.to(device), y.to(device)) for x, y in batches]
     if device == "cuda" and batches[0][0].ndim == 4:  # PyTorch's own best settings for images.
@@ -48,7 +48,7 @@ def measure(workload: models.Workload, batches: list[tuple[Tensor, Tensor]], how
         optimizer.step()
         return loss.detach()
 
-    run = lazyxla.capture(step) if how == "captured" else step
+    run = lazyxla.capture(step) if lazyxla and how == "captured" else step
 
     def seconds_and_loss(steps: int) -> tuple[float, float]:
         start = time.perf_counter()
@@ -57,24 +57,29 @@ def measure(workload: models.Workload, batches: list[tuple[Tensor, Tensor]], how
         return time.perf_counter() - start, loss
 
     warm_up, loss = seconds_and_loss(_WARM_UP_STEPS)
-    compiles = lazyxla.metrics.compiles()
+    compiles = lazyxla and lazyxla.metrics.compiles()
     rounds = [seconds_and_loss(_STEPS_IN_A_ROUND)[0] for _ in range(_ROUNDS)]
-    assert lazyxla.metrics.compiles() == compiles, "lazyxla was still compiling after the warm-up"
+    assert not lazyxla or lazyxla.metrics.compiles() == compiles, "lazyxla was still compiling after the warm-up"
     return {"step_ms": 1e3 * statistics.median(rounds) / _STEPS_IN_A_ROUND, "warm_up_s": warm_up, "loss": loss}
 
 
-def main(name: str) -> None:
+def main(name: str, side: str) -> None:
+    """`side` is "torch" or "lazyxla"."""
     torch.manual_seed(0)
-    platform = runtime.device_type()
+    platform = os.environ["PJRT_DEVICE"]
     workload = {"gpt": models.gpt, "resnet": models.resnet50}[name](**(_SMALL if platform == "CPU" else _REAL)[name])
     batches = [workload.batch() for _ in range(2)]
-    # Without a GPU of its own, PyTorch would take hours over the real sizes. Its compiler is last, as the slowest.
-    has_peers = platform == "CPU" or (platform == "CUDA" and torch.cuda.is_available())
-    for how in ["eager", "plain", "captured", "torch.compile"] if has_peers else ["plain", "captured"]:
-        report(how, functools.partial(measure, workload, batches, how))
+    if side == "lazyxla":
+        device, contenders = "xla", ["plain", "captured"]
+    elif platform == "CPU" or (platform == "CUDA" and torch.cuda.is_available()):
+        device, contenders = platform.lower(), ["eager", "torch.compile"]
+    else:
+        return  # Without a GPU of its own, PyTorch would take hours over the real sizes.
+    for how in contenders:
+        report(how, functools.partial(measure, workload, batches, device, how))
         gc.collect()
         torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

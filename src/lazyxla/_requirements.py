@@ -88,7 +88,8 @@ def require_plugin(platform: str) -> None:
 def cannot_start(platform: str, cause: object) -> RuntimeError:
     return RuntimeError(
         f"PJRT_DEVICE={platform.upper()}, but jax {version_of('jax')} cannot start that platform: {cause}\n"
-        f"Check the driver and JAX_PLATFORMS, or install the plugin again with: {install_command(platform)}"
+        f"Check the driver and JAX_PLATFORMS, or install the plugin again with: {install_command(platform)}\n"
+        "To do without the accelerator, set PJRT_DEVICE=CPU."
     )
 
 
@@ -116,10 +117,10 @@ def missing_private_names(source: str) -> list[str]:
                 used.add(text)
     chains = (chain.partition(".") for chain in used if re.fullmatch(r"[\w.]+", chain))
     names = {*roots.values(), *(f"{roots[root]}.{rest}" for root, _, rest in chains if root in roots)}
-    return sorted(name for name in names if not _resolves(name))
+    return sorted(name for name in names if not resolves(name))
 
 
-def _resolves(name: str) -> bool:
+def resolves(name: str) -> bool:
     try:
         pkgutil.resolve_name(name)
     except (ImportError, AttributeError):

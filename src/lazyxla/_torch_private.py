@@ -20,7 +20,7 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
-from torch._subclasses import fake_tensor
+from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 from torch.fx.experimental import sym_node
@@ -242,6 +242,19 @@ def is_transformed() -> bool:
     return bool(
         _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     )
+
+
+def is_traced_by_dynamo(tensor: torch.Tensor) -> bool:
+    """Whether this stands in for a tensor under `torch.compile`, with no transform of `torch.func` around it."""
+    is_stand_in = isinstance(tensor, fake_tensor.FakeTensor | functional_tensor.FunctionalTensor)
+    is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return is_stand_in and is_compiled and forward_ad._current_level < 0 and not _C._are_functorch_transforms_active()
+
+
+def recomputes(graph: torch.fx.GraphModule) -> bool:
+    """Whether this is the graph of a gradient, with ops from under `torch.utils.checkpoint`."""
+    nodes = graph.graph.nodes
+    return any(node.name.startswith("tangents") for node in nodes) and any("recompute" in node.meta for node in nodes)
 
 
 def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
@@ -539,11 +552,14 @@ SET_PRECISION = (
     "torch._C._set_cublas_allow_tf32",
     "torch._C._set_cudnn_allow_tf32",
     "torch._C._set_fp32_precision_setter",
+    "torch.backends.cudnn.m.set_flags",
+    *["torch.backends.m._set_fp32_precision_state"] * hasattr(torch.backends, "_set_fp32_precision_state"),
 )
 #: Newer releases have moved the function's body.
 CHECKPOINT = "torch.utils.checkpoint._checkpoint_without_reentrant_generator" + (
     "_impl" if hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator_impl") else ""
 )
+AUTOCAST_INPUTS = "torch.amp.autocast_mode._cast"
 ADAFACTOR = "torch.optim._adafactor.adafactor"
 SYNC_BATCH_NORM = "torch.nn.modules._functions.SyncBatchNorm.apply"
 VERIFY_BATCH_SIZE = "torch.nn.functional._verify_batch_size"

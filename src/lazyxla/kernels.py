@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lazyxla import _jax_private, _torch_private
 from lazyxla._engine.engine import engine
+from lazyxla._frontend import storage
 from lazyxla._frontend.kernels import attention, own_attention
 from lazyxla._spmd import mesh as meshes
 from lazyxla._spmd.mesh import Mesh, PartitionSpec
@@ -50,6 +52,8 @@ def flash_attention(
             "flash_attention needs q, k and v of one float dtype, in the shape [batch, heads, length, features] and "
             f"not empty, and an ab that broadcasts to the scores, but got {given}"
         )
+    if elsewhere := [x for x in (q, k, v, ab) if x is not None and x.device.type != "xla"]:
+        raise storage.wrong_device(elsewhere[0])
     divided = functools.partial(_divided, partition_spec, mesh)
     bias = ab if ab is None or sm_scale == 1 else ab.to(torch.promote_types(ab.dtype, torch.float32)) * sm_scale
     segments = _segments(q, k, q_segment_ids, kv_segment_ids)
@@ -67,7 +71,13 @@ def _segments(q: Tensor, k: Tensor, of_queries: Tensor | None, of_keys: Tensor |
     for ids, x in (of_queries, q), (of_keys, k):
         if ids.shape != (x.shape[0], x.shape[2]):
             raise ValueError(f"Segment ids must have the shape {[x.shape[0], x.shape[2]]}, but got {list(ids.shape)}")
-    return of_queries.to(q.device, torch.int32)[:, None, :, None], of_keys.to(q.device, torch.int32)[:, None, None]
+    return _as_int32(of_queries.to(q.device))[:, None, :, None], _as_int32(of_keys.to(q.device))[:, None, None]
+
+
+def _as_int32(ids: Tensor) -> Tensor:
+    if ids.dtype != torch.int32:
+        _torch_private.assert_later((ids.int() == ids).all(), "Segment ids must be integers that fit 32 bits")
+    return ids.int()
 
 
 def _divided(spec: PartitionSpec | None, mesh: Mesh | None, x: Tensor) -> Tensor:
@@ -86,16 +96,20 @@ def gmm(lhs: Tensor, rhs: Tensor, group_sizes: Tensor, tiling: object = None, tr
     rhs = rhs.mT if transpose_rhs and rhs.ndim == 3 else rhs
     if (lhs.ndim, rhs.ndim, group_sizes.shape) != (2, 3, rhs.shape[:1]) or lhs.shape[1] != rhs.shape[1]:
         raise _bad_shapes("gmm", "[m, k], [groups, k, n] and [groups]", lhs, rhs, group_sizes)
-    product: Tensor = _RowsByGroup.apply(lhs, rhs, _ends(group_sizes, lhs))  # type: ignore[no-untyped-call]
-    return product
+    return _by_group(_RowsByGroup, lhs, rhs, _ends(group_sizes, lhs))
 
 
 def tgmm(lhs: Tensor, rhs: Tensor, group_sizes: Tensor, tiling: object = None) -> Tensor:
     """For each group, its columns of `lhs` times its rows of `rhs`. It is the gradient of `gmm`'s matrices."""
     if (lhs.ndim, rhs.ndim, group_sizes.ndim) != (2, 2, 1) or lhs.shape[1] != rhs.shape[0]:
         raise _bad_shapes("tgmm", "[k, m], [m, n] and [groups]", lhs, rhs, group_sizes)
-    sums: Tensor = _SumsByGroup.apply(lhs.T, rhs, _ends(group_sizes, rhs))  # type: ignore[no-untyped-call]
-    return sums
+    return _by_group(_SumsByGroup, lhs.T, rhs, _ends(group_sizes, rhs))
+
+
+@_torch_private.hide_from_dynamo  # The meta kernel of `_grouped_mm` takes only bfloat16.
+def _by_group(function: Any, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    product: Tensor = function.apply(a, b, ends)
+    return product
 
 
 def _bad_shapes(name: str, wanted: str, *given: Tensor) -> ValueError:
@@ -129,7 +143,7 @@ class _RowsByGroup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         rows, matrices, ends = ctx.saved_tensors
-        return _RowsByGroup.apply(grad, matrices.mT, ends), _SumsByGroup.apply(rows, grad, ends), None  # type: ignore[no-untyped-call]
+        return _by_group(_RowsByGroup, grad, matrices.mT, ends), _by_group(_SumsByGroup, rows, grad, ends), None
 
 
 class _SumsByGroup(torch.autograd.Function):
@@ -142,7 +156,21 @@ class _SumsByGroup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         left, right, ends = ctx.saved_tensors
-        return _RowsByGroup.apply(right, grad.mT, ends), _RowsByGroup.apply(left, grad, ends), None  # type: ignore[no-untyped-call]
+        return _by_group(_RowsByGroup, right, grad.mT, ends), _by_group(_RowsByGroup, left, grad, ends), None
+
+
+@functools.lru_cache(256)
+def _on_each_device(kernel: Callable[..., Any], devices: int) -> Callable[..., Any]:
+    """XLA cannot divide a Pallas kernel, so under SPMD each device runs all of it."""
+    mesh = jax.sharding.AbstractMesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))
+
+    @functools.wraps(kernel)
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        return jax.shard_map(
+            lambda: kernel(*args, **kwargs), mesh=mesh, in_specs=(), out_specs=jax.P(), check_vma=False
+        )()
+
+    return whole
 
 
 def make_kernel_from_pallas(
@@ -155,8 +183,10 @@ def make_kernel_from_pallas(
     """
 
     def on_tensors(*args: Any, static_argnums: object = None, static_argnames: object = None, **kwargs: Any) -> Any:
-        with _jax_private.interpreting_pallas(not engine.start().chip.is_tpu):
-            results = _torch_private.tree_leaves(call_jax(kernel, args, kwargs))
+        target = engine.start()
+        function = _on_each_device(kernel, len(target.mesh_devices)) if target.mesh_devices else kernel
+        with _jax_private.interpreting_pallas(not target.chip.is_tpu):
+            results = _torch_private.tree_leaves(call_jax(function, args, kwargs))
         declared = [(list(shape), dtype) for shape, dtype in output_shape_dtype_fn(*args)]
         if (shapes := [list(x.shape) for x in results]) != [shape for shape, _ in declared]:
             raise ValueError(

@@ -125,6 +125,49 @@ def test_operands_without_a_batch_and_narrower_values(accelerator):
     assert "lazyxla::attention" in recorded_ops(F.scaled_dot_product_attention(*(x.to("xla") for x in operands)))
 
 
+@pytest.mark.parametrize(
+    ("shape", "mask_shape"), [((5, 4), (5, 5)), ((2, 3, 2, 5, 4), (2, 3, 1, 1, 5)), ((2, 3, 2, 5, 4), (1, 1, 5, 5))]
+)
+def test_other_ranks_and_expanded_masks(shape, mask_shape):
+    def attend(x, mask):
+        output = F.scaled_dot_product_attention(x, x, x, mask.expand(*shape[:-1], 5))
+        assert x.is_cpu or "lazyxla::attention" in recorded_ops(output)
+        return output
+
+    with forms_of("cuda"):
+        matches_cpu(attend, torch.randn(shape), torch.rand(mask_shape) < 0.7)
+
+
+def test_what_the_cpus_forms_do_not_save_may_be_overwritten():
+    def attend(x, mask):
+        key, fused = x * 2, F.scaled_dot_product_attention(x[None], x[None], x[None], mask)
+        unfused = F.scaled_dot_product_attention(x, key, x[..., :2], mask).mul_(2)
+        mask.fill_(True), key.zero_()
+        return torch.autograd.grad(fused.sum() + unfused.sum(), x)[0].contiguous()
+
+    with forms_of("cuda"):
+        matches_cpu(attend, torch.randn(2, 3, 4, requires_grad=True), torch.rand(3, 3) < 0.7)
+
+
+def test_a_compiled_region_keeps_the_fused_op_and_its_dropout():
+    x = torch.randn(1, 2, 6, 4, device="xla", requires_grad=True)
+
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5) * F.scaled_dot_product_attention(
+            x, x, x, dropout_p=0.5
+        )
+
+    def run(function):
+        torch.manual_seed(0)
+        return lazyxla.to_cpu([torch.autograd.grad(function(x).sum(), x) for _ in range(2)])
+
+    with forms_of("cuda"):
+        with counting() as cost:
+            got = run(torch.compile(attend, backend="openxla", fullgraph=True))
+        torch.testing.assert_close(got, run(attend))
+    assert cost.counters["xla::lazyxla::attention"] == 2
+
+
 @pytest.mark.parametrize("kind", ["causal", "bool", "learned"])
 def test_changing_lengths(kind, small_tiles):
     def attend(new, size):
@@ -245,6 +288,13 @@ def test_cudnn(cudnn_calls, seed):
     dtype, masks = [torch.bfloat16, torch.float16][seed % 2], ["none", "bool", "float"][seed % 3]
     is_near_float64(*drawn(random.Random(seed), 64 + 8 * seed, 64 + 8 * seed, 64, dtype, masks))
     assert {bool(call) for call in cudnn_calls} == {False, True}
+
+
+def test_cudnn_leaves_a_huge_bias_the_unfused_forms_gradient(cudnn_calls):
+    mask = torch.zeros(1, 16, 16).index_fill(1, torch.tensor(0), torch.finfo(torch.bfloat16).min).bfloat16()
+    *operands, grad = torch.randn(4, 1, 2, 16, 8).bfloat16()
+    is_near_float64([*(x.requires_grad_() for x in operands), mask, grad], {})
+    assert cudnn_calls
 
 
 def test_cudnn_at_changing_lengths(cudnn_calls):

@@ -112,3 +112,17 @@ def test_a_pallas_kernel_must_give_what_was_declared():
     kernel = custom_kernel.make_kernel_from_pallas(scaled_sum, lambda x, y: [((3,), x.dtype)])
     with pytest.raises(ValueError, match=r"shapes \[\[16, 128\]\]"):
         kernel(*torch.ones(2, 16, 128, device="xla"), factor=1)
+
+
+def test_the_kernels_work_under_compile_and_torch_func():
+    x, matrices, sizes = torch.randn(1, 2, 5, 4), torch.randn(2, 4, 4), torch.tensor([2, 3])
+
+    def ours(x, matrices):
+        return custom_kernel.gmm(custom_kernel.flash_attention(x, x, x)[0, 0], matrices, sizes)
+
+    def reference(x, matrices):
+        return (((x @ x.mT).softmax(-1) @ x)[0, 0, :, None] @ matrices.repeat_interleave(sizes, 0))[:, 0]
+
+    compare(torch.compile(ours, backend="openxla"), reference, x, matrices)
+    got = torch.func.grad(lambda x: custom_kernel.flash_attention(x, x, x).sum())(x.to("xla"))
+    torch.testing.assert_close(got.cpu(), torch.func.grad(lambda x: ((x @ x.mT).softmax(-1) @ x).sum())(x))

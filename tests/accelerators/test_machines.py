@@ -52,7 +52,7 @@ def test_an_attached_device_is_taken_unless_the_user_has_chosen(monkeypatch, ins
         os.environ.pop(name, None)
     os.environ.update(variables)
     monkeypatch.setattr(_requirements, "plugin_problem", lambda name: None if name in installed else "missing")
-    monkeypatch.setattr(_jax_private, "has_nvidia_gpu", lambda: "cuda" in plugged_in)
+    monkeypatch.setattr(plugins, "_has_gpu_and_driver", lambda: "cuda" in plugged_in)
     monkeypatch.setattr(_jax_private, "count_tpu_chips", lambda: 4 * ("tpu" in plugged_in))
     monkeypatch.setattr(plugins, "_installed_and_plugged_in", plugins._installed_and_plugged_in.__wrapped__)
     monkeypatch.setattr(platform, "_chosen", None)

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import counting, matches_cpu, run_program
+from harness import counting, matches_cpu, recorded_ops, run_program
 from plugins.forms import forms_of
 from torch.utils.checkpoint import checkpoint
 
@@ -44,7 +44,9 @@ def test_pytorchs_flags_set_the_precision():
         backends = torch.backends
         def show(): print(*kinds_of(*both_passes()), lazyxla.get_matmul_precision())
         with forms_of("cuda"):
+            backends.cudnn.allow_tf32 = False
             with backends.cudnn.flags(enabled=False):
+                torch.compile(torch.sin, backend="eager")(torch.ones(1))
                 show()
             pending = both_passes()
             torch.set_float32_matmul_precision("high")
@@ -74,6 +76,8 @@ def test_the_variables_narrow_the_products_and_no_tensor(accelerator, monkeypatc
     assert kinds_of(*results) == ["bf16 default"] * 2 and {x.dtype for x in results} == {torch.float32}
     x = torch.randn(8, 8)
     assert torch.equal((x.to("xla") + 1).cpu(), x + 1)
+    positions = torch.arange(2048.0)[None]
+    matches_cpu(torch.mm, x[:, :1], positions, rtol=0, atol=0)
     rounded = x.bfloat16().float()
     torch.testing.assert_close((x.to("xla") @ x.to("xla")).cpu(), rounded @ rounded)
 
@@ -100,10 +104,23 @@ def test_autocast_for_cuda_covers_the_device_on_a_gpu():
                     print((x @ x).dtype)
                 print((x @ x).dtype, multiply(x, x).dtype)
             print((x @ x).dtype, torch.get_autocast_dtype("xla"))
+            print(torch.compile(multiply, backend="openxla")(x, x).dtype)
+
+            class Wide(torch.autograd.Function):
+                forward = torch.amp.custom_fwd(lambda _, x: x @ x, device_type="cuda", cast_inputs=x.dtype)
+
+            with torch.autocast("cuda"):
+                print(Wide.apply(x @ x).dtype)
     """)
-    assert done.stdout.replace("torch.", "").split() == ["float32", "float16", "bfloat16", "float32", "bfloat16"], (
-        done.stderr
-    )
+    assert done.stdout.replace("torch.", "").split() == [
+        "float32",
+        "float16",
+        "bfloat16",
+        "float32",
+        "bfloat16",
+        "bfloat16",
+        "float32",
+    ], done.stderr
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -140,3 +157,15 @@ def test_a_checkpoint_recomputes_behind_a_barrier(name, use_reentrant):
     with forms_of(name), counting() as cost:
         matches_cpu(gradients, *(torch.randn(4, 4, requires_grad=True) for _ in range(2)))
     assert cost.executions == 1
+
+
+def test_a_checkpoint_in_a_compiled_region_gets_its_barrier_too():
+    def gradient(x):
+        def block(x):
+            return checkpoint(lambda x: (x @ x).sin() @ x, x, use_reentrant=False)
+
+        (grad,) = torch.autograd.grad((block if x.is_cpu else torch.compile(block, backend="openxla"))(x).sum(), x)
+        assert x.is_cpu or "xla::optimization_barrier" in recorded_ops(grad)
+        return grad
+
+    matches_cpu(gradient, torch.randn(4, 4, requires_grad=True))

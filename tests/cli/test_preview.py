@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from harness import run_program
+from harness import run_program, run_python
 
 from lazyxla import _requirements
 
@@ -48,10 +48,15 @@ with socket.create_server(("127.0.0.1", 0)) as server:
 """
 
 
-def preview(folder, source, *options, arguments=()):
+def command(*arguments, **variables):
+    argv = list(map(str, ["lazyxla", *arguments]))
+    program = f"tempfile.tempdir = None; from lazyxla._cli.main import main; sys.argv = {argv}; main()"
+    return run_program(program, imports="sys, tempfile, torch", **variables)
+
+
+def preview(folder, source, *options, arguments=(), **variables):
     (script := folder / "script.py").write_text(source)
-    argv = list(map(str, ["lazyxla", "preview", *options, "--json", folder / "out.json", script, *arguments]))
-    done = run_program(f"from lazyxla._cli.main import main; sys.argv = {argv}; main()", imports="sys, torch")
+    done = command("preview", *options, "--json", folder / "out.json", script, *arguments, **variables)
     return done, json.loads((folder / "out.json").read_text() or "null") if (folder / "out.json").exists() else None
 
 
@@ -75,7 +80,7 @@ def trained(tmp_path_factory):
 
 def test_reads_are_zeros_and_the_report_says_so(trained):
     output, programs, *_ = trained
-    assert "loss 0.0 0.0" in output and "every read returned zeros" in output
+    assert "loss 0.0 0.0" in output and "Reads returned zeros" in output
     assert sum(program["launches"] for program in programs) == 3 and "script.py:13" in programs[0]["place"]
     assert programs[-1]["fallbacks"] == {"aten::digamma": 1} and "1 aten::digamma" in output
 
@@ -161,3 +166,78 @@ print(xr.global_runtime_device_count(), x.cpu().shape, (x @ x.T).sum().item())
 def test_the_missing_extra_is_named(tmp_path):
     done, programs = preview(tmp_path, "print('ran')", "--target", "h100")
     assert (done.returncode, done.stdout, programs) == (2, "", None) and "needs lazyxla's cuda extra" in done.stderr
+
+
+SHUFFLING = """
+import os, pathlib, random, shutil, sys
+os.chdir(sys.argv[1])
+rng, names = random.Random(0), ["a", "b", "d", "d/a", "d/e", "d/e/a", "f", "f/a", "f/e"]
+def append(path):
+    with open(path, "a") as file:
+        file.write(str(rng.random()))
+def move(path):
+    other = rng.choice(names)
+    if not other.startswith(path) and (os.path.isfile(path) and not os.path.isdir(other) or not os.path.exists(other)):
+        os.rename(path, other)
+def state(path):
+    return sorted(os.listdir(path)) if os.path.isdir(path) else os.path.exists(path) and pathlib.Path(path).read_text()
+def remove(path):
+    (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
+actions = [append, append, move, move, os.mkdir, os.mkdir, os.rmdir, remove, lambda x: pathlib.Path(x).write_text(x)]
+for _ in range(1500):
+    action, path = rng.choice(actions), rng.choice(names)
+    try:
+        action(path)
+    except OSError:
+        print("refused")
+    print(action.__name__, path, list(map(state, names)))
+"""
+
+
+def test_a_script_finds_the_files_that_it_would_find_for_real(tmp_path):
+    for side in "real", "previewed":
+        (tmp_path / side / "d" / "e").mkdir(parents=True)
+        for name in "a", "d/a", "d/e/a":
+            (tmp_path / side / name).write_text(name)
+    before = contents(tmp_path / "previewed")
+    done, _ = preview(tmp_path, SHUFFLING, "--target", "tpu", arguments=[tmp_path / "previewed"])
+    want = run_python(tmp_path / "script.py", tmp_path / "real").stdout.splitlines()
+    assert done.stdout.splitlines()[: len(want)] == want and len(want) > 1500, done.stderr
+    assert contents(tmp_path / "previewed") == before
+
+
+def test_small_integers_are_real_so_that_libraries_get_to_their_end(tmp_path):
+    source = """
+import torch, torch.distributed as dist, torch_xla
+dist.init_process_group("xla", init_method="xla://")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to("xla"))
+dist.all_gather_object(objects := [None] * 2, "word")
+count = torch.tensor([3, 5]).to("xla")
+dist.all_reduce(count)
+print(objects, (count.max() + model(torch.ones(2).to("xla")).argmax()).item(), count.float().sum().item())
+"""
+    done, _ = preview(tmp_path, source, "--target", "tpu", "--ranks", 2)
+    assert done.stdout.startswith("['word', 'word'] 10 0.0"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("sys.stdout.close(); os._exit(0)", 0),
+        ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", 143),
+        ("os.fork() or sys.exit(); os.wait()", 0),
+    ],
+)
+def test_any_ending_gets_one_report_and_leaves_no_scratch_folder(tmp_path, ending, status):
+    source = f"import os, signal, sys, time, torch\ntorch.ones(2, device='xla').cpu()\n{ending}"
+    (scratch := tmp_path / "scratch").mkdir()
+    done, programs = preview(tmp_path, source, "--target", "tpu", TMPDIR=scratch)
+    assert (done.returncode, done.stdout.count("Preview for"), len(programs)) == (status, 1, 1), done.stderr
+    assert not list(scratch.glob("lazyxla*"))
+
+
+def test_a_file_of_the_scripts_own_json_option_is_not_overwritten(tmp_path):
+    (data := tmp_path / "data.json").write_text("[1]")
+    (script := tmp_path / "script.py").touch()
+    done = command("preview", "--target", "tpu", script, "--json", data)
+    assert done.returncode == 2 and "may be the script's own" in done.stderr and data.read_text() == "[1]"

@@ -22,7 +22,8 @@ import torch_xla
 import torch_xla.core.functions as xf
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from lazyxla._backend import cpu_transport
+from lazyxla._backend import cpu_transport, topology
+from lazyxla._engine.engine import engine
 from torch_xla.distributed import fsdp
 from torch_xla.distributed.fsdp.wrap import size_based_auto_wrap_policy
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
@@ -385,6 +386,19 @@ def collectives_of_a_gpu(rank, world):
         hlo = torch_xla._XLAC._get_xla_tensors_hlo(results)
         assert "conditional" not in hlo and "f32[" not in "".join(re.findall(r".* all-reduce\(", hlo))
         close(results, [everyone.sum(0), everyone.sum(0).chunk(world)[rank], everyone.amax(0)])
+
+
+def ledgers_agree_whoever_replays(rank, world):
+    def step(x):
+        return xm.all_reduce("sum", x)
+
+    run = lazyxla.capture(step) if rank == 0 else step
+    for _ in range(6):
+        run(torch.ones(3).to("xla")).cpu()
+    xm.all_reduce("max", torch.ones(7).to("xla")).cpu()
+    for _ in range(2):  # The second time, every ledger has been shown.
+        xm.rendezvous("show")
+        assert engine.ranks.ledger.disagreement(topology.current().store, rank, world) is None
 
 
 def main(rank, names):

@@ -47,7 +47,8 @@ TWO_FORKED = launch(2, "fork")
 @pytest.mark.parametrize(
     "case",
     [
-        *cases(TWO_FORKED, "data_parallel captured changing_shapes zero sharded bad_values collectives_of_a_gpu"),
+        *cases(TWO_FORKED, "data_parallel captured changing_shapes zero sharded bad_values"),
+        *cases(TWO_FORKED, "collectives_of_a_gpu ledgers_agree_whoever_replays"),
         *cases(TWO_FORKED, "sync_batch_norm", pytest.mark.slow),
         *cases(launch(2, "spawn"), "collectives uneven_graphs c10d compiled_collectives"),
         *cases(launch(1, "fork"), "sync_batch_norm"),

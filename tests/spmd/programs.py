@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from accelerators.test_custom_kernels import scaled_sum
 from harness import counting
 from launches import run_cases
 from plugins.forms import forms_of
@@ -29,7 +30,7 @@ from torch_xla._XLAC import _get_xla_sharding_spec as spec_of
 from torch_xla.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.experimental import distributed_checkpoint as xc
-from torch_xla.experimental.custom_kernel import flash_attention
+from torch_xla.experimental.custom_kernel import flash_attention, make_kernel_from_pallas
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 
@@ -322,6 +323,12 @@ def attention_kernel(folder):
         assert "CustomSPMDPartitioning" in program.lower().as_text()
         assert "all-gather" not in program._executable.as_text() and set(map(share, got)) == {1 / 4}
         torch.testing.assert_close(lazyxla.to_cpu(got), want, rtol=1e-4, atol=1e-4)
+
+
+def own_pallas_kernel(folder):
+    kernel, x = make_kernel_from_pallas(scaled_sum, lambda x, y: [(x.shape, x.dtype)]), torch.randn(16, 128)
+    divided = xs.mark_sharding(x.to("xla"), mesh_of(2, 2, ids=[3, 1, 2, 0]), ("data", "model"))
+    torch.testing.assert_close(kernel(divided, divided, factor=2).cpu(), x * 3)
 
 
 def main(rank, folder, names):

@@ -6,7 +6,7 @@ import resource
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, ClassVar, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +17,9 @@ from jax.sharding import NamedSharding
 from lazyxla import _jax_private
 from lazyxla._jax_private import Device
 from lazyxla._lowering.options import Chip
+
+if TYPE_CHECKING:
+    from lazyxla._backend.program import Program
 
 HostArray: TypeAlias = npt.NDArray[np.generic]
 Parameters = ParamSpec("Parameters")
@@ -58,7 +61,9 @@ class Platform:
         lowered: jax.stages.Lowered = traced.lower()
         return lowered
 
-    def compile(self, lowered: jax.stages.Lowered, flags: Mapping[str, object]) -> jax.stages.Compiled:
+    def compile(
+        self, program: "Program", lowered: jax.stages.Lowered, flags: Mapping[str, object]
+    ) -> jax.stages.Compiled:
         return lowered.compile(dict(flags))  # type: ignore[arg-type]
 
     def put(self, host: HostArray) -> jax.Array:

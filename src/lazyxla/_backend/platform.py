@@ -19,6 +19,8 @@ from lazyxla._lowering.handshake import AXIS
 from lazyxla._lowering.options import Chip
 
 _SECONDS_TO_MISS_A_RANK = 20
+#: Tells the processes that a previewed script starts.
+_IN_A_PREVIEW = "_LAZYXLA_IN_A_PREVIEW"
 
 
 #: Held while the platform starts. A fork waits for it, so that the child knows to refuse the device.
@@ -77,6 +79,13 @@ def stand_in(target: Platform) -> None:
     """Has a platform that runs nothing take the place of the runtime."""
     global _chosen, _started, _spmd
     _chosen, _started, _spmd = target.name, target, target if target.mesh_devices else None
+    os.environ[_IN_A_PREVIEW] = "1"
+    _hide_the_warning_about_forks()
+
+
+def _hide_the_warning_about_forks() -> None:
+    """A DataLoader's workers never use JAX, and `current` refuses a child that tries."""
+    warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
 
 
 def is_forked() -> bool:
@@ -142,6 +151,8 @@ def of_this_rank() -> Platform:
 
 
 def _start() -> Platform:
+    if _IN_A_PREVIEW in os.environ:
+        raise RuntimeError("A preview covers one process. Pass --ranks, and start the ranks with torch_xla.launch.")
     refuse_a_late_change()
     _settings.refuse_misspelled()
     for message in _settings.left_out(name()):
@@ -164,8 +175,7 @@ def _start() -> Platform:
         device = jax.local_devices(backend=name())[0]
     except RuntimeError as error:
         raise _requirements.cannot_start(name(), error) from None
-    # A DataLoader's workers never use JAX, and `current` refuses a child that tries.
-    warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
+    _hide_the_warning_about_forks()
     if place.world_size == 1:
         return Platform(name(), [device], make_single_device_sharding(device), os.getpid())
     mesh = Mesh(np.array(devices_by_rank(place, device, jax.devices(name()))), (AXIS,))

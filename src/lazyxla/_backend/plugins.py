@@ -1,5 +1,6 @@
 """Which of JAX's plugins has a device on this machine, and how each is to start."""
 
+import ctypes.util
 import functools
 import os
 
@@ -22,8 +23,13 @@ def attached() -> str | None:
 
 @functools.cache
 def _installed_and_plugged_in() -> list[str]:
-    has_hardware = {"tpu": _jax_private.count_tpu_chips, "cuda": _jax_private.has_nvidia_gpu}
+    has_hardware = {"tpu": _jax_private.count_tpu_chips, "cuda": _has_gpu_and_driver}
     return [name for name, is_there in has_hardware.items() if not _requirements.plugin_problem(name) and is_there()]
+
+
+def _has_gpu_and_driver() -> bool:
+    """JAX looks only for a device file, which WSL has for a GPU of any make."""
+    return _jax_private.has_nvidia_gpu() and ctypes.util.find_library("cuda") is not None
 
 
 def prepare(name: str) -> None:

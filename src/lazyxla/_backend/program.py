@@ -4,6 +4,7 @@ import functools
 import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +55,8 @@ class Program:
         self.outputs = _starting_with(donors.keys(), graph.outputs)
         #: The leaf op of each output.
         self.result_ops = [graph.ops[position].leaf_op for position in self.outputs]
+        #: The ranks that call each collective, and its description, in order.
+        self.collectives = [_about_collective(*op.args[-2:]) for op in graph.ops if op.name == COLLECTIVE]
         self._parts = Partitioning(graph, self.arrays, self.outputs, self.donated) if options.is_partitioned else None
 
         # The rest is known once the program has been lowered and compiled.
@@ -112,7 +115,7 @@ class Program:
     def _compile_anew(self, lowered: jax.stages.Lowered, start: int) -> jax.stages.Compiled:
         target = platform.current()
         flags = xla_flags.for_platform(target.name) | xla_flags.for_program(target.name, lowered)
-        executable = target.compile(lowered, flags | dict(self.options.xla_flags))
+        executable = target.compile(self, lowered, flags | dict(self.options.xla_flags))
         metrics["CompileTime"].add(time.perf_counter_ns() - start)
         counters["UncachedCompile"] += 1
         return executable
@@ -129,6 +132,16 @@ class Program:
         target = platform.current()
         # JAX uploads a NumPy argument in less time than `put` does, but refuses one if other processes take part.
         return [*map(target.put, packed), *arrays] if target.has_other_processes else [*packed, *arrays]
+
+    def leaves_in(self, arguments: Sequence[Array | HostArray]) -> dict[int, HostArray]:
+        """What `arguments` hold, on the host and by position. Complex numbers are left out."""
+        floats, integers, *arrays = map(np.asarray, arguments)
+        numbers = {**self.constants, **dict(zip(self._integers, integers)), **dict(zip(self._floats, floats))}
+        leaves = {position: np.asarray(number).astype(self._dtype(position)) for position, number in numbers.items()}
+        # Under SPMD an array may be longer than its value.
+        for position, array in zip(self.arrays, arrays):
+            leaves[position] = np.asarray(array[tuple(map(slice, self.graph.ops[position].spec.shape))])
+        return leaves
 
     def __call__(self, arguments: Sequence[Array | HostArray]) -> list[Array]:
         """Launches the program, and returns without waiting for it."""
@@ -172,6 +185,10 @@ class Program:
         ops = self.graph.ops
         is_token = ops[position].name == PICK and ops[self.graph.call_behind(position)].name == COLLECTIVE
         return bool(self.fallout.spoilers[position]) and not is_token
+
+
+def _about_collective(group: Any, description: Any) -> tuple[tuple[int, ...], str]:
+    return group.callers, description
 
 
 def _starting_with(first: Iterable[int], positions: Iterable[int]) -> list[int]:

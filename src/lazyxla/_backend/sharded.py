@@ -60,9 +60,11 @@ def put(host: HostArray, placement: Placement) -> jax.Array:
 def moved(array: jax.Array, op: Op, placement: Placement) -> jax.Array:
     """The array of the leaf op `op`, in another placement."""
     old, shape, target = placement_of(op), op.spec.shape, platform.current()
-    if not target.runs_programs:  # The array has no values to move.
-        zeros = np.broadcast_to(np.zeros((), array.dtype), placement.buffer_shape(shape))
-        return target.put_divided(zeros, sharding(placement))
+    if not target.runs_programs:  # Most of its arrays are one zero, broadcast, which must not be written out.
+        host, new_shape = np.asarray(array), placement.buffer_shape(shape)
+        if any(host.strides):
+            return put(whole(array, op), placement)
+        return target.put_divided(np.broadcast_to(host.flat[0] if host.size else host, new_shape), sharding(placement))
     with jax.enable_x64(True):
         if old.devices != placement.devices:
             old = replace(old, devices=placement.devices)

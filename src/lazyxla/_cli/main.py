@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -71,10 +72,15 @@ def _take_from_the_end(parser: argparse.ArgumentParser, options: argparse.Namesp
 
 
 def _output_path(parser: argparse.ArgumentParser, path: Path, script: Path, what: str) -> Path:
-    path = path.resolve()
-    if path.is_dir() or not path.parent.is_dir() or path == script.resolve():
+    path = path.absolute()
+    if path.is_dir() or not path.parent.is_dir() or path.resolve() == script.resolve():
         parser.error(f"cannot write the {what} to {path}")
     return path
+
+
+def _is_a_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return re.match(rb'\Z|\[\]\Z|\[\s*\{\s*"place":', file.read(64)) is not None
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -91,7 +97,10 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
 
 def _preview(parser: argparse.ArgumentParser, options: argparse.Namespace) -> NoReturn:
+    is_surely_ours = options.json is not None
     _take_from_the_end(parser, options, "json", "programs")
+    if options.json and not is_surely_ours and options.json.is_file() and not _is_a_report(options.json):
+        parser.error(f"{options.json} may be the script's own. To overwrite it, put --json before the script.")
     target = targets.TARGETS[options.target]
     target = target._replace(description=None) if options.lower_only else target
     if problem := targets.problem_with(target):
@@ -108,4 +117,5 @@ def _preview(parser: argparse.ArgumentParser, options: argparse.Namespace) -> No
     session = Session(target, options.programs, output)
     session.start(options.ranks, options.devices)
     status = scripts.status_of(options.script, options.arguments)
-    session.finish(status, *([f"The script ended early, with status {status}."] if status else []))
+    scripts.wait_for_threads()
+    session.finish(status)

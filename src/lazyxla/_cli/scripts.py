@@ -1,11 +1,19 @@
 """Runs a user's script as `python` would."""
 
+import contextlib
 import os
 import runpy
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+
+
+def wait_for_threads() -> None:
+    """As Python does at its end, which also tells idle pools of threads to stop."""
+    with contextlib.suppress(KeyboardInterrupt):
+        threading._shutdown()  # type: ignore[attr-defined]
 
 
 def status_of(path: Path, arguments: Sequence[str]) -> int:

@@ -40,7 +40,6 @@ def record(
     value, waits = storage.read(x)[1], [padded.read(tensor).node for tensor in after]
     results = [contiguous(shape, x.dtype).leaf_op, _TOKEN.leaf_op, _RANK.leaf_op]
     with engine.lock:
-        engine.ranks.ledger.note(group.callers, description)
         token = engine.ranks.token
         token = token or transfer.upload(torch.zeros((), dtype=torch.int64, device="cpu"), _TOKEN.leaf_op)
         args = token, value, waits, kind, options, group, description

@@ -74,7 +74,8 @@ def spawn(
     if place.folder:
         raise RuntimeError("spawn was called inside a process that spawn started")
     if processes is not None and (processes < 1 or (processes > available and platform.expected() != "cpu")):
-        raise ValueError(f"Cannot start {processes} processes on a host with {available} devices")
+        remedy = ". A preview has as many as --ranks says." if place.is_alone else ""
+        raise ValueError(f"Cannot start {processes} processes on a host with {available} devices{remedy}")
     count = processes or available
     if place.world_size > 1 or (count == 1 and join):
         function(place.rank, *args)

@@ -2,7 +2,7 @@
 
 Elsewhere a collective is skipped if the handshake before it fails. A GPU would have to ask the host at each such
 branch, so there the collective runs regardless. If it completes, its check raises the error. If it never does, the
-ranks that are stuck compare here what they have recorded.
+ranks that are stuck compare here what they have launched.
 """
 
 import collections
@@ -22,7 +22,7 @@ _COLLECTIVES_KEPT = 1 << 12
 
 
 class Ledger:
-    """The latest collectives that this rank has recorded, numbered within each set of ranks that calls them."""
+    """The latest collectives that this rank has launched, numbered within each set of ranks that calls them."""
 
     def __init__(self) -> None:
         self._counts = collections.Counter[tuple[int, ...]]()

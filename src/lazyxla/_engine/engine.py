@@ -339,6 +339,8 @@ class Engine:
             return failure
         run = Run(self._launch_record(cut, program, findings, started))
         self.runs.add(run)
+        for callers, description in program.collectives:
+            self.ranks.ledger.note(callers, description)
         order.hand_out(program, results, run)
         self._end_launch(order, program)
         return None

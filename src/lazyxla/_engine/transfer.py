@@ -52,7 +52,8 @@ def _from_beside(target: Platform, source: torch.Tensor, spec: Spec) -> jax.Arra
     own_device = torch.device(source.device.type, target.device.local_hardware_id)
     # A new tensor is dense and aligned, as JAX needs it to be.
     private = torch.empty(spec.shape, dtype=spec.dtype, device=own_device).copy_(source.detach())
-    with jax.enable_x64(True):
+    # PyTorch exports only from its current GPU.
+    with jax.enable_x64(True), torch.cuda.device_of(private):
         array = target.copy(target.adopt(jax.dlpack.from_dlpack(private)))
     return array.block_until_ready()  # PyTorch may then reuse the tensor's memory.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lazyxla import _torch_private
 from lazyxla._backend import platform
 from lazyxla._install.change import Wrap
 
@@ -31,11 +32,10 @@ def start_thread(original: Callable[..., None], thread: threading.Thread) -> Non
 
 
 def make_region(original: Callable[..., None], region: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-    if not torch.compiler.is_compiling():
-        if device_type == "xla":
-            set_default_dtype()  # For threads that are older than the import, or that `threading` did not start.
-        elif device_type == "cuda" and platform.expected() == "cuda":
-            return _make_cuda_region(original, region, *args, **kwargs)
+    if device_type == "xla" and not torch.compiler.is_compiling():
+        set_default_dtype()  # For threads that are older than the import, or that `threading` did not start.
+    elif device_type == "cuda" and not torch.compiler.is_dynamo_compiling() and platform.expected() == "cuda":
+        return _make_cuda_region(original, region, *args, **kwargs)
     original(region, device_type, *args, **kwargs)
 
 
@@ -48,8 +48,9 @@ def _make_cuda_region(
 ) -> None:
     """Accelerate asks for mixed precision in this way when the xla device is a GPU."""
     enter_both_regions()
-    # Without CUDA tensors, PyTorch would warn that it disables the region.
+    # If it has no CUDA itself, PyTorch would refuse the region or disable it. `custom_bwd` goes by its state.
     original(region, "cuda", dtype, enabled and torch.cuda.is_available(), cache_enabled)
+    region._enabled = enabled
     region.for_xla = torch.autocast("xla", region.fast_dtype, enabled, cache_enabled)
 
 
@@ -68,5 +69,11 @@ def enter_both_regions() -> None:
             original(inner, *error)
         return original(region, *error)
 
+    def cast_inputs(original: Callable[..., object], value: object, device_type: str, dtype: torch.dtype) -> object:
+        """For `custom_fwd`."""
+        is_ours = device_type == "cuda" and isinstance(value, torch.Tensor) and value.device.type == "xla"
+        return original(value, "xla" if is_ours else device_type, dtype)
+
+    Wrap(cast_inputs, _torch_private.AUTOCAST_INPUTS)()
     Wrap(enter, "torch.autocast.__enter__")()
     Wrap(leave, "torch.autocast.__exit__")()

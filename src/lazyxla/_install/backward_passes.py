@@ -9,6 +9,11 @@ from lazyxla._engine.engine import engine
 from lazyxla._frontend import backward
 from lazyxla._install import guard
 
+_ONE_ACCELERATOR = (
+    "PyTorch's autograd serves one kind of accelerator in a process, and after `import lazyxla` that is xla. "
+    "Detach CUDA tensors, or compute their gradients in another process."
+)
+
 
 def make_first_pass() -> None:
     """Autograd counts the devices only at its first pass, so this must run before the device is registered."""
@@ -33,8 +38,10 @@ def run(
     try:
         with torch.autograd.set_multithreading_enabled(False):
             return original(roots, seeds, *args, **kwargs)
-    except (SystemError, RuntimeError):
+    except (SystemError, RuntimeError) as failure:
         error = guard.take_error()
         if error is None:
+            if "opt_ready_stream && opt_parent_stream" in str(failure):
+                failure.add_note(_ONE_ACCELERATOR)
             raise
     raise error

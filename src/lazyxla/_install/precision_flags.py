@@ -2,14 +2,23 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from lazyxla import _torch_private
 from lazyxla._backend import platform
 from lazyxla._engine.engine import engine
 from lazyxla._lowering.options import Precision
 
-#: PyTorch allows TF32 in convolutions from the start. That is no request, and would cost the CPU's results.
-_convolutions_were_set = False
+
+@dataclass
+class _State:
+    #: The user has asked for TF32 in convolutions. PyTorch allows it from the start, and in each `cudnn.flags()`.
+    wants_fast_convolutions: bool = False
+    #: PyTorch is setting or restoring several flags at once, and those in between mean nothing.
+    is_setting: bool = False
+
+
+_state = _State()
 
 
 def follow() -> None:
@@ -18,28 +27,33 @@ def follow() -> None:
     if flag("cuda", "matmul") == "tf32":
         # Only this flag of the CPU's tells "medium" from "high".
         products = "default" if flag("mkldnn", "matmul") == "bf16" else "high"
-    is_asked = _convolutions_were_set or flag("cuda", "all") == "tf32"
+    is_asked = _state.wants_fast_convolutions or flag("cuda", "all") == "tf32"
     new = Precision(products, "high" if is_asked and flag("cuda", "conv") == "tf32" else "highest")
     if new != engine.precision.of_torch and engine.tape and platform.name() != "cpu" and not engine.precision.own:
         engine.launch_all()
     engine.precision.of_torch = new
 
 
-def set_flag(original: Callable[..., None], *args: object) -> None:
-    global _convolutions_were_set
-    original(*args)
-    _convolutions_were_set |= args[:2] == ("cuda", "conv")
+def set_flags(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    if _state.is_setting:
+        return original(*args, **kwargs)
+    _state.is_setting = True
+    try:
+        result = original(*args, **kwargs)
+    finally:
+        _state.is_setting = False
+    if args[:2] == ("cuda", "conv"):
+        _state.wants_fast_convolutions = args[2:] == ("tf32",)
     follow()
+    return result
 
 
-def set_cudnn_flag(original: Callable[[bool], None], is_allowed: bool) -> None:
-    """For an assignment to `cudnn.allow_tf32`. `cudnn.flags()` sets that flag too, even if it is not asked to."""
-    global _convolutions_were_set
+def assign_cudnn_flag(original: Callable[[bool], None], is_allowed: bool) -> None:
     original(is_allowed)
-    _convolutions_were_set = True
+    _state.wants_fast_convolutions = is_allowed
     follow()
 
 
 def watch_cudnn_flag() -> None:
     flag = _torch_private.cudnn_tf32_property()
-    flag.setter = functools.partial(set_cudnn_flag, flag.setter)
+    flag.setter = functools.partial(assign_cudnn_flag, flag.setter)

@@ -154,7 +154,7 @@ CHANGES = (
         test="test_pytorchs_flags_set_the_precision",
         how=[
             precision_flags.follow,
-            Wrap(precision_flags.set_flag, *_torch_private.SET_PRECISION),
+            Wrap(precision_flags.set_flags, *_torch_private.SET_PRECISION),
             precision_flags.watch_cudnn_flag,
         ],
     ),

@@ -1,4 +1,4 @@
-"""Stops the ways of saving that `shadow.py` cannot redirect: native code, child processes and the network."""
+"""Stops the ways of saving that `redirection.py` cannot redirect: native code, child processes and the network."""
 
 import ctypes
 import os
@@ -47,3 +47,7 @@ def refuse_new_connections() -> None:
             raise PermissionError("A preview opens no connection after its first read, which returned zeros")
 
     sys.addaudithook(refuse)
+    # Hugging Face would try again for minutes before it looked in its cache.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if constants := sys.modules.get("huggingface_hub.constants"):
+        vars(constants)["HF_HUB_OFFLINE"] = True

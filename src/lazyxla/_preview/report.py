@@ -52,7 +52,9 @@ def render(target: Target, programs: Sequence[ProgramReport], notes: Sequence[st
     """The whole report."""
     done = "compiled" if target.description else "lowered, and not compiled"
     lines = [f"Preview for {target.label}: {_counted(len(programs), 'program')} {done}."]
-    lines += ["Nothing was run, and every read returned zeros. The script may act otherwise on real values."]
+    lines += [
+        "Nothing was run. Reads returned zeros, but for small integers, so the script may act otherwise for real."
+    ]
     for number, program in enumerate(programs, 1):
         lines += [
             "",

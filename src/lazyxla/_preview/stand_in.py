@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, cast
 
 import jax
@@ -14,9 +15,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 
 from lazyxla._backend import platform, topology
 from lazyxla._backend.devices import HostArray, Platform
+from lazyxla._backend.program import Program
 from lazyxla._backend.topology import Topology
+from lazyxla._engine.refitting import padded_on_host
 from lazyxla._lowering.handshake import AXIS
 from lazyxla._lowering.options import Chip
+from lazyxla._preview import integers
 from lazyxla._preview.targets import Target, devices_of, flags_without_a_card
 
 #: Is told of each new program. Its result is called at each launch, with the bytes that tensors then hold.
@@ -25,23 +29,29 @@ Observer = Callable[[jax.stages.Lowered, jax.stages.Compiled | None], Callable[[
 
 @dataclass(eq=False)
 class _Hollow:
-    """What the engine needs of a `jax.Array`. It reads as zeros."""
+    """What the engine needs of a `jax.Array`. It reads as zeros, unless it has `values`."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     sharding: Sharding
+    values: HostArray | None = None
     is_fully_addressable = True
+
+    @property
+    def addressable_shards(self) -> list[SimpleNamespace]:
+        whole, parts = np.asarray(self), self.sharding.devices_indices_map(self.shape)
+        return [SimpleNamespace(device=device, data=whole[index]) for device, index in parts.items()]
 
     @property
     def bytes_on_each_device(self) -> int:
         return math.prod(self.sharding.shard_shape(self.shape)) * self.dtype.itemsize
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> HostArray:
-        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        return np.broadcast_to(np.zeros((), self.dtype) if self.values is None else self.values, self.shape)
 
     def addressable_data(self, index: int) -> jax.Array:
         with jax.enable_x64(True):
-            return jax.numpy.zeros(self.shape, self.dtype)
+            return jax.numpy.asarray(np.asarray(self))
 
     def block_until_ready(self) -> None:
         pass
@@ -72,13 +82,19 @@ class StandIn(Platform):
         lowered: jax.stages.Lowered = traced.lower(lowering_platforms=(self.name,))
         return lowered
 
-    def compile(self, lowered: jax.stages.Lowered, flags: Mapping[str, object]) -> jax.stages.Compiled:
-        compiled = super().compile(lowered, {**flags, **flags_without_a_card()}) if self.target.description else None
+    def compile(
+        self, program: Program, lowered: jax.stages.Lowered, flags: Mapping[str, object]
+    ) -> jax.stages.Compiled:
+        compiled = (
+            super().compile(program, lowered, {**flags, **flags_without_a_card()}) if self.target.description else None
+        )
         on_launch = self.observer(lowered, compiled)
-        return cast(jax.stages.Compiled, _NeverRun(self, lowered, compiled, on_launch))
+        return cast(jax.stages.Compiled, _NeverRun(self, program, lowered, compiled, on_launch))
 
-    def hollow(self, like: jax.Array | HostArray | jax.ShapeDtypeStruct, sharding: Sharding) -> jax.Array:
-        self._arrays.add(array := _Hollow(like.shape, like.dtype, sharding))
+    def hollow(self, like: Any, sharding: Sharding) -> jax.Array:
+        """An array of the type of `like`. Only a small one of integers keeps the values."""
+        has_values = integers.is_kept(like.shape, like.dtype) and not isinstance(like, jax.ShapeDtypeStruct)
+        self._arrays.add(array := _Hollow(like.shape, like.dtype, sharding, np.array(like) if has_values else None))
         return cast(jax.Array, array)
 
     def put(self, host: HostArray) -> jax.Array:
@@ -104,11 +120,14 @@ class _NeverRun:
     def __init__(
         self,
         owner: StandIn,
+        program: Program,
         lowered: jax.stages.Lowered,
         compiled: jax.stages.Compiled | None,
         on_launch: Callable[[int], None],
     ) -> None:
         self._owner, self._results, self._on_launch = owner, lowered.out_info, on_launch
+        # The program holds this object, and a cycle would outlive the cache's entry.
+        self._program, self._integers = weakref.proxy(program), integers.IntegerPart(program.graph)
         # Where the partitioner has not run, a result with no mark is taken to be whole on each device.
         unchosen = [result.sharding or owner.sharding for result in self._results]
         self.output_shardings: Sequence[Sharding] = compiled.output_shardings if compiled else unchosen
@@ -116,9 +135,13 @@ class _NeverRun:
     def memory_analysis(self) -> None:
         pass
 
-    def __call__(self, *arguments: object) -> list[jax.Array]:
+    def __call__(self, *arguments: jax.Array | HostArray) -> list[jax.Array]:
         self._on_launch(self._owner.memory_usage()["bytes_in_use"])
-        return list(map(self._owner.hollow, self._results, self.output_shardings))
+        values, results = self._integers.run(self._program.leaves_in(arguments)), list(self._results)
+        for index, position in enumerate(self._program.outputs):
+            if position in values:
+                results[index] = padded_on_host(values[position], results[index].shape)
+        return list(map(self._owner.hollow, results, self.output_shardings))
 
 
 def start(target: Target, observer: Observer, ranks: int = 1, spmd_devices: int | None = None) -> None:

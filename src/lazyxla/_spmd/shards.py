@@ -92,6 +92,8 @@ def load_local_shards(tensor: Tensor, shards: Sequence[Tensor]) -> None:
     parts, tile_shape, buffers = local_parts(placement, layout.shape), _tile_shape(placement, layout.shape), []
     if len(shards) != len(parts):
         raise ValueError(f"This process has {len(parts)} devices, but got {len(shards)} shards")
+    if not engine.start().runs_programs:
+        return  # A preview's tensors have no values to replace.
     with jax.enable_x64(True):
         for part, data in zip(parts, shards):
             if data.shape not in (tile_shape, part.shape):

@@ -14,7 +14,7 @@ from lazyxla._diagnostics.registry import counters
 from lazyxla._engine.call_ops import split_call
 from lazyxla._engine.engine import engine
 from lazyxla._engine.node import Node
-from lazyxla._frontend import storage
+from lazyxla._frontend import recomputing, storage
 from lazyxla._frontend.layout import Layout, Symbolic
 from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
 from lazyxla._frontend.storage import PLAIN_TYPES
@@ -188,6 +188,11 @@ def _can_trace(node: fx.Node) -> bool:
 def compile_graph(graph: fx.GraphModule) -> Callable[..., Any]:
     """Takes a graph of ATen ops. Collectives, fallbacks and work on the CPU stay between its segments."""
     counters["DynamoExtractCompiledGraph"] += 1
+    function = _in_segments(graph)
+    return recomputing.behind_a_barrier(function) if _torch_private.recomputes(graph) else function
+
+
+def _in_segments(graph: fx.GraphModule) -> Callable[..., Any]:
     can_trace = {node: _can_trace(node) for node in graph.graph.nodes if node.op.startswith("call")}
     if all(can_trace.values()) and not graph.graph.find_nodes(op="get_attr"):
         return _Segment(graph).forward

@@ -10,7 +10,6 @@ from lazyxla._backend import platform
 from lazyxla._frontend.kernel_table import composite, decomposition
 from lazyxla._frontend.kernels import own_attention
 from lazyxla._frontend.kernels.own_attention import is_same
-from lazyxla._frontend.wrappers import is_plain
 
 aten = torch.ops.aten
 
@@ -75,17 +74,49 @@ def _on_an_accelerator(
     switches = torch.backends.cuda
     if not (switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()):
         return None
-    if not all(x is None or is_plain(x) for x in (*operands, mask)) or not 0 <= dropout_p < 1:
+    if not own_attention.can_take(*operands, mask) or not 0 <= dropout_p < 1:
         return None
     # The unfused form refuses a mask beside `is_causal`. The fused form's gradient is its own where a bias is huge.
     if mask is not None and (mask.is_floating_point() if is_fused else is_causal):
         return None
-    lacks_batch = all(x.ndim == 3 for x in operands) and (mask is None or mask.ndim < 4)
-    query, key, value = (x[None] for x in operands) if lacks_batch else operands
-    if not is_regular(query, key, value, mask, grouped):
+    if (regular := _with_four_dimensions(operands, mask)) is None or not is_regular(*regular, grouped):
         return None
+    query, key, value, mask = regular
+    # The CPU's forms would save results of their own, so the user may overwrite these tensors. A clone is free.
+    mask = None if mask is None else _without_repeats(mask).clone()
+    if not is_fused:
+        query, key, value = query.clone(), key.clone(), value.clone()
     output = own_attention.attend(query, key, value, mask, dropout_p, is_causal, scale, is_fused=is_fused)
-    return output.squeeze(0) if lacks_batch else output
+    return output if is_fused else output.view(*operands[0].shape[:-1], value.shape[-1]).clone()
+
+
+def _with_four_dimensions(
+    operands: list[Tensor], mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None] | None:
+    """With one dimension for the batch, if that takes no broadcasting."""
+    query, key, value = operands
+    if not 2 <= query.ndim == key.ndim == value.ndim or (mask is not None and mask.ndim > query.ndim):
+        return None
+    if query.ndim <= 4:
+        query, key, value = (x[(None,) * (4 - x.ndim)] if x.ndim < 4 else x for x in operands)
+        return query, key, value, mask
+    batch = query.shape[:-3]
+    if mask is not None and mask.ndim > 3:
+        is_shared = all(is_same(size, 1) for size in mask.shape[:-3])
+        if not (is_shared or (mask.ndim == query.ndim and all(map(is_same, mask.shape, batch)))):
+            return None
+        mask = mask.flatten(0, -4)
+    if not all(all(map(is_same, x.shape, batch)) for x in (key, value)):
+        return None
+    return query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), mask
+
+
+def _without_repeats(mask: Tensor) -> Tensor:
+    """Undoes `expand`, whose result a loop or a kernel would need written out."""
+    for dim in range(0 if mask.requires_grad else mask.ndim):
+        if is_same(mask.stride(dim), 0):
+            mask = mask.narrow(dim, 0, 1)
+    return mask
 
 
 def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:

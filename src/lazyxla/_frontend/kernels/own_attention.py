@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lazyxla import _torch_private
 from lazyxla._engine.engine import engine
+from lazyxla._frontend.wrappers import is_plain
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? query_segments, Tensor? key_segments,"
@@ -17,12 +19,31 @@ _ARGUMENTS = (
 
 def define_ops(library: torch.library.Library) -> None:
     """Defines the fused ops, which have lowerings and no kernel on the CPU."""
-    library.define("draw_seed(Tensor self) -> Tensor")
+    library.define("draw_seed(Tensor self) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
     library.define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)")
     library.define(
         f"attention_backward(Tensor grad_out, Tensor out, Tensor logsumexp, bool wants_mask, {_ARGUMENTS})"
         " -> (Tensor, Tensor, Tensor, Tensor)"
     )
+    # For `torch.compile`.
+    library.impl("draw_seed", lambda like: like.new_empty((), dtype=torch.int64), "Meta")
+    library.impl("attention", _empty_results, "Meta")
+    library.impl("attention_backward", _empty_gradients, "Meta")
+
+
+def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    rows, wide = query.shape[:3], torch.promote_types(query.dtype, torch.float32)
+    return query.new_empty(*rows, value.shape[3]), query.new_empty(rows, dtype=wide)
+
+
+def _empty_gradients(grad: Tensor, out: Tensor, logsumexp: Tensor, wants_mask: bool, *args: Any) -> tuple[Any, ...]:
+    query, key, value, mask = (x if x is None else x.new_empty(x.shape) for x in args[:4])
+    return query, key, value, mask if wants_mask else None
+
+
+def can_take(*tensors: Tensor | None) -> bool:
+    """False under `torch.func`, forward-mode differentiation and an export, which know only PyTorch's own ops."""
+    return all(x is None or is_plain(x) or _torch_private.is_traced_by_dynamo(x) for x in tensors)
 
 
 def is_same(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
@@ -132,5 +153,7 @@ def attend(
     of_queries, of_keys = segments or (None, None)
     has_rows_first = is_same(query.stride(1), query.shape[3])
     call = Call(of_queries, of_keys, None, dropout_p or None, is_causal, unless_default(scale, query), has_rows_first)
+    if not can_take(query, key, value, mask):
+        return call.unfused(query, key, value, mask)
     result: Tensor = _Attention.apply(call, is_fused, query, key, value, mask)  # type: ignore[no-untyped-call]
     return result

@@ -43,6 +43,8 @@ def mm(ctx: Context, a: Array, b: Array) -> Array:
 
 
 def _wide_mm(ctx: Context, a: Array, b: Array) -> Array:
+    if ctx.platform != "cpu" and b.ndim > 1 and b.shape[-2] == 1 and a.dtype == jnp.float32:
+        return a * b  # An outer product, as of rotary angles, would gain nothing for the bits that it lost.
     if a.ndim == 3:
         return threaded_einsum(ctx, "bik,bkj->bij", a, b)
     y = product(ctx, "ik,kj->ij", a, b) if b.ndim == 2 else wide_matmul(keep_transpose(ctx, a), b)

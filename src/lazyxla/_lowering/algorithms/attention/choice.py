@@ -34,10 +34,11 @@ def backward(
     wants_mask: bool = False,
     renormalizes: bool = False,
 ) -> Gradients:
-    """With `renormalizes`, the blocked form does without the logsumexp, as PyTorch's unfused form does."""
+    """`renormalizes` asks for the gradient of PyTorch's unfused form, which differs where a bias is huge."""
     operands = _in_the_precision_asked_for(ctx, operands)
     after = after._replace(grad=cast(after.grad, operands.query.dtype))
-    if wants_mask or (library := _library_for(ctx, operands, options)) is None:
+    has_bias = operands.mask is not None and operands.mask.dtype != jnp.bool_
+    if wants_mask or (renormalizes and has_bias) or (library := _library_for(ctx, operands, options)) is None:
         return blocked.backward(
             ctx, operands, options, after._replace(logsumexp=None) if renormalizes else after, wants_mask
         )
