@@ -114,7 +114,7 @@ def main() -> int:
             lines += _speed_rows(model, [record for step in sides.values() for record in step.records])
         lines += ["", "## Tests of the suite", ""]
         if all(map(importlib.util.find_spec, _TEST_PACKAGES)):
-            options = "-q", "--tb=line", "-p", "no:cacheprovider", "-n", str(min(8, os.cpu_count() or 1))
+            options = "-q", "--optimized", "--tb=line", "-p", "no:cacheprovider", "-n", str(min(8, os.cpu_count() or 1))
             steps["pytest"] = runner.run("pytest", "pytest", *options, *(f"tests/{path}" for path in _TESTS))
             lines += [steps["pytest"].output.rpartition("\n")[2], ""]
         else:

@@ -553,7 +553,8 @@ SET_PRECISION = (
     "torch._C._set_cudnn_allow_tf32",
     "torch._C._set_fp32_precision_setter",
     "torch.backends.cudnn.m.set_flags",
-    *["torch.backends.m._set_fp32_precision_state"] * hasattr(torch.backends, "_set_fp32_precision_state"),
+    # Only newer releases have this one.
+    *(f"{torch.backends.__name__}.m.{name}" for name in ["_set_fp32_precision_state"] if hasattr(torch.backends, name)),
 )
 #: Newer releases have moved the function's body.
 CHECKPOINT = "torch.utils.checkpoint._checkpoint_without_reentrant_generator" + (

@@ -136,6 +136,7 @@ def test_narrow_layers_give_the_cpus_values(accelerator, dtype):
     matches_cpu(layers, *operands, rtol=0, atol=0)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_tensor_has_one_value_for_all_of_its_readers(accelerator, dtype):
     x, weight, bias = (torch.randn(shape).to("xla", dtype) for shape in [(64, 64), (64, 64), (64,)])

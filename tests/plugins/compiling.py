@@ -3,7 +3,7 @@
 A test of what is recorded, cut, cached or sent does not depend on the machine code. A test of an op's values does,
 since XLA's optimizer and its code generator have had faults of their own. So these compile exactly as for a user:
 
-- the tests in `tests/lowering` and `tests/accelerators`;
+- the tests in `tests/lowering`;
 - a test that is marked `optimized`;
 - every test, under `pytest --optimized`.
 """
@@ -44,7 +44,7 @@ def known_options():
 def is_optimized(item):
     if item.config.getoption("optimized") or item.get_closest_marker("optimized"):
         return True
-    return item.path.parent.name in ("lowering", "accelerators")
+    return item.path.parent.name == "lowering"
 
 
 @pytest.fixture(autouse=True)
