@@ -247,7 +247,7 @@ def is_transformed() -> bool:
 def is_traced_by_dynamo(tensor: torch.Tensor) -> bool:
     """Whether this stands in for a tensor under `torch.compile`, with no transform of `torch.func` around it."""
     is_stand_in = isinstance(tensor, fake_tensor.FakeTensor | functional_tensor.FunctionalTensor)
-    is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    is_compiled = torch._guards.TracingContext.try_get() is not None and not torch.compiler.is_exporting()
     return is_stand_in and is_compiled and forward_ad._current_level < 0 and not _C._are_functorch_transforms_active()
 
 

@@ -106,7 +106,6 @@ def tgmm(lhs: Tensor, rhs: Tensor, group_sizes: Tensor, tiling: object = None) -
     return _by_group(_SumsByGroup, lhs.T, rhs, _ends(group_sizes, rhs))
 
 
-@_torch_private.hide_from_dynamo  # The meta kernel of `_grouped_mm` takes only bfloat16.
 def _by_group(function: Any, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     product: Tensor = function.apply(a, b, ends)
     return product
@@ -182,6 +181,7 @@ def make_kernel_from_pallas(
     `static_argnums` and `static_argnames`, which cannot matter: every argument but a tensor is a constant.
     """
 
+    @_torch_private.hide_from_dynamo
     def on_tensors(*args: Any, static_argnums: object = None, static_argnames: object = None, **kwargs: Any) -> Any:
         target = engine.start()
         function = _on_each_device(kernel, len(target.mesh_devices)) if target.mesh_devices else kernel

@@ -156,7 +156,7 @@ def test_a_checkpoint_recomputes_behind_a_barrier(name, use_reentrant):
         return x.grad, weight.grad
 
     with forms_of(name), counting() as cost:
-        matches_cpu(gradients, *(torch.randn(4, 4, requires_grad=True) for _ in range(2)))
+        matches_cpu(gradients, *(torch.randn(4, 4).double().requires_grad_() for _ in range(2)))
     assert cost.executions == 1
 
 

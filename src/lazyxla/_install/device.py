@@ -60,6 +60,6 @@ def ask_device_module(original: Callable[..., object], *args: object) -> object:
 
 def hide_from_dynamo() -> None:
     """Hides the public functions, but for those that only give a constant, and the methods of a dynamic size."""
-    public = [vars(sys.modules[f"lazyxla{suffix}"]) for suffix in ("", ".distributed", ".metrics", ".spmd")]
+    public = [vars(sys.modules[f"lazyxla{suffix}"]) for suffix in ("", ".distributed", ".kernels", ".metrics", ".spmd")]
     _torch_private.hide_all_from_dynamo(*public, but=("device", "rank", "local_rank", "world_size"))
     _torch_private.hide_all_from_dynamo(vars(SizeNode))
