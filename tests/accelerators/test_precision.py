@@ -136,6 +136,11 @@ def test_narrow_layers_give_the_cpus_values(accelerator, dtype):
     matches_cpu(layers, *operands, rtol=0, atol=0)
 
 
+def test_a_matrix_is_added_before_a_narrow_product_is_rounded(accelerator):
+    a, b = torch.tensor([[256.0, 1.0]]).bfloat16(), torch.ones(2, 2).bfloat16()
+    assert matches_cpu(torch.addmm, torch.full((1, 2), -256.0).bfloat16(), a, b).tolist() == [[1, 1]]
+
+
 @pytest.mark.optimized
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_tensor_has_one_value_for_all_of_its_readers(accelerator, dtype):

@@ -105,8 +105,9 @@ def vdot(ctx: Context, a: Array, b: Array) -> Array:
 
 @lowering("addmm", "baddbmm", "addmv", specialized=_FACTORS)
 def addmm(ctx: Context, x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> Array:
-    # A float16 product could overflow before `alpha` scales it.
-    multiply = _wide_mm if a.dtype == jnp.float16 else mm
+    # Only a layer's bias may follow a narrow product. A whole matrix can cancel most of it, as in Muon's iteration,
+    # and in float16 it could overflow before `alpha` scales it.
+    multiply = mm if a.dtype == jnp.bfloat16 and x.ndim == 1 and b.ndim == 2 else _wide_mm
     return _scaled_sum(x, widen(multiply(ctx, a, b)), beta, alpha)
 
 
