@@ -93,7 +93,8 @@ def training(name: str, **sizes: int) -> None:
 
 
 def indices() -> None:
-    x, index = torch.randn(50, 8), torch.randint(50, (400,))
+    # With many more, the CPU shares repeated writes among its threads, and the last no longer wins.
+    x, index = torch.randn(50, 8), torch.randint(50, (200,))
 
     def run(x: Tensor, index: Tensor) -> list[Tensor]:
         return [x.sort(0).indices, x.argmax(0), x[x > 0], x.index_put((index,), x[index.flip(0)]), index.bincount()]
