@@ -124,8 +124,8 @@ def use_spmd() -> None:
 
 def _join_the_slice() -> None:
     """An SPMD program that is started on each host of a TPU slice is one job, with no launcher."""
-    is_alone = _started is None and topology.current() == topology.Topology()
-    if is_alone and is_spmd() and expected() == "tpu" and (found := tpu.current_slice()):
+    is_undecided = _started is None and topology.current() == topology.Topology()
+    if is_undecided and is_spmd() and expected() == "tpu" and (found := tpu.current_slice()):
         topology.assume(topology.among_hosts(*found, local_rank=0, local_world_size=1))
 
 

@@ -79,7 +79,8 @@ def _on_an_accelerator(
     # The unfused form refuses a mask beside `is_causal`. The fused form's gradient is its own where a bias is huge.
     if mask is not None and (mask.is_floating_point() if is_fused else is_causal):
         return None
-    if (regular := _with_four_dimensions(operands, mask)) is None or not is_regular(*regular, grouped):
+    regular = _with_four_dimensions(operands, mask)
+    if regular is None or not (is_fused or is_regular(*regular, grouped)):  # The CPU fuses only regular calls.
         return None
     query, key, value, mask = regular
     # The CPU's forms would save results of their own, so the user may overwrite these tensors. A clone is free.

@@ -58,6 +58,11 @@ def _flat_positions(shape: Sequence[int], sizes: Sequence[int | Array], dtype: D
     return position
 
 
+def row_numbers(shape: Sequence[int], sizes: Sequence[int | Array]) -> Array:
+    """A uint32 column with each row's number among the real rows, of an array with this padded shape."""
+    return _flat_positions(shape[:-1], sizes[:-1], jnp.uint32)[..., None]
+
+
 def _split_mix(seed: Seed, positions: Array) -> Array:
     return _mix(_mix(seed.value + _GOLDEN_GAMMA) + positions * _GOLDEN_GAMMA)
 
@@ -74,8 +79,7 @@ def _words(seed: Seed, shape: Sequence[int]) -> list[Array]:
     sizes = [*shape[: len(shape) - len(seed.real_sizes)], *seed.real_sizes]
     if not seed.is_narrow or not shape or not all(_fits_a_word(size) for size in (math.prod(shape[:-1]), shape[-1])):
         return [_split_mix(seed, _flat_positions(shape, sizes, jnp.uint64))]
-    rows = _flat_positions(shape[:-1], sizes[:-1], jnp.uint32)
-    return _threefry(seed, rows[..., None], lax.iota(jnp.uint32, shape[-1]))
+    return _threefry(seed, row_numbers(shape, sizes), lax.iota(jnp.uint32, shape[-1]))
 
 
 def _fits_a_word(count: int) -> bool:
@@ -106,7 +110,7 @@ def _fraction(seed: Seed, shape: Sequence[int], digits: int, dtype: DTypeLike) -
 def uniform_in_rows(seed: Seed, rows: Array, columns: int, row_length: int | Array) -> Array:
     """A part of the float32 `uniform` of an array whose last axis is `row_length` long.
 
-    The part is the first `columns` elements of each row that the uint32 column `rows` names.
+    The part is the first `columns` elements of each row in `rows`, which is a part of the `row_numbers`.
     """
     if seed.is_narrow:
         words = _threefry(seed, rows, lax.iota(jnp.uint32, columns))

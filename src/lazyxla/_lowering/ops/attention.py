@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lazyxla._lowering.algorithms import bitstream
-from lazyxla._lowering.algorithms.attention import choice, problem, tiles
+from lazyxla._lowering.algorithms.attention import choice, tiles
 from lazyxla._lowering.algorithms.attention.problem import Afterwards, Dropout, Operands, Options
 from lazyxla._lowering.algorithms.normalizing import layer_norm, softmax
 from lazyxla._lowering.algorithms.products import linear
@@ -97,7 +97,7 @@ def _problem(
     operands, dropout = _operands(query, key, value, attn_mask, real, query_segments, key_segments), None
     if seed is not None and dropout_p is not None:
         real_shape = real.shape if real else operands.scores_shape
-        operands = operands._replace(row_numbers=problem.row_numbers(operands.scores_shape, real_shape))
+        operands = operands._replace(row_numbers=bitstream.row_numbers(operands.scores_shape, real_shape))
         dropout = Dropout(dropout_p, bitstream.seed_for(ctx.platform, seed), real_shape[-1])
     return operands, Options(is_causal, scale, dropout, has_rows_first)
 

@@ -104,9 +104,11 @@ def _ragged(ctx: Context, a: Array, b: Array, offsets: Array) -> Array:
     """For a matrix `a`. With a batch `b` the groups divide the rows of `a`, and otherwise its columns."""
     a, b = (multiplied_as(ctx.options.precision.products, x) for x in (a, b))
     ends = group_ends(offsets, a.shape[0 if b.ndim == 3 else 1])
-    sizes, precision, wide = jnp.diff(ends, prepend=jnp.int32(0)), precision_for(a.dtype), opmath(a.dtype)
-    ctx.check(sizes < 0, offsets, RuntimeError, f"{ctx.name}: on a TPU the offsets cannot fall, as {{value}} does")
+    has_fallen = jnp.diff(ends, prepend=jnp.int32(0)) < 0
+    ctx.check(has_fallen, offsets, RuntimeError, f"{ctx.name}: on a TPU the offsets cannot fall, as {{value}} does")
+    # The check raises only after the program has run, and the kernel must get no negative size until then.
     sizes = jnp.diff(lax.cummax(ends), prepend=jnp.int32(0))
+    precision, wide = precision_for(a.dtype), opmath(a.dtype)
     if b.ndim == 2:
         by_column = lax.RaggedDotDimensionNumbers((([1], [0]), ([], [])), [1], [])
         return lax.ragged_dot_general(a, b, sizes, by_column, precision, wide)

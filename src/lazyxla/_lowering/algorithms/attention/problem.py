@@ -1,12 +1,11 @@
 """The operands and the options of one call of attention."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from lazyxla._lowering.algorithms.bitstream import Seed
 from lazyxla._lowering.axes import is_symbolic
@@ -105,9 +104,3 @@ class Gradients(NamedTuple):
     key: Array
     value: Array
     mask: Array | None = None
-
-
-def row_numbers(shape: Sequence[int], real_shape: Sequence[int | Array]) -> Array:
-    """`Operands.row_numbers`, for scores of this padded shape and this real one."""
-    batch, head, row = (lax.broadcasted_iota(jnp.uint32, (*shape[:FEATURES], 1), axis) for axis in range(FEATURES))
-    return (batch * cast(real_shape[HEADS], jnp.uint32) + head) * cast(real_shape[ROWS], jnp.uint32) + row
