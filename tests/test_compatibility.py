@@ -53,7 +53,7 @@ def test_every_variable_is_listed_as_it_is():
 
 
 def test_the_check_of_private_names_passes_here_and_finds_one_that_is_gone(monkeypatch):
-    sources = [(SOURCE / f"_{library}_private.py").read_text() for library in ("torch", "jax")]
+    sources = [file.read_text() for file in (SOURCE / "_jax_private.py", *(SOURCE / "_torch_private").glob("*.py"))]
     assert list(map(_requirements.missing_private_names, sources)) == [[], []]
     monkeypatch.delattr(torch._C, "_current_graph_task_id")
     monkeypatch.setattr(_requirements, "TORCH_TESTED", ((2, 0), (2, 1)))

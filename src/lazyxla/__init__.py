@@ -1,4 +1,4 @@
-"""PyTorch on the XLA compiler. Importing it registers the lazy `xla` device, through `_install/table.py`."""
+"""PyTorch on the XLA compiler. Importing it registers the lazy `xla` device, through `_install/table/`."""
 
 from lazyxla import _requirements
 

@@ -18,6 +18,9 @@ _PLUGINS = {
     "tpu": (("libtpu", "libtpu-nightly"), "tpu"),
 }
 
+#: The file with the private names of each library that lazyxla cannot do without.
+_PRIVATE_NAMES = {"torch": "_torch_private/__init__.py", "jax": "_jax_private.py"}
+
 
 @functools.cache
 def version_of(distribution: str) -> str | None:
@@ -134,7 +137,7 @@ def check() -> None:
         raise ImportError("\n".join(problems))
     for note in untested():
         library, newest = ("torch", TORCH_TESTED[1]) if note.startswith("torch") else ("jax", JAX_TESTED[1])
-        if missing := missing_private_names(Path(__file__).with_name(f"_{library}_private.py").read_text()):
+        if missing := missing_private_names(Path(__file__).parent.joinpath(_PRIVATE_NAMES[library]).read_text()):
             command = f"pip install '{library}=={_dotted(newest)}.*'"
             raise ImportError(f"{note} It lacks {', '.join(missing)}. Upgrade lazyxla, or run: {command}")
 

@@ -1,4 +1,4 @@
 """Everything that lazyxla changes in PyTorch, in other libraries and in the process.
 
-`table.py` lists the changes with their reasons. The other modules hold the code that the rows put in place.
+`table/` lists the changes with their reasons. The other modules hold the code that the rows put in place.
 """

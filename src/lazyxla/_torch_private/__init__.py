@@ -1,4 +1,7 @@
-"""Every use of a private PyTorch name. `_requirements.py` reads this file, to name what a newer torch lacks."""
+"""Every use of a private PyTorch name. `_requirements.py` reads this file, to name what a newer torch lacks.
+
+This file has the names that the device cannot do without. A module beside it has those of one feature.
+"""
 
 import contextlib
 import functools
@@ -34,6 +37,7 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 _C: Any = torch._C
 _aten = torch.ops.aten
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -505,7 +509,7 @@ def hide_all_from_dynamo(*namespaces: Mapping[str, object], but: Sequence[str] =
             if (
                 inspect.isfunction(value)
                 and value.__name__ not in but
-                and value.__code__.co_filename.startswith(os.path.dirname(__file__))
+                and value.__code__.co_filename.startswith(_OUR_FOLDER)
             ):
                 hide_from_dynamo(value)
 
@@ -538,7 +542,7 @@ def cudnn_tf32_property() -> Any:
     return vars(type(torch.backends.cudnn))["allow_tf32"]
 
 
-# The private functions that `_install/table.py` wraps
+# The private functions that `_install/table` wraps
 
 RUN_BACKWARD = ("torch.autograd._engine_run_backward", "torch.autograd.graph._engine_run_backward")
 #: Each optimizer's module has imported the function by name.
