@@ -117,7 +117,7 @@ def set_compile_options(options: Options | None) -> None:
 def memory_info() -> dict[str, int]:
     """`bytes_used` by the device's arrays and their `bytes_limit`, and `peak_bytes_used`.
 
-    The CPU platform keeps no peak, so there it is the process's, which includes the host's own memory.
+    The CPU platform keeps no peak. Until `torch.xla.reset_peak_memory_stats()` it gives that of the whole process.
     """
     names = {"bytes_in_use": "bytes_used", "bytes_limit": "bytes_limit", "peak_bytes_in_use": "peak_bytes_used"}
     return {names[name]: value for name, value in engine.start().memory_usage().items() if name in names}

@@ -15,6 +15,7 @@ import torch
 from jax.sharding import NamedSharding
 
 from lazyxla import _jax_private
+from lazyxla._backend.peak import Peak
 from lazyxla._jax_private import Device
 from lazyxla._lowering.options import Chip
 
@@ -57,6 +58,10 @@ class Platform:
     def has_other_processes(self) -> bool:
         return not self.sharding.is_fully_addressable
 
+    @functools.cached_property
+    def peak(self) -> Peak:
+        return Peak(lambda: self.memory_usage()["bytes_in_use"])
+
     def lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
         lowered: jax.stages.Lowered = traced.lower()
         return lowered
@@ -68,14 +73,17 @@ class Platform:
 
     def put(self, host: HostArray) -> jax.Array:
         """An array that is whole on each device. It may share the memory of `host`."""
+        self.peak.note(host.nbytes)
         return _jax_private.put(host, self.sharding, self.devices)
 
     def put_divided(self, host: HostArray, sharding: NamedSharding) -> jax.Array:
         """Under SPMD, sends each device its own part. The result may share the memory of `host`."""
+        self.peak.note(host.nbytes)
         with jax.enable_x64(True):
             return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
 
     def copy(self, array: jax.Array) -> jax.Array:
+        self.peak.note(array.nbytes)
         with jax.enable_x64(True):
             parts = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
             return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
@@ -91,13 +99,16 @@ class Platform:
         return device.type == self.name == "cuda" and self.runs_programs and not self.mesh_devices
 
     def memory_usage(self) -> dict[str, int]:
-        """`bytes_in_use` and `bytes_limit`, and whatever else the plugin reports."""
-        return self.device.memory_stats() or {
+        """`bytes_in_use`, `peak_bytes_in_use` and `bytes_limit`, and whatever else the plugin reports."""
+        usage: dict[str, int] = self.device.memory_stats() or {
             "bytes_in_use": sum(array.nbytes for array in jax.live_arrays(self.name)),
             "peak_bytes_in_use": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             * (1 if sys.platform == "darwin" else 1024),
             "bytes_limit": host_memory(),
         }
+        if self.peak.bytes is not None:
+            usage["peak_bytes_in_use"] = self.peak.bytes = max(self.peak.bytes, usage["bytes_in_use"])
+        return usage
 
     def on_each_rank(self, function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
         """Lets a function use collectives. JAX takes each rank's own arrays to be replicas, and never compares them."""

@@ -145,6 +145,7 @@ class Program:
 
     def __call__(self, arguments: Sequence[Array | HostArray]) -> list[Array]:
         """Launches the program, and returns without waiting for it."""
+        platform.current().peak.note(self.new_bytes)
         with jax.enable_x64(True):
             results: list[Array] = self._executable(*arguments)
         return results

@@ -1,6 +1,8 @@
 """`torch.xla`: what PyTorch's own code asks of a device's module, after the pattern of `torch.cuda`."""
 
 import contextlib
+import secrets
+from collections.abc import Iterable
 
 import torch
 
@@ -8,6 +10,9 @@ from lazyxla._backend import allocator, platform
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import device_index, steps
 from lazyxla._frontend.device_index import DeviceLike
+from lazyxla._frontend.streams import Event as Event
+from lazyxla._frontend.streams import Stream as Stream
+from lazyxla._lowering.dtypes import TO_NUMPY
 
 #: Checkpointing saves the random state only if this is set, and the state exists before the runtime does.
 _initialized = True
@@ -21,6 +26,11 @@ def is_available() -> bool:
 def is_initialized() -> bool:
     """Whether the runtime has started, which it does at the device's first use."""
     return platform.is_started()
+
+
+def init() -> None:
+    """Starts the runtime."""
+    engine.start()
 
 
 def _is_in_bad_fork() -> bool:
@@ -57,28 +67,30 @@ def synchronize(device: DeviceLike = None) -> None:
     steps.sync(wait=True)
 
 
-class Stream:
-    """The device runs its programs in order, so all streams are one, and none has to wait for another."""
-
-    def __init__(self, device: DeviceLike = None) -> None:
-        device_index.check(device)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream)
-
-    def __hash__(self) -> int:
-        return 0
-
-    def wait_stream(self, other: "Stream") -> None:
-        """Cannot matter."""
-
-    def synchronize(self) -> None:
-        """Waits for the programs that have been launched. It ends no step, as background threads call it."""
-        engine.runs.wait()
-
-
 current_stream = default_stream = Stream
-stream = contextlib.nullcontext
+stream = StreamContext = contextlib.nullcontext
+
+
+def set_stream(stream: torch.Stream) -> None:
+    """Only checks that the stream is the device's, since all of those are one."""
+    device_index.check(stream.device)
+
+
+def is_current_stream_capturing() -> bool:
+    """False, since no stream records a CUDA graph."""
+    return False
+
+
+def get_device_name(device: DeviceLike = None) -> str:
+    """The model of the device, as its plugin names it."""
+    device_index.check(device)
+    return engine.start().chip.kind
+
+
+def get_device_capability(device: DeviceLike = None) -> dict[str, set[torch.dtype]]:
+    """The dtypes that the device holds, in the form that `torch.accelerator` gives them."""
+    device_index.check(device)
+    return {"supported_dtypes": set(TO_NUMPY)}
 
 
 def empty_cache() -> None:
@@ -87,11 +99,69 @@ def empty_cache() -> None:
 
 
 def memory_stats(device: DeviceLike = None) -> dict[str, int]:
-    """What the device's arrays take, under the names of `torch.cuda`. On the CPU platform the peak is the process's."""
+    """What the device's arrays take, under the names of `torch.cuda`. A value that is pending takes nothing yet.
+
+    Until `reset_peak_memory_stats`, the CPU platform's peak is that of the whole process.
+    """
+    usage = _memory_usage(device)
+    used, peak = usage["bytes_in_use"], usage.get("peak_bytes_in_use", usage["bytes_in_use"])
+    pool = usage.get("pool_bytes", 0)
+    return {
+        "allocated_bytes.all.current": used,
+        "allocated_bytes.all.peak": peak,
+        "reserved_bytes.all.current": max(pool, used),
+        "reserved_bytes.all.peak": max(pool, peak),
+    }
+
+
+def _memory_usage(device: DeviceLike) -> dict[str, int]:
     device_index.check(device)
-    usage = engine.start().memory_usage()
-    names = {"bytes_in_use": "allocated_bytes.all.current", "peak_bytes_in_use": "allocated_bytes.all.peak"}
-    return {theirs: usage[ours] for ours, theirs in names.items() if ours in usage}
+    return engine.start().memory_usage()
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    """The bytes that the device's arrays take."""
+    return memory_stats(device)["allocated_bytes.all.current"]
+
+
+def max_memory_allocated(device: DeviceLike = None) -> int:
+    """The most bytes that arrays and a running program have taken, since the start or `reset_peak_memory_stats`."""
+    return memory_stats(device)["allocated_bytes.all.peak"]
+
+
+def memory_reserved(device: DeviceLike = None) -> int:
+    """The bytes in the plugin's pool, or those in use if it has no pool."""
+    return memory_stats(device)["reserved_bytes.all.current"]
+
+
+def max_memory_reserved(device: DeviceLike = None) -> int:
+    """The most that `memory_reserved` has been."""
+    return memory_stats(device)["reserved_bytes.all.peak"]
+
+
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    """`memory_stats` as text. It is always short, so `abbreviated` cannot matter."""
+    return "\n".join(f"{name:<28}{nbytes / 2**20:>12,.1f} MiB" for name, nbytes in memory_stats(device).items())
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    """Starts the peak again from what is in use now."""
+    device_index.check(device)
+    engine.start().peak.reset()
+
+
+reset_max_memory_allocated = reset_peak_memory_stats
+
+
+def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
+    """Only checks `device`, since none of `memory_stats` is a running total."""
+    device_index.check(device)
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    """The bytes that the device's arrays leave free, and those that it has in all."""
+    usage = _memory_usage(device)
+    return max(usage["bytes_limit"] - usage["bytes_in_use"], 0), usage["bytes_limit"]
 
 
 def manual_seed(seed: int) -> None:
@@ -99,7 +169,12 @@ def manual_seed(seed: int) -> None:
     engine.random.seed(int(seed))
 
 
-manual_seed_all = manual_seed
+def seed() -> None:
+    """Seeds the device's random ops with a random number."""
+    manual_seed(secrets.randbits(63))
+
+
+manual_seed_all, seed_all = manual_seed, seed
 
 
 def initial_seed(device: DeviceLike = None) -> int:
@@ -118,6 +193,17 @@ def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
     """Resumes from a state that `get_rng_state` gave."""
     device_index.check(device)
     engine.random.restore(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    """A list with the state of the one device."""
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    """Resumes from what `get_rng_state_all` gave."""
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -8,33 +8,20 @@ import torch
 from lazyxla import _torch_private
 from lazyxla._engine.random_stream import RandomStream
 from lazyxla._frontend import device_index, rng, storage
+from lazyxla._frontend.substitutes import substitute
 
 Builtin = torch.Generator
 
 
-class _Meta(type(Builtin)):  # type: ignore[misc]
-    """Makes the replacement for `torch.Generator` pass for the original, and build the original for other devices."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if cls is not Generator:
-            return super().__call__(*args, **kwargs)
-        device = args[0] if args else kwargs.get("device")
-        if device is None or torch.device(device).type != "xla":
-            return Builtin(*args, **kwargs)
-        device_index.check(device)
-        return XlaGenerator()
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, Builtin) if cls is Generator else type.__instancecheck__(cls, instance)
-
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(subclass, Builtin) if cls is Generator else type.__subclasscheck__(cls, subclass)
+def _build(*args: Any, **kwargs: Any) -> torch.Generator:
+    device = args[0] if args else kwargs.get("device")
+    if device is None or torch.device(device).type != "xla":
+        return Builtin(*args, **kwargs)
+    device_index.check(device)
+    return XlaGenerator()
 
 
-class Generator(Builtin, metaclass=_Meta):
-    __doc__ = Builtin.__doc__
-    # A CPU generator's pickle names whatever class is `torch.Generator`, and must open where lazyxla is not installed.
-    __module__ = "torch"
+Generator = substitute(Builtin, _build)
 
 
 class XlaGenerator(Builtin):

@@ -18,6 +18,8 @@ from lazyxla._lowering.registry import LOWERINGS
 
 #: What must live as long as the process. C++ keeps only pointers, and a library's ops end with the library.
 _kept_alive: list[object] = []
+#: The functions of `torch.accelerator` that have another name in a device's module.
+_NAMES_IN_CUDA = {"get_memory_info": "mem_get_info", "empty_host_cache": "empty_cache"}
 
 
 def require_free_slot() -> None:
@@ -55,7 +57,7 @@ def register_kernels() -> None:
 
 def ask_device_module(original: Callable[..., object], *args: object) -> object:
     """Answers `torch.accelerator.synchronize()` with `torch.xla.synchronize()`, and likewise for other names."""
-    return getattr(device_module, original.__name__)(*args)
+    return getattr(device_module, _NAMES_IN_CUDA.get(original.__name__, original.__name__))(*args)
 
 
 def hide_from_dynamo() -> None:

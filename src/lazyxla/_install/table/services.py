@@ -1,26 +1,53 @@
-"""The rows that give the device what PyTorch offers for any accelerator: generators, memory figures and precision."""
+"""The rows that give the device what PyTorch offers for any accelerator: streams, generators, memory and precision."""
 
 import torch
 
-from lazyxla import _torch_private
-from lazyxla._frontend import generator
+from lazyxla import _requirements, _torch_private
+from lazyxla._frontend import generator, streams
+from lazyxla._frontend.substitutes import substitute
 from lazyxla._install import (
     autocast_regions,
     device,
     precision_flags,
 )
 from lazyxla._install.change import Change, Set, Wrap
+from lazyxla._torch_private import pinning
+
+_OF_THE_DEVICE = ("synchronize", "current_stream", "get_device_capability")
+_OF_MEMORY = """empty_cache empty_host_cache get_memory_info memory_stats reset_accumulated_memory_stats
+    reset_peak_memory_stats"""
 
 CHANGES = (
     Change(
-        what="`torch.accelerator` answers `synchronize`, `empty_cache` and `memory_stats` from `torch.xla`.",
+        what="`torch.accelerator` answers `synchronize`, `current_stream`, `get_device_capability` and the functions "
+        "for memory from `torch.xla`.",
         why="A device written in Python has no hook for them, and no allocator in C++.",
         test="test_torch_accelerator_names_the_device",
         how=[
-            Wrap(device.ask_device_module, "torch.accelerator.synchronize"),
-            Wrap(device.ask_device_module, "torch.accelerator.empty_cache", "torch.accelerator.memory.empty_cache"),
-            Wrap(device.ask_device_module, "torch.accelerator.memory_stats", "torch.accelerator.memory.memory_stats"),
+            *(Wrap(device.ask_device_module, f"torch.accelerator.{name}") for name in _OF_THE_DEVICE),
+            *(
+                Wrap(device.ask_device_module, f"torch.accelerator.{name}", f"torch.accelerator.memory.{name}")
+                for name in _OF_MEMORY.split()
+                if hasattr(torch.accelerator, name)
+            ),
         ],
+    ),
+    Change(
+        what="`torch.Stream` and `torch.Event` are subclasses that pass for the originals, and build the originals for "
+        "other devices.",
+        why="For a device written in Python, PyTorch's own can neither wait nor keep time.",
+        test="test_events_with_timing_enclose_their_work",
+        how=[
+            Set(substitute(streams.BuiltinStream, streams.build_stream), "torch.Stream"),
+            Set(substitute(streams.BuiltinEvent, streams.build_event), "torch.Event"),
+        ],
+    ),
+    Change(
+        what="In the tested releases of torch, the device's hooks in C++ give the CPU's allocator for pinned memory.",
+        why="A factory with `pin_memory=True` would raise, and PyTorch does not ask Python for that allocator.",
+        test="test_a_pinned_factory_gives_an_ordinary_tensor",
+        how=[pinning.pin_with_the_cpus_allocator],
+        is_needed=_requirements.release(torch.__version__)[:2] <= _requirements.TORCH_TESTED[1],
     ),
     Change(
         what="From torch 2.14, `torch.accelerator.random` answers `initial_seed` and `get_rng_state` from `torch.xla`.",
