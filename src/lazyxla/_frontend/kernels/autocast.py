@@ -41,7 +41,7 @@ def _in_lower_precision(op: OpOverload, args: tuple[object, ...], kwargs: dict[s
     return _call_in(torch.get_autocast_dtype("xla"), op, args, kwargs)
 
 
-def _in_float32(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+def in_float32(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return _call_in(torch.float32, op, args, kwargs)
 
 
@@ -71,7 +71,7 @@ RULES: dict[Rule, str] = {
         linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell _thnn_fused_gru_cell
         lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _scaled_dot_product_flash_attention
         scaled_dot_product_attention""",
-    _in_float32: """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar
+    in_float32: """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar
         pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm.dim
         norm.Scalar norm.ScalarOpt_dim nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss
         cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss
@@ -95,8 +95,9 @@ def call_while_off(rule: Rule, op: OpOverload, args: tuple[object, ...], kwargs:
         torch.set_autocast_enabled("xla", True)
 
 
-def _kernel(op: OpOverload, rule: Rule) -> Callable[..., object]:
-    return lambda *args, **kwargs: call_while_off(rule, op, args, kwargs)
+def declare(name: str, rule: Rule) -> None:
+    op = _torch_private.find_op(name)
+    kernel_table.declare(name, lambda *args, **kwargs: call_while_off(rule, op, args, kwargs), AUTOCAST_KEY)
 
 
 def declare_kernels() -> None:
@@ -104,4 +105,4 @@ def declare_kernels() -> None:
         for name in (f"aten::{name}" for name in names.split()):
             # The list varies a little with PyTorch's version.
             if _torch_private.is_op(name) and _torch_private.has_kernel(name, "AutocastCUDA"):
-                kernel_table.declare(name, _kernel(_torch_private.find_op(name), rule), AUTOCAST_KEY)
+                declare(name, rule)

@@ -3,12 +3,20 @@
 from lazyxla import _torch_private
 from lazyxla._frontend import xla_keys
 from lazyxla._install import (
+    torchvision_hook,
     xla_key_patches,
 )
 from lazyxla._install.change import Change, Wrap
+from lazyxla._install.import_hooks import AfterImport
 from lazyxla._staging import control_flow
 
 CHANGES = (
+    Change(
+        what="torchvision's ops get kernels for the device, once torchvision is imported.",
+        why="torchvision has kernels only for the CPU and for GPUs.",
+        test="test_the_ops_get_their_kernels_in_either_order_of_imports",
+        how=[AfterImport(torchvision_hook.register_kernels, "torchvision.extension")],
+    ),
     Change(
         what="Kernels for the `XLA` dispatch keys get forwarders, whether they come from Python or from C++.",
         why="The device's tensors carry the `PrivateUse1` keys.",
