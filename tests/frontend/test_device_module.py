@@ -140,3 +140,48 @@ def test_saved_tensors_can_wait_on_the_cpu(options):
         return torch.autograd.grad(loss, (x, weight))
 
     matches_cpu(run, torch.randn(3, 4, requires_grad=True), torch.randn(2, 4, requires_grad=True))
+
+
+def test_is_xla_tells_where_a_tensor_lives():
+    tensors = [torch.ones(1, device=device) for device in ("xla", "cpu", "meta")]
+    assert [x.is_xla for x in tensors] == [torch.nn.Parameter(x).is_xla for x in tensors] == [True, False, False]
+    compiled = torch.compile(lambda x: x + x.is_xla, backend="eager", fullgraph=True)
+    assert [compiled(x).item() for x in tensors[:2]] == [2, 1]
+
+
+def test_a_cpu_generator_gives_the_cpus_numbers_and_cuts_no_step():
+    def draw(device):
+        options = {"generator": torch.Generator().manual_seed(3)}
+        x = torch.ones(5, 4, device=device) * 2
+        x[1:, ::2].T.uniform_(**options)
+        return [
+            x + torch.randn(4, device=device, **options),
+            torch.randperm(5, device=device, **options),
+            torch.randint(9, (3,), device=device, **options),
+            torch.bernoulli(x, 0.5, **options),
+            torch.nn.init.kaiming_normal_(torch.nn.Parameter(x * 1), **options),
+            torch.rand(2, **options).to(device),
+        ]
+
+    with counting() as cost:
+        matches_cpu(draw)
+    assert cost.executions == 1
+
+
+def test_a_cpu_generator_sends_an_op_that_reads_values_to_the_cpu():
+    def draw(weights):
+        return torch.multinomial(weights, 3, generator=torch.Generator().manual_seed(3))
+
+    matches_cpu(draw, torch.rand(2, 9), fallbacks=["aten::multinomial"])
+
+
+def test_a_cpu_generator_fills_a_tensor_of_dynamic_size():
+    x = lazyxla.bounded(torch.ones(3), 0, 8).normal_(generator=torch.Generator().manual_seed(3))
+    torch.testing.assert_close(x.cpu(), torch.randn(3, generator=torch.Generator().manual_seed(3)))
+
+
+def test_data_is_shuffled_and_split_under_a_default_device():
+    with torch.device("xla"):
+        parts = torch.utils.data.random_split(range(6), [4, 2])
+        seen = [int(batch) for part in parts for batch in torch.utils.data.DataLoader(part, shuffle=True)]
+    assert sorted(seen) == list(range(6))

@@ -106,3 +106,24 @@ def test_nesterovs_momentum_leaves_the_gradients():
         return parameter, parameter.grad
 
     matches_cpu(run, torch.randn(6))
+
+
+def test_a_list_copy_crosses_devices():
+    sources = [torch.randn(2, 3), torch.randn(()), torch.randn(4).to("xla"), torch.randn(2).to("xla")]
+    for devices in ["xla"] * 4, ["cpu"] * 4, ["cpu", "xla"] * 2:
+        targets = [torch.zeros_like(x, device=device) for x, device in zip(sources, devices)]
+        with counting() as cost:
+            torch._foreach_copy_(targets, sources, non_blocking=True)
+        torch.testing.assert_close(targets, sources, check_device=False)
+        assert (cost.fallbacks, [x._version for x in targets]) == ({}, [1] * 4)
+
+
+def test_each_entry_of_a_list_is_computed_on_its_own_device():
+    def run(xs):
+        torch._foreach_lerp_(xs, torch._foreach_mul(xs, 3), 0.5)
+        return [*torch._foreach_norm(xs), *torch._foreach_pow(2, xs), *torch._foreach_addcmul(xs, xs, xs)]
+
+    on_cpu, devices = [torch.randn(3), torch.randn(2), torch.randn(())], ["xla", "cpu", "cpu"]
+    got = run([x.to(device, copy=True) for x, device in zip(on_cpu, devices)])
+    torch.testing.assert_close(got, run(on_cpu), check_device=False)
+    assert [x.device.type for x in got] == devices * 3

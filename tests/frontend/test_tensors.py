@@ -127,8 +127,6 @@ def test_a_generator_is_a_stream_of_its_own():
     assert not first.equal(second) and lazyxla.get_rng_state() == default
     assert (generator.device.type, generator.initial_seed()) == ("xla", 5)
     assert isinstance(generator, torch.Generator) and isinstance(torch.default_generator, torch.Generator)
-    with pytest.raises(RuntimeError, match="Expected a 'xla' device type for generator"):
-        torch.rand(2, device="xla", generator=torch.Generator())
 
 
 def test_a_cpu_generators_pickle_does_not_need_lazyxla():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import counting, matches_cpu
+from harness import counting, matches_cpu, slow
 from torch import func
 from torch.autograd import forward_ad
 
@@ -57,6 +57,40 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transform(name):
     matches_cpu(TRANSFORMS[name], torch.randn(4, 3).double(), torch.randn(5, 3).double())
+
+
+class Attention(torch.nn.Module):
+    def forward(self, x):
+        x = x.view(1, 1, 2, 3)
+        return F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=True)
+
+
+FUSED = {
+    "linear": lambda: torch.nn.Linear(3, 2),
+    "gru": lambda: torch.nn.GRU(3, 2),
+    "lstm": lambda: torch.nn.LSTM(3, 2, bias=False, bidirectional=True, proj_size=1),
+    "attention": Attention,
+}
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop.*linear_backward", "ignore:LSTM with projections")
+@pytest.mark.parametrize("name", ["linear", "gru", slow("lstm"), slow("attention")])
+def test_a_transform_of_a_backward_pass_whose_forward_pass_had_none(name):
+    def run(device):
+        torch.manual_seed(0)
+        layer, x = FUSED[name]().double().to(device), torch.randn(2, 1, 3).double().to(device).requires_grad_()
+        y = layer(x)[0]
+        rows = torch.randn(2, *y.shape).double().to(device)
+
+        def pull(grad, **options):
+            return torch.autograd.grad(y, [x, *layer.parameters()], grad, retain_graph=True, **options)
+
+        results = [pull(rows, is_grads_batched=True), func.vmap(pull)(rows)]
+        if name != "attention":  # The CPU's has no forward-mode derivative.
+            results += func.jvp(pull, (rows[0],), (rows[1],))
+        return [result.contiguous() for group in results for result in group]
+
+    matches_cpu(run)
 
 
 @pytest.mark.parametrize(("randomness", "distinct_rows"), [("same", 1), ("different", 3)])

@@ -1,6 +1,7 @@
 """Runs an op on the CPU, for any op or arguments that have no lowering."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from lazyxla._diagnostics import events
 from lazyxla._diagnostics.registry import counters
 from lazyxla._engine.scope import scope
 from lazyxla._frontend import device_index, host, rng, storage
-from lazyxla._frontend.layout import Symbolic
+from lazyxla._frontend.layout import Symbolic, layout_of
 from lazyxla._frontend.mirror import Mirror
 from lazyxla._frontend.sizes import dispatch
 from lazyxla._ir.nested import flatten
@@ -42,6 +43,22 @@ def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         return _run(op, bound, [tensor for tensor in tensors.values() if not tensor.is_cpu], written)
 
 
+def draw_on_cpu(op: OpOverload, unread: Collection[str], args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    """Runs a random op that has a CPU generator. Unless it reads a tensor, that is only an upload, and cuts no step."""
+    bound = schemas.bind(op, args, kwargs)
+    tensors = {name: value for name, value in bound.items() if isinstance(value, torch.Tensor)}
+    if tensors.keys() - unread:
+        return run_on_cpu(op, *args, **kwargs)
+    scope.refuse_while_tracing("A CPU generator would draw on the host")
+    with _torch_private.plain_dispatch():
+        blanks = {name: host.empty_on_cpu(layout_of(tensor)) for name, tensor in tensors.items()}
+        drawn = schemas.call_on("cpu", op, bound | blanks)
+    if not schemas.written_by(op):
+        return host.upload(drawn)
+    storage.write(bound["self"], storage.read(host.upload(drawn))[1])
+    return bound["self"]
+
+
 @functools.cache
 def _explanation(op: OpOverload) -> tuple[str, str]:
     name = _torch_private.schema(op).name
@@ -56,7 +73,7 @@ def _run(op: OpOverload, bound: dict[str, Any], tensors: list[torch.Tensor], wri
         bound = tree_map_only(torch.Tensor, mirror.twin, bound)
         if bound.get("device") is not None:
             device_index.check(bound["device"])
-        if "generator" in bound:
+        if "generator" in bound and not rng.is_on_host(bound["generator"]):
             bound["generator"] = torch.default_generator.clone_state().manual_seed(rng.draw(bound["generator"]))
         results = schemas.call_on("cpu", op, bound) if bound.get("device") else schemas.call(op, bound)
         for tensor in written:

@@ -1,6 +1,7 @@
-"""Ops that write lists of tensors. The CPU takes the entries in turn, but a node reads all before it writes any."""
+"""Ops on lists of tensors. The CPU takes the entries in turn, but a node reads all before it writes any."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -33,6 +34,15 @@ def is_written_in_place(op: OpOverload) -> bool:
     )
 
 
+def on_any_device(op: OpOverload, record: Record, args: tuple[Any, ...], kwargs: dict[str, object]) -> object:
+    """Records a `_foreach_` op. As on CUDA, if its entries are on several devices, each runs on its own."""
+    # The first list decides the device, but the sources of a copy may be anywhere.
+    lists = args[:2] if "_foreach_copy" in op.name() else [next((x for x in args if type(x) is list), [])]
+    if any(map(_is_cpu, itertools.chain(*lists))):
+        return _torch_private.registered_kernel(op, "CompositeExplicitAutograd")(*args, **kwargs)
+    return record(args, kwargs)
+
+
 def write_in_order(op: OpOverload, record: Record, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """Records the call as one node, or as several if an entry uses memory that an earlier entry writes."""
     bound = schemas.bind(op, args, kwargs)
@@ -48,12 +58,6 @@ def write_in_order(op: OpOverload, record: Record, args: tuple[object, ...], kwa
 
     has_equal_lists = all(len(value) == count for value in lists.values())
     is_foreach = op.name().startswith("aten::_foreach_")
-    if has_equal_lists and is_foreach and len(set(map(_is_cpu, written))) > 1:
-        # As on CUDA, each entry runs on its own device. An optimizer's counts may be on both.
-        for index in range(count):
-            part_args, part_kwargs = arguments_of(slice(index, index + 1))
-            op(*part_args, **part_kwargs)
-        return
     read = [
         tensor
         for name, value in lists.items()

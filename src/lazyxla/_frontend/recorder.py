@@ -146,6 +146,8 @@ class Recorder:
             if type(own.default_value) is float and is_input(argument, name)
         }
         self.is_random = LOWERINGS[name].random
+        #: The arguments of which only the layout matters.
+        self.unread = LOWERINGS[name].like
         self.is_pointwise = torch.Tag.pointwise in self.lowered_op.tags
         #: For each return, the name of the argument that it is, or None for a new tensor.
         aliases = {
@@ -161,6 +163,8 @@ class Recorder:
             self.call = functools.partial(lists.write_in_order, op, self._record_under_lock)
         elif schemas.written_by(op):
             self.call = self._record_under_lock
+        if schema.name.startswith("aten::_foreach_"):
+            self.call = functools.partial(lists.on_any_device, op, self.call)
 
     def _record_under_lock(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """No other thread, and no signal handler, may come between a write and its read of the earlier value."""
@@ -200,7 +204,10 @@ class Recorder:
         counters[self.counter] += 1
         if self.is_random:
             named: dict[str, Any] = dict(zip(self.names, args), **kwargs)
-            inputs.append(Node(scalars.SEED, (), rng.draw(named.get("generator"))))
+            if rng.is_on_host(generator := named.get("generator")):
+                inputs.clear()
+                return fallback.draw_on_cpu(self.op, self.unread, args, kwargs)
+            inputs.append(Node(scalars.SEED, (), rng.draw(generator)))
         op = plan.op
         if op is not None and plan.single is not None:
             return new_tensor(plan.single, engine.record(op, inputs))

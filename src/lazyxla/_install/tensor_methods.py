@@ -1,4 +1,4 @@
-"""How a device tensor is exported through DLPack, pickled and copied."""
+"""How a device tensor names its device, and is exported through DLPack, pickled and copied."""
 
 import copy
 from collections.abc import Callable
@@ -13,6 +13,11 @@ from lazyxla._frontend.sizes import exact
 
 def _is_ours(tensor: Tensor) -> bool:
     return storage.is_xla(tensor) and not _torch_private.has_python_dispatch(tensor)
+
+
+def is_xla(tensor: Tensor) -> bool:
+    """Is `True` if the tensor is on the xla device."""
+    return tensor.device.type == "xla"
 
 
 def dlpack(original: Callable[..., object], tensor: Tensor, **options: object) -> object:

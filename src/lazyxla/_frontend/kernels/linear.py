@@ -8,6 +8,7 @@ from lazyxla._frontend.kernel_table import declare
 from lazyxla._frontend.op_rules import AUTOGRAD_KEY
 from lazyxla._frontend.recorder import recording_kernel
 from lazyxla._frontend.storage import PLAIN_TYPES
+from lazyxla._torch_private import transforms
 
 _decomposed = _torch_private.composite_kernel(torch.ops.aten.linear.default)
 _with_gradient = _torch_private.registered_kernel(torch.ops.aten.linear.default, "Autograd")
@@ -37,5 +38,20 @@ def _on_device(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (_record if _is_ordinary(x, weight, bias) else _decomposed)(x, weight, bias)
 
 
+def _backward_under_a_transform(
+    x: Tensor, grad: Tensor, weight: Tensor, wanted: list[bool]
+) -> tuple[Tensor | None, ...]:
+    """For a transform that began after the forward pass, as when the rows of a Jacobian are batched."""
+    count = x.shape[:-1].numel()
+    rows = grad.reshape(count, grad.shape[-1])
+    return (
+        grad @ weight if wanted[0] else None,
+        rows.t() @ x.reshape(count, x.shape[-1]) if wanted[1] else None,
+        rows.sum(0) if wanted[2] else None,
+    )
+
+
+for _key in transforms.KEYS:
+    declare("linear_backward", _backward_under_a_transform, _key)
 declare("linear", _above_autograd, AUTOGRAD_KEY, needs_fixed_sizes=True)
 declare("linear", _on_device, needs_fixed_sizes=True)

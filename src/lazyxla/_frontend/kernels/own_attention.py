@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._engine.engine import engine
-from lazyxla._frontend.wrappers import is_plain
+from lazyxla._frontend.wrappers import gradients_through, is_plain
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? query_segments, Tensor? key_segments,"
@@ -102,7 +102,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         output, logsumexp, *operands = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not can_take(grad):
             return None, None, *_differentiable_gradients(ctx, grad, operands)
         wants_mask = ctx.needs_input_grad[-1]
         *found, of_mask = torch.ops.lazyxla.attention_backward(
@@ -118,18 +118,13 @@ def _with_rows_first(x: Tensor) -> Tensor:
 
 
 def _differentiable_gradients(ctx: Any, grad: Tensor, operands: list[Any]) -> list[Tensor | None]:
-    """For a gradient that will itself be differentiated. The generator goes back, to drop the same weights."""
-    is_wanted = ctx.needs_input_grad[2:]
-    operands = [x.view_as(x) if wanted else x for x, wanted in zip(operands, is_wanted)]
+    """For a gradient that will be differentiated or transformed. The generator goes back, to drop the same weights."""
     state = engine.random.state
     engine.random.state = getattr(ctx, "random_state", state)
     try:
-        output = ctx.call.unfused(*operands)
+        return gradients_through(lambda xs: [ctx.call.unfused(*xs)], operands, ctx.needs_input_grad[2:], [grad])
     finally:
         engine.random.state = state
-    varied = [x for x, wanted in zip(operands, is_wanted) if wanted]
-    found = iter(torch.autograd.grad(output, varied, grad, create_graph=True))
-    return [next(found) if wanted else None for wanted in is_wanted]
 
 
 def attend(

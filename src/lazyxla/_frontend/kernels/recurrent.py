@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lazyxla._frontend.kernel_table import composite
-from lazyxla._frontend.wrappers import is_plain
+from lazyxla._frontend.wrappers import gradients_through, is_plain
 
 
 def define_ops(library: torch.library.Library) -> None:
@@ -80,10 +80,8 @@ class Recurrence(torch.autograd.Function):
         loop = ctx.loop
         hidden_gates, *saved = ctx.saved_tensors
         states, operands = saved[: len(grads)], saved[len(grads) :]
-        if torch.is_grad_enabled():
-            # The gradient will itself be differentiated.
-            operands = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in operands]
-            return None, *torch.autograd.grad(loop.unrolled(operands), operands, grads, create_graph=True)
+        if torch.is_grad_enabled() or not all(map(is_plain, grads)):
+            return None, *gradients_through(loop.unrolled, operands, ctx.needs_input_grad[1:], grads)
         input_gates, initial, weights = loop.split(operands)
         grad_gates, grad_initial, grad_weights = torch.ops.lazyxla.recurrence_backward(
             loop.cell, grads, input_gates, hidden_gates, initial, states, weights, loop.active, loop.reverse

@@ -42,7 +42,8 @@ CHANGES = (
         touches=["torch.ops.lazyxla", "torch.ops._dir", "torch.library._defs"],
     ),
     Change(
-        what="The dispatcher gets the device's kernels, its autocast rules and a fallback. `pin_memory` makes a copy.",
+        what="The dispatcher gets the device's kernels, its autocast rules and a fallback. `pin_memory` makes a copy, "
+        "and `linear_backward` is decomposed under `torch.func`.",
         why="Ops are recorded, or else run on the CPU. The device has no pinned memory, and needs none.",
         test="test_an_op_without_a_lowering_runs_on_the_cpu_in_all_its_forms",
         how=[device.register_kernels],

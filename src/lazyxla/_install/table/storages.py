@@ -12,9 +12,15 @@ from lazyxla._install import (
     storage_methods,
     tensor_methods,
 )
-from lazyxla._install.change import Change, Wrap
+from lazyxla._install.change import Change, Set, Wrap
 
 CHANGES = (
+    Change(
+        what="`Tensor.is_xla` is a property that looks at the name of the tensor's device.",
+        why="PyTorch's own looks for the dispatch key `XLA`, which the device's tensors do not carry.",
+        test="test_is_xla_tells_where_a_tensor_lives",
+        how=[Set(property(tensor_methods.is_xla), "torch.Tensor.is_xla")],
+    ),
     Change(
         what="`UntypedStorage` has methods of lazyxla's own for storages on the device, which cannot be sliced.",
         why="PyTorch's methods allocate or touch memory in C++, where the device has none.",
