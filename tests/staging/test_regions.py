@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import counting
+from harness import counting, slow
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lazyxla
 
@@ -162,3 +163,53 @@ def test_a_region_whose_shapes_keep_changing_is_padded_and_is_traced_again_once_
             torch.testing.assert_close(compiled(x.to("xla")).cpu(), function(x))
         costs.append((cost.compiles, "xla::call" in cost.counters))
     assert costs[5:] == [(0, False)] * 4 + [(1, True), (0, True)]
+
+
+@pytest.mark.parametrize("mode", [None, "max-autotune"])
+def test_the_default_backend_is_ours_on_the_device_and_inductor_on_the_cpu(mode, monkeypatch):
+    from torch._inductor import compile_fx
+
+    seen = []
+    monkeypatch.setattr(compile_fx, "compile_fx", lambda graph, *args, **kwargs: seen.append(graph) or graph)
+    model, x = nn.Sequential(nn.Linear(6, 8), nn.Tanh()), torch.randn(5, 6)
+    compiled = torch.compile(model, mode=mode)
+    want = compiled(x)
+    model.to("xla")
+    with counting() as cost:
+        torch.testing.assert_close(compiled(x.to("xla")).cpu(), want)
+        assert torch.compile(lambda: torch.arange(2, device="xla") + 1, mode=mode)().tolist() == [1, 2]
+    assert (len(seen), cost.counters["xla::call"]) == (1, 2)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.Linear(6, 6), nn.Dropout(0.3), nn.Tanh())
+
+    def noisy(self, x):
+        return self.block(x * torch.rand(x.shape, device=x.device)) * torch.randn_like(x)
+
+    def forward(self, x):
+        x = F.dropout(checkpoint(self.noisy, x, use_reentrant=False), 0.2)
+        return checkpoint(self.noisy, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("backend", ["openxla", slow("inductor")])
+def test_a_checkpoint_draws_the_same_numbers_in_both_passes(backend):
+    cost = compare_training(Checkpointed(), uploads(5, 6), backend)
+    assert (cost.compiles, cost.executions) == (0, 1)
+
+
+def test_generators_and_copies_work_in_compiled_code():
+    def jitter(x, outer):
+        own, state = torch.Generator(x.device).manual_seed(5), outer.get_state()
+        first = torch.rand(x.shape, device=x.device, generator=outer)
+        outer.set_state(state)
+        copied = copy.deepcopy({"x": x * 2})["x"].add_(1)
+        return torch.empty_like(x).normal_(generator=own) + copied, first, torch.rand_like(x).uniform_(generator=outer)
+
+    def calls(function):
+        outer = torch.Generator("xla").manual_seed(1)
+        return [function(torch.ones(4, device="xla"), outer) for _ in range(2)]
+
+    torch.testing.assert_close(calls(torch.compile(jitter)), calls(jitter))

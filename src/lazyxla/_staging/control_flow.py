@@ -232,12 +232,13 @@ def _record_scan(body: Traced, init: Tensors, rows: Tensors, length: int) -> Ten
     return with_gradient(forward, backward, [*init, *rows, *body.captured], residuals=len(init))
 
 
+def is_plain(args: object) -> bool:
+    """Whether a higher-order op gets our form. PyTorch's still serve the fake tensors of `torch.compile` and export."""
+    tensors, _ = split_tree(args)
+    return not _torch_private.is_transformed() and not any(map(_torch_private.has_python_dispatch, tensors))
+
+
 def take_over_higher_order_ops() -> None:
     """Makes `torch.cond` and `torch.while_loop` use the forms above, since PyTorch's own read the predicate."""
-
-    def is_plain(args: object) -> bool:  # PyTorch's forms still serve the fake tensors of `torch.compile` and export.
-        tensors, _ = split_tree(args)
-        return not _torch_private.is_transformed() and not any(map(_torch_private.has_python_dispatch, tensors))
-
     for op, ours in (_torch_private.COND, cond), (_torch_private.WHILE_LOOP, while_loop):
         _torch_private.implement_higher_order(op, _torch_private.hide_from_dynamo(ours), is_plain)

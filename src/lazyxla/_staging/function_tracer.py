@@ -114,6 +114,10 @@ class _Inputs(TorchFunctionMode):
 
     def stand_in_for(self, x: Tensor) -> Tensor:
         """The input that replaces a device tensor from outside. Any other tensor stands for itself."""
+        if (inner := _torch_private.without_transforms(x)) is not x:
+            if self.stand_in_for(inner) is not inner:
+                raise Untraceable("a transform such as `vmap` takes a tensor from outside")
+            return x
         if id(x) not in self._stand_ins:
             if x.is_cpu:
                 self._note_cpu_value(x)
@@ -144,8 +148,9 @@ class _Inputs(TorchFunctionMode):
             raise Untraceable("it draws random numbers on the CPU")
         args, kwargs = _torch_private.tree_map_only(Tensor, self.stand_in_for, (args, kwargs or {}))
         result = function(*args, **kwargs)
-        if isinstance(result, Tensor) and storage.is_xla(result) and slot_of(result).node is None:
-            self._unwritten.add(result.untyped_storage())
+        made = _torch_private.without_transforms(result) if isinstance(result, Tensor) else None
+        if made is not None and storage.is_xla(made) and slot_of(made).node is None:
+            self._unwritten.add(made.untyped_storage())
         return result
 
 

@@ -20,6 +20,7 @@ from lazyxla._frontend.op_rules import DEVICE_KEY, rule_of
 from lazyxla._frontend.storage import PLAIN_TYPES
 from lazyxla._ir.op import Op
 from lazyxla._lowering.registry import LOWERINGS
+from lazyxla._staging import recomputed_draws
 from lazyxla._staging.python_state import torch_modes
 from lazyxla._staging.trace_cache import TraceCache
 from lazyxla._staging.tracer import Tracer, Untraceable, take_random_state, trace
@@ -188,8 +189,10 @@ def _can_trace(node: fx.Node) -> bool:
 def compile_graph(graph: fx.GraphModule) -> Callable[..., Any]:
     """Takes a graph of ATen ops. Collectives, fallbacks and work on the CPU stay between its segments."""
     counters["DynamoExtractCompiledGraph"] += 1
+    recomputes = _torch_private.recomputes(graph)
+    recomputed_draws.spell_out(graph)
     function = _in_segments(graph)
-    return recomputing.behind_a_barrier(function) if _torch_private.recomputes(graph) else function
+    return recomputing.behind_a_barrier(function) if recomputes else function
 
 
 def _in_segments(graph: fx.GraphModule) -> Callable[..., Any]:

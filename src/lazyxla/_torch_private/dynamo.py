@@ -1,0 +1,40 @@
+"""The private names of `torch.compile`."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._prims import rng_prims
+from torch.utils._pytree import tree_leaves
+
+#: What `torch.compile` calls with each graph if no backend, or Inductor, is named.
+CALL_INDUCTOR = "torch._TorchCompileInductorWrapper.__call__"
+#: The module in which Dynamo decides what to make of each Python object.
+BUILDER = "torch._dynamo.variables.builder"
+
+
+def devices_in(graph: torch.fx.GraphModule) -> set[str]:
+    """The device types of all tensors in a graph that Dynamo has captured."""
+    graphs = (module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule))
+    values = tree_leaves([node.meta.get("example_value") for each in graphs for node in each.nodes])
+    return {value.device.type for value in values if isinstance(value, torch.Tensor)}
+
+
+def keeps_random_state(node: torch.fx.Node) -> bool:
+    """Whether this is `(op, *args)` of a checkpoint's forward pass, which gives the random state and the result."""
+    return node.target is rng_prims.run_and_save_rng_state
+
+
+def resumes_random_state(node: torch.fx.Node) -> bool:
+    """Whether this is `(state, op, *args)` of a backward pass, which runs a random op again."""
+    return node.target is rng_prims.run_with_rng_state
+
+
+def as_plain_objects(builder: ModuleType, kind: type) -> None:
+    """Has Dynamo take instances of `kind` for ordinary Python objects, whatever their base class."""
+    original = builder.VariableBuilder._wrap
+
+    def wrap(self: Any, value: object) -> object:
+        return self.wrap_user_defined(value) if issubclass(type(value), kind) else original(self, value)
+
+    builder.VariableBuilder._wrap = wrap
