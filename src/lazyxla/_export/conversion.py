@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from lazyxla import _torch_private
 from lazyxla._backend import platform
 from lazyxla._errors import ExportError
+from lazyxla._export import view_copies
 from lazyxla._export.dims import Dims, symbolic_sizes, unproven_bound
 from lazyxla._export.interpreter import Interpreter, Refused, lowering_name, options_for
 from lazyxla._export.lowerings import EXPORT_LOWERINGS, Rows
@@ -43,6 +44,7 @@ def to_stablehlo(program: ExportedProgram, platforms: Sequence[str] | None = Non
         raise ValueError(f"The platforms are cpu, cuda and tpu, but got {platforms}")
     available: dict[Any, Callable[..., object]] = torch.export.default_decompositions().materialize()
     available |= {_torch_private.find_op(name): rule for name, rule in _REWRITES.items() if _torch_private.is_op(name)}
+    available |= view_copies.decompositions()
     table = {op: rule for op, rule in available.items() if not _is_lowered(op)}
     decomposed, bounds, earlier = _decomposed(program, table, ""), list[str](), ""
     while True:  # Each refusal adds a bound on the sizes or a decomposition, or is final.
