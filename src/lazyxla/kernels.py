@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lazyxla import _jax_private, _torch_private
+from lazyxla._distributed.manual_sharding import LocalTensor
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import storage
 from lazyxla._frontend.kernels import attention, own_attention
@@ -184,7 +185,9 @@ def make_kernel_from_pallas(
     @_torch_private.hide_from_dynamo
     def on_tensors(*args: Any, static_argnums: object = None, static_argnames: object = None, **kwargs: Any) -> Any:
         target = engine.start()
-        function = _on_each_device(kernel, len(target.mesh_devices)) if target.mesh_devices else kernel
+        is_manual = any(isinstance(x, LocalTensor) for x in _torch_private.tree_leaves((args, kwargs)))
+        is_replicated = target.mesh_devices and not is_manual
+        function = _on_each_device(kernel, len(target.mesh_devices)) if is_replicated else kernel
         with _jax_private.interpreting_pallas(not target.chip.is_tpu):
             results = _torch_private.tree_leaves(call_jax(function, args, kwargs))
         declared = [(list(shape), dtype) for shape, dtype in output_shape_dtype_fn(*args)]

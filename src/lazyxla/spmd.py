@@ -5,6 +5,7 @@ Checkpoints are in `lazyxla.checkpoint`.
 
 from lazyxla._backend.platform import is_spmd as is_enabled
 from lazyxla._backend.platform import use_spmd as enable
+from lazyxla._distributed.manual_sharding import disable_manual_sharding, enable_manual_sharding
 from lazyxla._spmd.fsdp import FullyShardedDataParallel
 from lazyxla._spmd.inputs import ShardingSpec
 from lazyxla._spmd.mesh import HybridMesh, Mesh, device_count, get_1d_mesh, get_global_mesh, set_global_mesh
@@ -29,7 +30,9 @@ __all__ = [
     "ShardingType",
     "clear_sharding",
     "device_count",
+    "disable_manual_sharding",
     "enable",
+    "enable_manual_sharding",
     "get_1d_mesh",
     "get_global_mesh",
     "is_enabled",

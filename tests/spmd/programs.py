@@ -331,6 +331,83 @@ def own_pallas_kernel(folder):
     torch.testing.assert_close(kernel(divided, divided, factor=2).cpu(), x * 3)
 
 
+def communication():
+    """The kinds of collective in the latest program."""
+    text = engine.programs.latest()[0]._executable.as_text()
+    return {kind for kind in ("all-gather", "all-reduce", "all-to-all", "collective-permute") if kind in text}
+
+
+def manual_sharding(folder):
+    mesh, spec = mesh_of(2, 2, ids=[3, 1, 2, 0]), ("data", "model")
+    x, weight = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(32, 256), (128,)])
+
+    def on_a_shard(shard, weight, kernel):
+        y = (shard * weight).cumsum(1).softmax(0)
+        y = y + torch.arange(len(y), device=y.device)[:, None]
+        y[1:3].mul_(2)
+        return y.flip(1) + kernel(shard.detach(), shard.detach(), factor=2)
+
+    shards = [
+        [on_a_shard(part, weight, lambda a, b, factor: a + b * factor) for part in rows.chunk(2, 1)]
+        for rows in x.chunk(2)
+    ]
+    want = torch.cat([torch.cat(row, 1) for row in shards])
+    kernel = make_kernel_from_pallas(scaled_sum, lambda x, y: [(x.shape, x.dtype)])
+    inputs = [each.detach().to("xla").requires_grad_() for each in (x, weight)]
+    for is_cut in False, True:
+        local = xs.enable_manual_sharding(xs.mark_sharding(inputs[0], mesh, spec), spec, mesh=mesh).global_tensor
+        assert local.shape == (16, 128)
+        local = on_a_shard(local, inputs[1], kernel)
+        if is_cut:
+            lazyxla.sync()
+        got = xs.disable_manual_sharding(local, spec, x.shape, mesh=mesh).global_tensor
+        lazyxla.sync(wait=True)
+        assert not communication() and share(got) == 1 / 4
+        results = [
+            [y, torch.autograd.grad(y.sin().sum(), of, retain_graph=True)]
+            for y, of in [(got, inputs), (want, (x, weight))]
+        ]
+        torch.testing.assert_close(*lazyxla.to_cpu(results))
+    for read in local.cpu, local.sum().item:
+        with pytest.raises(RuntimeError, match="another value on each device"):
+            read()
+    with pytest.raises(ValueError, match=r"not \[32, 128\]"):
+        xs.disable_manual_sharding(local, spec, (32, 128), mesh=mesh)
+    with pytest.raises(ValueError, match="even shards"):
+        xs.enable_manual_sharding(inputs[0][:3], spec, mesh=mesh)
+
+
+def steering(folder):
+    """A batch and a sequence that are both divided pass through linear layers, and back, with no gather."""
+    import torch_xla.experimental.dynamo_mark_sharding  # noqa: F401
+
+    mesh, spec = mesh_of(2, 2), ("data", "model", None)
+    cpu, x = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 6)), torch.randn(4, 10, 6, requires_grad=True)
+    model, given = xs.apply_xla_patch_to_nn_linear(copy.deepcopy(cpu).to("xla")), x.detach().to("xla").requires_grad_()
+    model[0].forward = functools.partial(xs.xla_patched_nn_linear_forward, model[0])
+    xs.apply_backward_optimization_barrier(model[2])
+    output = xs.MarkShardingFunction.apply(model(xs.mark_sharding(given, mesh, spec)), mesh, spec)
+    output.square().sum().backward()
+    assert "optimization_barrier" in xm.get_stablehlo([model[0].weight.grad])
+    lazyxla.sync(wait=True)
+    assert communication() == {"all-reduce"} and share(given.grad) == 1 / 4
+    cpu(x).square().sum().backward()
+    gradients = [[each.grad for each in (y, *net.parameters())] for y, net in [(given, model), (x, cpu)]]
+    torch.testing.assert_close(*lazyxla.to_cpu(gradients), rtol=1e-4, atol=1e-5)
+
+    alike = xs.shard_as(given.detach(), torch.ones(4, 10, 6, device="xla"))[1]
+    lazyxla.sync(wait=True)
+    assert share(alike) == 1 / 4
+
+    @torch.compile(fullgraph=True)
+    def marked(x):
+        y = x * 2
+        torch.ops.xla.dynamo_mark_sharding(y, [0, 1, 2, 3], [2, 2], "('data', 'model')", "('model', None)")
+        return y
+
+    assert share(marked(torch.ones(4, 4, device="xla"))) == 1 / 2
+
+
 def main(rank, folder, names):
     def run(name):
         torch.manual_seed(0)

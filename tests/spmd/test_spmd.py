@@ -23,7 +23,7 @@ def launch(processes, devices):
 
 
 ON_FOUR_DEVICES = """collectives_stay_in_order specs mistakes uneven_and_bounded dtensor checkpoints data_parallel
-changing_shapes captured convolutions attention_kernel own_pallas_kernel"""
+changing_shapes captured convolutions attention_kernel own_pallas_kernel manual_sharding steering"""
 
 
 @pytest.mark.parametrize(

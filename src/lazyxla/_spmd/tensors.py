@@ -70,9 +70,19 @@ class _ShardedAttribute:
     def __get__(self, tensor: Tensor | None, owner: type) -> object:
         if tensor is None:
             return self
+        if self.name in vars(tensor):
+            return vars(tensor)[self.name]
         if not _is_sharded(tensor):
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self.name!r}")
         return _ATTRIBUTES[self.name](tensor)
+
+    # Dynamo needs every attribute of `Tensor` to have a setter. A tensor's own attribute of this name still wins.
+    def __set__(self, tensor: Tensor, value: object) -> None:
+        vars(tensor)[self.name] = value
+
+    def __delete__(self, tensor: Tensor) -> None:
+        if vars(tensor).pop(self.name, self) is self:
+            raise AttributeError(self.name)
 
 
 def _add_attributes() -> None:
@@ -103,7 +113,7 @@ def mark_sharding(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tenso
         partition_spec: for each dimension, None, an axis of the mesh by name or number, or a tuple of axes. The
             tensor is replicated along the axes that are not named.
     """
-    placement = _placement_for(t, mesh, partition_spec)
+    placement = placement_for(t, mesh, partition_spec)
     marks.mark(t, placement)
     _add_attributes()
     if marks.placement_of(t) == placement or slot_of(t) not in _marked_as:
@@ -113,11 +123,11 @@ def mark_sharding(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tenso
 
 def hint_sharding(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tensor:
     """Asks for this sharding of the tensor's present value, and leaves any mark as it is."""
-    marks.hint(t, _placement_for(t, mesh, partition_spec))
+    marks.hint(t, placement_for(t, mesh, partition_spec))
     return t
 
 
-def _placement_for(tensor: Tensor, on: Mesh, spec: PartitionSpec) -> Placement:
+def placement_for(tensor: Tensor, on: Mesh, spec: PartitionSpec) -> Placement:
     if not isinstance(tensor, Tensor) or not storage.is_xla(tensor):
         raise TypeError(f"Only a tensor on the xla device can be sharded, but got {tensor!r:.80}")
     return placement_on(on, spec, tensor.dim())
@@ -133,7 +143,7 @@ def clear_sharding(t: Tensor) -> Tensor:
 
 def mark_sharding_with_gradients(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tensor:
     """A copy with this sharding, whose gradient has it too."""
-    placement = _placement_for(t, mesh, partition_spec)
+    placement = placement_for(t, mesh, partition_spec)
 
     def marked_copy(x: Tensor) -> Tensor:
         copy = x.clone()

@@ -11,8 +11,9 @@ import torch
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
-from lazyxla import _jax_private
+from lazyxla import _jax_private, _torch_private
 from lazyxla._backend import platform, sharded
 from lazyxla._diagnostics import events
 from lazyxla._engine import placing, refitting
@@ -105,6 +106,9 @@ def call_jax(
     int64 tensors as int32, unless JAX's 64-bit mode is on or a float64 tensor turns it on.
     """
     tensors, template = split_tree((tuple(args), kwargs or {}))
+    # A subclass that wraps other tensors, such as the local tensor of manual sharding, says what the call means.
+    if wrappers := [x for x in tensors if _torch_private.has_python_dispatch(x) and has_torch_function_unary(x)]:
+        return wrappers[0].__torch_function__(call_jax, (), (function, args, kwargs, name))
     tensors = list(map(_with_fixed_sizes, tensors))
     uses_64_bits = jax.enable_x64.value or any(x.dtype in (torch.float64, torch.complex128) for x in tensors)
     types = [(x.shape, x.dtype) for x in tensors]

@@ -38,6 +38,7 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 _C: Any = torch._C
 _aten = torch.ops.aten
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -284,6 +285,11 @@ def set_storage(
 ) -> None:
     """Points `tensor` at a storage that is large enough. The CPU's kernel touches no data."""
     _set_storage(tensor, storage, offset, shape, stride)
+
+
+def wrapper_like(kind: type[_Tensor], shape: Sequence[int], stride: Sequence[int], like: torch.Tensor) -> _Tensor:
+    """An instance of a subclass with `__torch_dispatch__`, with no data, and with the dtype and device of `like`."""
+    return kind._make_wrapper_subclass(kind, shape, stride, dtype=like.dtype, device=like.device)
 
 
 def has_own_storage(tensor: torch.Tensor) -> bool:

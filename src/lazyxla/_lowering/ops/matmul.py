@@ -57,9 +57,16 @@ def _wide_mm(ctx: Context, a: Array, b: Array) -> Array:
 
 @lowering("linear")
 def linear_layer(ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
-    rows = as_rows(x)
-    y = _linear_on_cpu(ctx, rows, weight) if ctx.platform == "cpu" else mm(ctx, rows, weight.T)
+    if _keeps_dimensions_apart(ctx, x):
+        y = product(ctx, "...i,oi->...o", x, weight)
+    else:
+        y = _linear_on_cpu(ctx, as_rows(x), weight) if ctx.platform == "cpu" else mm(ctx, as_rows(x), weight.T)
     return (y if bias is None else y + cast(bias, y.dtype)).reshape(ctx.out.shape)
+
+
+def _keeps_dimensions_apart(ctx: Context, x: Array) -> bool:
+    """To merge a batch with a sequence that is divided among the devices, XLA would have to gather the sequence."""
+    return ctx.options.is_partitioned and x.ndim > 2
 
 
 def _linear_on_cpu(ctx: Context, rows: Array, weight: Array) -> Array:
@@ -76,6 +83,10 @@ def _linear_on_cpu(ctx: Context, rows: Array, weight: Array) -> Array:
 
 @lowering("linear_backward", traced_shapes=True)
 def linear_backward(ctx: Context, x: Array, grad: Array, weight: Array, wanted: list[bool]) -> tuple[Array | None, ...]:
+    if _keeps_dimensions_apart(ctx, x):
+        sums = product(ctx, "...o,oi->...i", grad, weight), product(ctx, "...o,...i->oi", grad, x)
+        apart = *sums, widen(grad).sum(range(x.ndim - 1))
+        return tuple(cast(result, x.dtype) if is_wanted else None for result, is_wanted in zip(apart, wanted))
     inputs = as_rows(x)
 
     def gradients(rows: Array) -> list[Array | None]:
