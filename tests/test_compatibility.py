@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,9 @@ from torch_xla.utils import checkpoint, serialization
 SOURCE = Path(lazyxla.__file__).parent
 PAGE = (Path(__file__).parent.parent / "docs" / "compatibility.md").read_text()
 
+#: The modules below `torch_xla` that PyTorch/XLA does not have.
+OUR_OWN = {"_left_out", "_dimension_size", "distributed.spmd._autograd"}
+
 
 def table(heading):
     """The status of each name in the first column."""
@@ -32,7 +36,7 @@ def test_every_module_is_listed_as_it_is():
     modules = table("Modules")
     present = {info.name.partition(".")[2] for info in pkgutil.walk_packages(torch_xla.__path__, "torch_xla.")}
     present |= set(_left_out.ALIASES)
-    assert {name for name, status in modules.items() if status != "left out"} == present - {"_left_out"}
+    assert {name for name, status in modules.items() if status != "left out"} == present - OUR_OWN
     assert {name for name, status in modules.items() if status == "left out"} == set(_left_out.MODULES)
     for name in present:
         importlib.import_module(f"torch_xla.{name}")
@@ -54,7 +58,7 @@ def test_every_variable_is_listed_as_it_is():
 
 def test_the_check_of_private_names_passes_here_and_finds_one_that_is_gone(monkeypatch):
     sources = [file.read_text() for file in (SOURCE / "_jax_private.py", *(SOURCE / "_torch_private").glob("*.py"))]
-    assert list(map(_requirements.missing_private_names, sources)) == [[], []]
+    assert [name for source in sources for name in _requirements.missing_private_names(source)] == []
     monkeypatch.delattr(torch._C, "_current_graph_task_id")
     monkeypatch.setattr(_requirements, "TORCH_TESTED", ((2, 0), (2, 1)))
     with pytest.raises(ImportError, match=r"lacks torch\._C\._current_graph_task_id.*pip install 'torch==2\.1\.\*'"):
@@ -69,6 +73,15 @@ def test_a_mismatched_library_is_named_with_its_command(monkeypatch, versions, m
     installed = _requirements.version_of
     monkeypatch.setattr(_requirements, "version_of", lambda name: versions.get(name) or installed(name))
     with pytest.raises(ImportError, match=re.escape(message)):
+        _requirements.check()
+
+
+def test_an_installed_pytorch_xla_is_named_at_the_import(tmp_path, monkeypatch):
+    assert _requirements.pytorch_xla_problem() is None and _requirements.torch_xla_versions()[0]
+    (tmp_path / "torch_xla-2.8.1.dist-info").mkdir()
+    (tmp_path / "torch_xla-2.8.1.dist-info" / "METADATA").write_text("Name: torch-xla\nVersion: 2.8.1\n")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    with pytest.warns(RuntimeWarning, match="PyTorch/XLA 2.8.1 is installed .* `pip uninstall torch_xla`"):
         _requirements.check()
 
 

@@ -5,10 +5,12 @@ import re
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+import torch_xla
 from lazyxla import _settings
 
 ROOT = Path(__file__).parent.parent
@@ -38,6 +40,8 @@ def test_the_wheel_is_pure_python_and_runs_outside_the_checkout(tmp_path):
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     program = "import torch, torch_xla; print(torch_xla.__file__, (torch.ones(2, device='xla') + 1).tolist())"
+    (record,) = metadata.distributions(name="torch_xla", path=[str(tmp_path / "site")])
+    assert torch_xla.__version__.startswith(record.version) and record.read_text("top_level.txt") in ("", None)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True)
     assert output == f"{tmp_path}/site/torch_xla/__init__.py [2.0, 2.0]\n"

@@ -6,6 +6,7 @@ import gc
 import importlib
 import pkgutil
 import re
+import warnings
 from importlib import metadata
 from pathlib import Path
 
@@ -131,8 +132,27 @@ def resolves(name: str) -> bool:
     return True
 
 
+def torch_xla_versions() -> tuple[list[str], list[str]]:
+    """Those of the distributions named `torch_xla`: lazyxla's own records, and installations of PyTorch/XLA."""
+    versions = [found.version for found in metadata.distributions(name="torch_xla")]
+    return [x for x in versions if "+lazyxla" in x], [x for x in versions if "+lazyxla" not in x]
+
+
+def pytorch_xla_problem() -> str | None:
+    """A message if PyTorch/XLA is installed too. Whichever came later has overwritten files of the other."""
+    if not (theirs := torch_xla_versions()[1]):
+        return None
+    # While lazyxla's own record is there, pip may remove that one in place of PyTorch/XLA.
+    return (
+        f"PyTorch/XLA {theirs[0]} is installed beside lazyxla, and both provide the package torch_xla. "
+        "Run `pip uninstall lazyxla`, then `pip uninstall torch_xla`, and then install lazyxla again."
+    )
+
+
 def check() -> None:
     """Refuses a library that is too old, or an untested release that lacks a private name which lazyxla uses."""
+    if problem := pytorch_xla_problem():
+        warnings.warn(problem, RuntimeWarning, stacklevel=3)
     if problems := library_problems():
         raise ImportError("\n".join(problems))
     for note in untested():

@@ -9,6 +9,7 @@ from lazyxla._backend import dumps
 from lazyxla._engine.scope import scope
 from lazyxla._frontend import inspection
 from torch_xla import _left_out
+from torch_xla._dimension_size import DimensionSize
 
 __getattr__ = _left_out.attributes_of(__name__)
 _get_xla_sharding_spec = spmd.sharding_text
@@ -25,7 +26,8 @@ def _check_tensor_need_materialization(tensors: Sequence[torch.Tensor]) -> list[
 
 
 def _get_xla_tensor_dimension_size(tensor: torch.Tensor, dim: int) -> int:
-    return int(tensor.size(dim))
+    """An integer that also serves as a 0-d tensor."""
+    return DimensionSize(int(tensor.size(dim)))
 
 
 def _get_executed_fallback_ops() -> list[str]:

@@ -10,29 +10,23 @@ from typing import NoReturn
 _PALLAS = "pass a Pallas kernel to `xla_builder.call_jax`"
 _EXPLAIN = "use `lazyxla.explain` and `debug.metrics`"
 _EXPORT = "use `stablehlo`, which keeps dynamic dimensions and takes ops from `lazyxla.register_lowering`"
-_DONATION = "do nothing, as dead inputs are always donated"
 _RUNTIME = "use `torch_xla.runtime`"
 
 #: Names below `torch_xla`.
 MODULES = {
     name: advice
     for advice, names in {
-        _PALLAS: "experimental.pallas_kernels experimental.splash_attention experimental.xla_quantized_matmul",
-        _EXPLAIN: "debug.frame_parser_util debug.graph_saver debug.metrics_compare_utils debug.metrics_saver",
+        _PALLAS: "experimental.pallas_kernels",
+        _EXPLAIN: "debug.frame_parser_util debug.metrics_compare_utils",
         "use `lazyxla.check_ops`": "debug.model_comparator",
         _EXPORT: """experimental.mark_pattern_utils experimental.quantized experimental.stablehlo_custom_call
             experimental.unbounded_dynamism_export experimental.xla_dynamic_reshape_ops experimental.xla_marker
             experimental.xla_mlir_debuginfo tf_saved_model_integration utils.stablehlo_test_utils""",
-        _DONATION: "experimental.dynamo_set_buffer_donor utils.buffer_donor_context",
-        _RUNTIME: "_internal core.xla_env_vars experimental.pjrt",
+        _RUNTIME: "experimental.pjrt",
         "install the platform's JAX plugin, and set `PJRT_DEVICE`": "experimental.plugins",
         "use `lazyxla.register_lowering` or `xla_builder.call_jax`": "core.xla_op_registry",
         "use `torch_xla.launch`": "distributed.data_parallel",
-        "use `distributed.xla_backend`": "experimental.pjrt_backend",
-        "use `xm.add_step_closure`": "experimental.callback utils.closures",
-        "call `mark_sharding`, which breaks Dynamo's graph but not the step": "experimental.dynamo_mark_sharding",
-        "call `backward()` in a loop, or sum the losses with `scan`": "experimental.gradient_accumulation",
-        "use `torch.nn.GRU`, which is already one loop in the program": "experimental.gru",
+        "use `xm.add_step_closure`": "utils.closures",
         "use the standard library or PyTorch": """experimental.deprecation experimental.pytreeify
             utils.checkpoint_tagger utils.keyd_queue""",
     }.items()
@@ -61,14 +55,12 @@ ALIASES = (
 #: For these modules, what to say of a name that they lack.
 ATTRIBUTES = {
     "torch_xla._XLAC": "use the public functions of `torch_xla` and `lazyxla`, since this is not PyTorch/XLA's binary",
+    "torch_xla._internal.tpu": _RUNTIME,
     "torch_xla.core.xla_builder": "write the computation in JAX, and pass it to `call_jax`",
-    "torch_xla.core.xla_model": (
-        "use `torch_xla.runtime` for ordinals and sizes, `torch.distributed` to send and receive, "
-        "and `all_gather` or `reduce_scatter` on lists"
-    ),
+    "torch_xla.core.xla_model": "use `torch_xla.runtime` for ordinals and sizes",
     "torch_xla.experimental.custom_kernel": _PALLAS,
     "torch_xla.experimental.tpu": _RUNTIME,
-    "torch_xla.distributed.spmd": "use `mark_sharding`, or for manual sharding `jax.shard_map` under `call_jax`",
+    "torch_xla.distributed.spmd": "use `mark_sharding` or `enable_manual_sharding`",
 }
 
 

@@ -1,7 +1,9 @@
 """The platform, and this process's place among the others. There is one process for each device, except under SPMD."""
 
+import os
+
 import lazyxla
-from lazyxla import distributed, spmd
+from lazyxla import _settings, distributed, spmd
 from lazyxla._backend import platform, topology
 from lazyxla._distributed import launch
 from lazyxla._engine.engine import engine
@@ -37,6 +39,19 @@ def global_ordinal() -> int:
 def device_type() -> str:
     """What `PJRT_DEVICE` selects: "CPU", "CUDA" or "TPU"."""
     return platform.expected().upper()
+
+
+def set_device_type(pjrt_device: str) -> None:
+    """Sets `PJRT_DEVICE`. Once the device has been used, any other platform is refused."""
+    wanted = _settings.device_type.value_for(pjrt_device)
+    if platform.is_chosen() and wanted != device_type():
+        raise RuntimeError(f"The xla device has been used as {device_type()}, so it cannot become {wanted}")
+    os.environ[_settings.device_type.variable] = wanted
+
+
+def is_bf16_supported() -> bool:
+    """True on every platform."""
+    return True
 
 
 def local_process_count() -> int:

@@ -38,7 +38,7 @@ def model_and_result():
 
 
 def import_as_another_library_would():
-    """Lightning itself imports `torch_xla` only where a distribution of that name is installed."""
+    """Some do so before Lightning has been imported."""
     importlib.import_module("torch_xla")
 
 
@@ -61,7 +61,6 @@ def lightning(folder):
     trainer.fit(Task(), DataLoader(ROWS, 4))
     loaded = Task.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     torch.testing.assert_close(loaded.model.state_dict(), model_and_result()[1])
-    assert lightning.Trainer(logger=False).accelerator.name() != "tpu"
 
 
 def fabric(folder):

@@ -39,8 +39,16 @@ def _requested() -> str:
 
 def _found() -> str | None:
     """The attached accelerator, if the user has left the choice open."""
-    is_open = not (_settings.device_type.is_set() or _settings.cpu_devices.is_set()) and _settings.selects_device.get()
-    return plugins.attached() if is_open else None
+    return plugins.attached() if not _is_named() and _settings.selects_device.get() else None
+
+
+def _is_named() -> bool:
+    return _settings.device_type.is_set() or _settings.cpu_devices.is_set()
+
+
+def is_asked_for() -> bool:
+    """Whether the user has named a platform or attached an accelerator. If not, the CPU platform is only a default."""
+    return _is_named() or expected() != "cpu" or topology.current().folder is not None
 
 
 def expected() -> str:
@@ -55,6 +63,10 @@ def name() -> str:
         _chosen = _requested()
         plugins.prepare(_chosen)
     return _chosen
+
+
+def is_chosen() -> bool:
+    return _chosen is not None
 
 
 def refuse_a_late_change() -> None:

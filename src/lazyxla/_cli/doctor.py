@@ -48,18 +48,17 @@ def _show_settings() -> list[str]:
 
 def _foreign_package() -> list[str]:
     """Finds a `torch_xla` that is not ours, without importing it: PyTorch/XLA's binary may abort beside this torch."""
-    spec, version = importlib.util.find_spec("torch_xla"), _requirements.version_of("torch_xla")
+    spec = importlib.util.find_spec("torch_xla")
     origin = spec and spec.origin
     reinstall = "in a clone of lazyxla, run: pip install --force-reinstall --no-deps ."
-    if version:
-        return [
-            f"PyTorch/XLA {version} is installed too, and both provide the package torch_xla. "
-            f"Run: pip uninstall torch_xla. Then, {reinstall}"
-        ]
+    if problem := _requirements.pytorch_xla_problem():
+        return [problem]
     if not origin:
         return [f"The package torch_xla is missing, as after PyTorch/XLA is uninstalled. To restore it, {reinstall}"]
     if "lazyxla" not in Path(origin).read_text(errors="replace"):
         return [f"`import torch_xla` finds {origin}, which is not lazyxla's. Remove it. Then, {reinstall}"]
+    if not _requirements.torch_xla_versions()[0]:
+        return [f"The record by which Lightning and diffusers find torch_xla is missing. To restore it, {reinstall}"]
     return []
 
 

@@ -1,5 +1,6 @@
 """The process's counters and metrics, under PyTorch/XLA's names."""
 
+import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -54,3 +55,8 @@ def _format(name: str, value: float) -> str:
     if name.endswith("Time"):
         return f"{value / 1e6:.3f}ms"
     return f"{value:.0f}B" if name.endswith("Data") else f"{value:.2f}"
+
+
+def append_report(path: str | os.PathLike[str]) -> None:
+    with open(path, "a", encoding="utf-8") as file:
+        file.write(f"[MetricsData; step={counters.get('MarkStep', 0)}]\n{report()}\n")

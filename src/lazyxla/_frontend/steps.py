@@ -29,8 +29,7 @@ def sync(wait: bool = False) -> None:
     counters["MarkStep"] += 1
     end_step(wait)
     if path := _settings.metrics_file.get():
-        with open(path, "a", encoding="utf-8") as file:
-            file.write(f"[MetricsData; step={counters['MarkStep']}]\n{registry.report()}\n")
+        registry.append_report(path)
 
 
 def count_closures() -> int:

@@ -1,11 +1,15 @@
 """Starts one process for each device."""
 
+import multiprocessing
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from lazyxla import distributed
 from lazyxla._distributed.launch import Job
+
+_Result = TypeVar("_Result")
 
 
 def spawn(
@@ -29,3 +33,15 @@ class MpModelWrapper:
     def to(self, device: torch.device | str) -> torch.nn.Module:
         """Moves the model to the device, and returns the model."""
         return self._model.to(device)
+
+
+class MpSerialExecutor:
+    """Lets one process at a time run a function, such as a download. Make it before the processes are forked."""
+
+    def __init__(self) -> None:
+        self._lock = multiprocessing.get_context("spawn").Lock()
+
+    def run(self, fn: Callable[[], _Result]) -> _Result:
+        """`fn()`, once no other process is inside this call."""
+        with self._lock:
+            return fn()

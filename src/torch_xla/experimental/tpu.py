@@ -1,4 +1,4 @@
-"""What Lightning asks in every program, even one for the CPU, to learn whether it could use a TPU."""
+"""What Lightning asks in every program if it finds no distribution named `torch_xla`, to learn of a TPU."""
 
 from torch_xla import _left_out
 

@@ -37,6 +37,11 @@ def getenv_as(name: str, type: Callable[[str], object], defval: object = None) -
     return text.lower() not in ("", "0", "false") if type is bool else type(text)
 
 
+def check_env_flag(name: str, default: str = "") -> bool:
+    """Whether an environment variable says yes, as "1", "true" and "on" do."""
+    return os.environ.get(name, default).upper() in ("1", "TRUE", "ON", "YES", "Y")
+
+
 def as_list(value: object) -> list[Any] | tuple[Any, ...]:
     """A list or a tuple as it is, and anything else in a list."""
     return value if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,1 @@
+"""The private modules of PyTorch/XLA that libraries import."""
