@@ -15,7 +15,7 @@ from lazyxla._frontend.sizes.exact import alias as exact_alias
 from lazyxla._lowering.rank_groups import REDUCTIONS
 
 
-def _exact(x: Tensor) -> Tensor:
+def exact(x: Tensor) -> Tensor:
     """The tensor outside autograd. Ranks must agree on its shape, so a dynamic size is read."""
     if not isinstance(x, Tensor) or not storage.is_xla(x):
         found = f"a tensor on {x.device}" if isinstance(x, Tensor) else type(x).__name__
@@ -70,14 +70,13 @@ def _end_to_end(kind: str, tensors: Sequence[Tensor], option: object, groups: Gr
         flat = _scaled(_run(kind, flat, flat.shape, groups, batch, (option,)), scale)
         return [part.view(x.shape) for x, part in zip(batch, flat.split([x.numel() for x in batch]))]
 
-    exact = list(map(_exact, tensors))
-    return in_batches(exact, [x.dtype for x in exact], run)
+    return in_batches(list(map(exact, tensors)), [x.dtype for x in tensors], run)
 
 
 def _check_reduction(kind: str, tensors: Sequence[Tensor]) -> None:
     if kind not in REDUCTIONS:
         raise ValueError(f"Unknown reduction {kind!r}. The choices are {', '.join(REDUCTIONS)}.")
-    for x in map(_exact, tensors):
+    for x in map(exact, tensors):
         is_bitwise = kind in ("and", "or", "xor")
         if (is_bitwise and x.is_floating_point()) or (x.is_complex() and kind not in ("sum", "mul")):
             raise TypeError(f"The reduction {kind!r} is not defined for {x.dtype}")
@@ -134,7 +133,7 @@ def _as_rows(x: Tensor, dim: int, count: int) -> tuple[Tensor, list[int]]:
 
 def all_gather(x: Tensor, dim: int = 0, groups: Groups = None, *, after: Sequence[Tensor] = ()) -> Tensor:
     """The ranks' tensors joined along `dim`. It does not start before the tensors in `after` are computed."""
-    x = torch.atleast_1d(_exact(x))
+    x = torch.atleast_1d(exact(x))
     dim, shape = _axis(x, dim), (resolve(groups).size, x.numel())
     return _joined(_run("all_gather", x.reshape(-1), shape, groups, [x], note=f"dim={dim}", after=after), x.shape, dim)
 
@@ -142,7 +141,7 @@ def all_gather(x: Tensor, dim: int = 0, groups: Groups = None, *, after: Sequenc
 def reduce_scatter(x: Tensor, kind: str = "sum", scale: float = 1.0, dim: int = 0, groups: Groups = None) -> Tensor:
     """This rank's part, along `dim`, of the reduction of `x` over the ranks, times `scale`."""
     _check_reduction(kind, [x])
-    x = _exact(x)
+    x = exact(x)
     dim = _axis(x, dim)
     rows, shape = _as_rows(x, dim, resolve(groups).size)
     return _scaled(_run("reduce_scatter", rows, rows.shape[1:], groups, [x], (kind,), f"dim={dim}"), scale).view(shape)
@@ -150,7 +149,7 @@ def reduce_scatter(x: Tensor, kind: str = "sum", scale: float = 1.0, dim: int = 
 
 def all_to_all(x: Tensor, split_dim: int = 0, concat_dim: int = 0, groups: Groups = None) -> Tensor:
     """Sends each rank its part of `x` along `split_dim`, and joins the parts received along `concat_dim`."""
-    x = _exact(x)
+    x = exact(x)
     split_dim, concat_dim = _axis(x, split_dim), _axis(x, concat_dim)
     rows, shape = _as_rows(x, split_dim, resolve(groups).size)
     received = _run("all_to_all", rows, rows.shape, groups, [x], note=f"dims={split_dim},{concat_dim}")
@@ -159,7 +158,7 @@ def all_to_all(x: Tensor, split_dim: int = 0, concat_dim: int = 0, groups: Group
 
 def permute(x: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
     """Sends `x` along each `(source, target)` pair. A rank that is no target gets zeros."""
-    x, group = _exact(x), resolve(None)
+    x, group = exact(x), resolve(None)
     moves = tuple((int(source), int(target)) for source, target in pairs)
     is_one_to_one = all(len(set(side)) == len(moves) for side in zip(*moves))
     if not is_one_to_one or not set(itertools.chain(*moves)) <= set(group.members):

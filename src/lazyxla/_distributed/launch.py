@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from lazyxla import _jax_private, _requirements, _settings
@@ -108,7 +109,8 @@ class Job:
             for place in places:
                 report, sender = context.Pipe()
                 place = dataclasses.replace(place, folder=self._folder)
-                process = context.Process(target=_run_rank, args=(place, sender, function, args), daemon=daemon)
+                arguments = place, sender, function, args, method == "fork"
+                process = context.Process(target=_run_rank, args=arguments, daemon=daemon)
                 process.start()
                 sender.close()
                 self.processes.append(process)
@@ -223,8 +225,11 @@ def _run_rank(
     report: Connection,
     function: Callable[..., object],
     args: Sequence[object],
+    is_forked: bool,
 ) -> None:
     """The whole life of a process that `spawn` started."""
+    if is_forked:
+        torch.set_num_threads(1)  # The parent's OpenMP threads are not here, and a parallel op would wait for them.
     topology.assume(place)
     has_failed = threading.Event()
     watch = (place, report, has_failed)

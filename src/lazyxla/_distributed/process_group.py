@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,9 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lazyxla import _torch_private
-from lazyxla._backend import topology
+from lazyxla._backend import mailbox, topology
+from lazyxla._backend.mailbox import Route
 from lazyxla._containers import map_tensors, tensors_in
-from lazyxla._distributed import collectives, groups, host
+from lazyxla._distributed import collectives, groups, host, messages
+from lazyxla._distributed.object_group import ObjectGroup
+from lazyxla._engine.engine import engine
 from lazyxla._frontend import storage
 
 #: Our reduction for each `ReduceOp`. An average is a scaled sum.
@@ -31,12 +36,16 @@ _KINDS = {
 def _collective(method: Callable[..., None]) -> Callable[..., dist.Work]:
     """A collective is recorded in order with everything else, so its work is complete at once.
 
-    The method writes its first argument. CPU tensors, which the object collectives use, go by way of the device.
+    The method writes its first argument. CPU tensors go by way of the device, except those that hold objects.
     """
 
     @functools.wraps(method)
     def run(self: "ProcessGroupXla", outputs: object, *args: Any, **kwargs: Any) -> dist.Work:
-        originals, staged = tensors_in(outputs), map_tensors(outputs, lambda x: x.detach().to("xla"))
+        originals = tensors_in(outputs)
+        if not kwargs and self._objects.takes(method.__name__, tensors_in((outputs, args))):
+            self._objects.run(method.__name__, outputs, *args)
+            return _torch_private.finished_work(originals)
+        staged = map_tensors(outputs, lambda x: x.detach().to("xla"))
         with torch.no_grad():
             method(self, staged, *map_tensors(args, lambda x: x.to("xla")), **kwargs)
             for original, written in zip(originals, tensors_in(staged)):
@@ -50,12 +59,25 @@ def _collective(method: Callable[..., None]) -> Callable[..., dist.Work]:
 class ProcessGroupXla(dist.ProcessGroup):
     """What `init_process_group("xla")` and `new_group` make. Use it through the functions of `torch.distributed`."""
 
-    def __init__(self, ranks: Sequence[int]) -> None:
+    def __init__(
+        self, ranks: Sequence[int], store: dist.Store | None = None, timeout: timedelta = dist.default_pg_timeout
+    ) -> None:
         self._group = groups.among(ranks)
         super().__init__(self._group.position, self._group.size)  # type: ignore[call-arg]
         self._name = self._description = ""
+        self._timeout = timeout
+        store = store or dist.PrefixStore(f"objects/{list(ranks)}", topology.current().store)
+        self._objects = ObjectGroup(self._group, store, timeout)
+        #: The receives that have not been waited for, by source and tag.
+        self._posted: dict[tuple[int | None, int], deque[messages.Receive]] = {}
+        if self._group.size > 1 and not topology.current().is_alone:
+            mailbox.current()  # Now, so that no send has to wait for its target to listen.
 
     # PyTorch keeps these in a C++ backend, which a group written in Python does not have.
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("xla")]
 
     def getBackendName(self) -> str:
         """The backend's name, `xla`."""
@@ -184,31 +206,40 @@ class ProcessGroupXla(dist.ProcessGroup):
         rows = torch.stack([torch.nn.functional.pad(x.reshape(-1), (0, longest - x.numel())) for x in inputs])
         _fill(outputs, [row[:size] for row, size in zip(collectives.all_to_all(rows, 0, 0, self._group), own[1])])
 
-    def _pass(self, tensors: list[Tensor], source: int, target: int, tag: int) -> None:
-        if tag:
-            raise ValueError("The xla backend has no tags: it matches sends and receives in the order of the calls")
-        pair = sorted(self._group.members[rank] for rank in (source, target))
-        collectives.broadcast_(tensors, pair.index(self._group.members[source]), groups.among(pair))
+    def _route(self, position: int | None) -> Route:
+        if position is not None and not 0 <= position < self._group.size:
+            raise ValueError(f"There is no rank {position} in a group of {self._group.size}")
+        peer = None if position is None else self._group.members[position]
+        return Route(self._name, peer, self._timeout.total_seconds())
 
-    @_collective
-    def send(self, tensors: list[Tensor], target: int, tag: int = 0) -> None:
-        """For `send`. The target must call `recv` at the same place among the collectives that the two share."""
-        copies = [x.clone() for x in tensors]
-        self._pass(copies, self._group.position, target, tag)
+    def send(self, tensors: list[Tensor], target: int, tag: int = 0) -> dist.Work:
+        """For `send` and `isend`. It does not wait for the receive."""
+        (x,) = tensors
+        messages.send(x, self._route(target), tag)
+        return _torch_private.finished_work(tensors)
 
-    @_collective
-    def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> None:
-        """For `recv`, from a rank that calls `send`."""
-        self._pass(tensors, source, self._group.position, tag)
+    def recv(self, tensors: list[Tensor], source: int | None, tag: int = 0) -> dist.Work:
+        """For `recv` and `irecv`. The tensor has its value after `wait`."""
+        (x,) = tensors
+        self._posted = {key: receives for key, receives in self._posted.items() if receives}
+        posted = self._posted.setdefault((source, tag), deque())
+        return messages.Receive(x, self._route(source), tag, self._group.members, posted)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
-        """Always raises. Give `recv` a source."""
-        raise ValueError("The xla backend needs the source of a receive, because it is part of the program")
+        """For a receive with no source. It returns the source, and so waits on the host."""
+        return self.recv(tensors, None, tag)
 
     def barrier(self, opts: object = None) -> dist.Work:
         """Runs the pending collectives, and waits for the group's other ranks."""
-        host.rendezvous("barrier", ranks=self._group.members)
+        if self._objects.is_in_background():
+            self._objects.run("barrier", dist.BarrierOptions())
+        else:
+            host.rendezvous("barrier", ranks=self._group.members)
         return _torch_private.finished_work([])
+
+    def shutdown(self) -> None:
+        """For `destroy_process_group`. Runs the pending collectives and sends, which other ranks may be waiting for."""
+        engine.ranks.flush()
 
     allreduce_coalesced = allreduce
     # The names before torch 2.13.
@@ -237,7 +268,7 @@ def _create(options: Any, backend_options: object) -> ProcessGroupXla:
             f"init_process_group got rank {options.group_rank} of {options.group_size}, but this process is rank "
             f"{place.rank} of {place.world_size}. Start the processes with spawn or torchrun."
         )
-    return ProcessGroupXla(list(ranks))
+    return ProcessGroupXla(list(ranks), options.store, options.timeout)
 
 
 #: A process may make its default group several times, and each group needs keys of its own in the store.

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import jax
 
-from lazyxla._backend import peers, platform, topology
+from lazyxla._backend import mailbox, peers, platform, topology
 from lazyxla._diagnostics import events
 from lazyxla._engine import deadlocks
 from lazyxla._engine.node import Node
@@ -75,6 +75,8 @@ class Ranks:
         everyone = tuple(range(topology.current().world_size))
         if platform.is_started() and not platform.is_forked() and not self._has_left and len(everyone) > 1:
             self._has_left = True
+            self.flush()
+            mailbox.close()
             self.agree(handshake.END, everyone)
             jax.distributed.shutdown()
 

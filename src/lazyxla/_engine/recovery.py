@@ -83,10 +83,10 @@ def _keep_earlier(write: Node, earlier: Node, fate: Fate) -> None:
 
 def _leave_only_the_token(collective: Node) -> None:
     """A collective with no data tells the other ranks, who wait for it, that this rank has failed."""
-    token, *others = collective.op.args
-    without_data = map_to_tuples(lambda arg: Like(arg) if isinstance(arg, Spec) else arg, others)
-    collective.op = intern(COLLECTIVE, (token, *without_data), collective.op.outs)
-    collective.inputs = collective.inputs[:1]
+    token, x, after, tag, *constants = collective.op.args
+    without_data = map_to_tuples(lambda arg: Like(arg) if isinstance(arg, Spec) else arg, (x, after))
+    collective.op = intern(COLLECTIVE, (token, *without_data, tag, *constants), collective.op.outs)
+    collective.inputs = collective.inputs[:1] if tag is None else (collective.inputs[0], collective.inputs[-1])
 
 
 def largest_node(cut: Cut, needed_bytes: int | None) -> Node:

@@ -16,7 +16,7 @@ from lazyxla import distributed
 from lazyxla._backend import dumps
 from lazyxla._containers import Data
 from lazyxla._diagnostics.rate import RateTracker as RateTracker
-from lazyxla._distributed import replication
+from lazyxla._distributed import messages, replication
 from lazyxla._distributed.groups import Groups, resolve
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import device_index, host, inspection
@@ -213,10 +213,39 @@ def collective_broadcast(
     distributed.broadcast_(tensors, root_ordinal, groups)
 
 
+def send(value: torch.Tensor, channel_id: int) -> torch.Tensor:
+    """Sends `value` to the rank that calls `recv` with this channel, and returns `value`."""
+    messages.send_on_channel(value, channel_id)
+    return value
+
+
+def recv(output: torch.Tensor, channel_id: int) -> torch.Tensor:
+    """Gives `output` the next value that is sent on this channel, and returns it. A channel has one receiver."""
+    messages.receive_on_channel(output, channel_id)
+    return output
+
+
+def do_on_ordinals(
+    target: Callable[..., object], data: Sequence[object] = (), ordinals: Sequence[int] = (0,)
+) -> object:
+    """On the ranks in `ordinals`, `target(*data)` with the tensors on the CPU. Call it on every rank."""
+    if distributed.rank() in ordinals:
+        return target(*lazyxla.to_cpu(data))
+    engine.ranks.flush()
+    return None
+
+
+class _MemoryInfo(dict[str, int]):
+    """Also answers to `kb_total` and `kb_free`, the keys of PyTorch/XLA's older releases, which Lightning reads."""
+
+    def __missing__(self, key: str) -> int:
+        return {"kb_total": self["bytes_limit"], "kb_free": self["bytes_limit"] - self["bytes_used"]}[key] // 1024
+
+
 def get_memory_info(device: DeviceLike = None) -> dict[str, int]:
     """The device's `bytes_used`, `bytes_limit` and `peak_bytes_used`. See `lazyxla.memory_info`."""
     device_index.check(device)
-    return lazyxla.memory_info()
+    return _MemoryInfo(lazyxla.memory_info())
 
 
 def get_rng_state(device: DeviceLike = None) -> int:

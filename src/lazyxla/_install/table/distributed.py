@@ -1,10 +1,10 @@
 """The rows for PyTorch's own ways to train on several processes."""
 
 from lazyxla import _torch_private
-from lazyxla._install import (
-    nn_modules,
-)
-from lazyxla._install.change import Change, Wrap
+from lazyxla._install import data_parallel, device_meshes, nn_modules
+from lazyxla._install.change import Change, MadeBy, Wrap
+from lazyxla._install.import_hooks import AfterImport
+from lazyxla._torch_private import distributed as private
 
 CHANGES = (
     Change(
@@ -12,5 +12,45 @@ CHANGES = (
         why="PyTorch's function calls ops that only CUDA has, and reads sizes back.",
         test="sync_batch_norm",
         how=[Wrap(nn_modules.sync_batch_norm, _torch_private.SYNC_BATCH_NORM)],
+    ),
+    Change(
+        what="`init_process_group` takes the local rank as its `device_id`.",
+        why="PyTorch would compare the index with the number of devices, of which each process has one.",
+        test="ways_to_start",
+        how=[
+            Wrap(
+                device_meshes.init_process_group,
+                "torch.distributed.init_process_group",
+                "torch.distributed.distributed_c10d.init_process_group",
+            )
+        ],
+    ),
+    Change(
+        what="DDP and FSDP use `xla:0` when they are given `xla:<local rank>`.",
+        why="They would look for that index among the process's devices, of which there is one.",
+        test="ddp_with_device_ids",
+        how=[
+            Wrap(data_parallel.move_inputs, private.MOVE_INPUTS),
+            AfterImport(data_parallel.name_own_device_to_fsdp, private.FSDP_SETUP),
+        ],
+    ),
+    Change(
+        what="`is_pinned` is true of what `pin_memory()` gave, and of a row of int32 in a distributed backward pass.",
+        why="FSDP's offloading would train a stale copy, and DDP's C++ asserts it of its map of used parameters.",
+        test="ddp_with_unused_parameters",
+        how=MadeBy("lazyxla._frontend.kernels.pinning.is_pinned", when="along with the device's kernels"),
+    ),
+    Change(
+        what="In a job that does not use SPMD, a `DeviceMesh` on the device has process groups, and "
+        "`distribute_tensor` and `distribute_module` give DTensors.",
+        why="PyTorch takes any mesh whose device is named `xla` for one of SPMD.",
+        test="meshes",
+        how=[device_meshes.give_meshes_groups, AfterImport(device_meshes.distribute_among_ranks, private.DTENSOR_API)],
+    ),
+    Change(
+        what="A random op on a DTensor on the device draws from its shard's own part of the random stream.",
+        why="DTensor would take the device's random state for CUDA's, with a seed and an offset.",
+        test="random_dtensors",
+        how=[AfterImport(device_meshes.draw_by_shard, private.DTENSOR_RANDOM)],
     ),
 )

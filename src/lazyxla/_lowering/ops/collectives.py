@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lazyxla._lowering import handshake
+from lazyxla._lowering import handshake, messages
 from lazyxla._lowering.context import Context
 from lazyxla._lowering.dtypes import cast, is_complex, widen
 from lazyxla._lowering.handshake import AXIS
@@ -105,6 +105,7 @@ def collective(
     token: Array,
     x: Array,
     after: Sequence[Array],
+    tag: Array | None,
     kind: str,
     options: Sequence[Any],
     group: Group,
@@ -114,6 +115,8 @@ def collective(
     has_junk = ctx.has_failed()
     if isinstance(x, jax.ShapeDtypeStruct):  # The host knew of the failure, and gave no data.
         x, after, has_junk = jnp.zeros_like(x), [], jnp.asarray(True)
+    if tag is not None:
+        return messages.pass_message(ctx, token, x, has_junk, tag, kind, *options)
     token = functools.reduce(_token_after, after, _token_after(token, x))
     ours = jnp.asarray(handshake.encode(description))
     told = jnp.where(token >= 0, handshake.with_junk_flag(ours, has_junk), 0)
