@@ -290,6 +290,53 @@ def zero(rank, world):
     assert restored.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
 
 
+def zero_options(rank, world):
+    def count(kind):
+        return lazyxla.metrics.counters().get(f"xla::{kind}", 0)
+
+    def lazily(params, **options):
+        caps = {"bucket_cap_mb_all_gather": 1e-6, "bucket_cap_mb_reduce_scatter": 1e-6}
+        made = ZeroRedundancyOptimizer(params, torch.optim.Adam, grad_clipping=False, lazy_init=True, **caps, **options)
+        with pytest.raises(RuntimeError, match="init_zero"):
+            made.state_dict()
+        made.init_zero()
+        return made
+
+    before = count("all_gather"), count("reduce_scatter")
+    model, _, _ = trains_like_one_process(rank, world, lambda model: model, lazily)
+    assert count("all_gather") - before[0] == count("reduce_scatter") - before[1] == 6 * len(list(model.parameters()))
+
+    def master_weight(grads, **options):
+        """After one step from 0. The sum of 256 and 1 is 256 in bfloat16."""
+        weight = nn.Parameter(torch.zeros(world, dtype=torch.bfloat16, device="xla"))
+        optimizer = ZeroRedundancyOptimizer(
+            [weight], torch.optim.SGD, None, False, save_master_weights=True, lr=1, **options
+        )
+        for grad in grads:
+            (weight * grad).sum().backward()
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        return optimizer.state_dict()["sharded_master_weights"][0].item()
+
+    assert [master_weight([256, 1], use_grad_acc_hook=flag) for flag in (False, True)] == [-256, -257]
+    assert [master_weight([2 if rank else 512], higher_cc_precision=flag) for flag in (False, True)] == [-256, -257]
+
+
+def bucketized(rank, world):
+    everyone = [torch.randn(world, 2, 2 * world), torch.randn(world, 3, world).double(), torch.randn(world, 1, world)]
+    for cap, collectives in (160, 2), (1e-6, 3):
+        own, before = [x[rank].to("xla") for x in everyone], lazyxla.metrics.counters()
+        gathered = xm.all_gather_bucketized(own, 1, bucket_cap_mb=cap)
+        parts = [x.new_empty(len(x), x.shape[1] // world) for x in own]
+        xm.reduce_scatter_bucketized("sum", own, 0.5, -1, world, output=parts, bucket_cap_mb=cap)
+        xm.all_reduce_bucketized_gradients(own, 2.0, None, True, cap)
+        for name in "xla::all_gather", "xla::reduce_scatter", "xla::all_reduce":
+            assert lazyxla.metrics.counters()[name] - before.get(name, 0) == collectives
+        want = [(torch.cat(list(x), 1), x.sum(0).chunk(world, 1)[rank] / 2, x.sum(0) * 2) for x in everyone]
+        close(list(zip(gathered, parts, own)), want)
+    assert xm.do_on_ordinals(lambda x: x.device.type, [own[0]], ordinals=[1]) == ("cpu" if rank == 1 else None)
+
+
 def sharded(rank, world):
     def nested(model):
         model[2] = FSDP(fsdp.checkpoint_module(model[2]), shard_param_on_dim_0=True)

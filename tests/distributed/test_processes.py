@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import cases, environment_with, run_script, slow
+from harness import cases, counting, environment_with, recorded_ops, run_script, slow
 from launches import Launch
 
 from torch_xla.distributed import fsdp
@@ -49,7 +49,8 @@ TWO_FORKED = launch(2, "fork")
     [
         *cases(TWO_FORKED, "data_parallel captured changing_shapes zero sharded bad_values"),
         *cases(TWO_FORKED, "collectives_of_a_gpu ledgers_agree_whoever_replays"),
-        *cases(TWO_FORKED, "sync_batch_norm", pytest.mark.slow),
+        *cases(TWO_FORKED, "bucketized"),
+        *cases(TWO_FORKED, "sync_batch_norm zero_options", pytest.mark.slow),
         *cases(launch(2, "spawn"), "collectives uneven_graphs c10d compiled_collectives"),
         *cases(launch(1, "fork"), "sync_batch_norm"),
         *cases(launch(4, "fork"), "collectives uneven_graphs c10d", pytest.mark.slow),
@@ -167,3 +168,21 @@ def test_a_missing_truncated_or_newer_shard_is_named(tmp_path):
     os.truncate(f"{prefix}1.pth", 100)
     with pytest.raises(RuntimeError, match=r"run1\.pth is truncated"):
         fsdp.consolidate_sharded_model_checkpoints(prefix)
+
+
+def test_fsdp_can_end_the_step_after_backward_and_refuses_dummy_ops():
+    model = fsdp.XlaFullyShardedDataParallel(torch.nn.Linear(2, 2), sync_on_finalization=True, _debug_print=False)
+    with counting() as cost:
+        model(torch.ones(2, device="xla")).sum().backward()
+    assert cost.executions == 1 and not recorded_ops(model.weight.grad)[1:]
+    with pytest.raises(ValueError, match="no _debug_dummy_all_gather_op"):
+        fsdp.XlaFullyShardedDataParallel(torch.nn.Linear(2, 2), _debug_dummy_all_gather_op=True)
+
+
+def test_linear_layers_take_a_patched_forward():
+    from torch_xla.distributed.fsdp.utils import apply_xla_patch_to_nn_linear
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.ones(2)
+    want = model(x)
+    assert torch.equal(apply_xla_patch_to_nn_linear(model)(x), want)
+    assert torch.equal(apply_xla_patch_to_nn_linear(model, lambda layer, x: layer.bias + x)(x), model[0].bias + 1)

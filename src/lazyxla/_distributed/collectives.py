@@ -111,19 +111,19 @@ def broadcast_(tensors: Sequence[Tensor], root: int = 0, groups: Groups = None) 
     _assign(tensors, _end_to_end("broadcast", tensors, root, groups))
 
 
-def _axis(x: Tensor, dim: int) -> int:
+def axis(x: Tensor, dim: int) -> int:
     if not -x.dim() <= dim < x.dim():
         raise IndexError(f"Dimension {dim} is out of range for a tensor of shape {list(x.shape)}")
     return dim % x.dim()
 
 
-def _joined(rows: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+def joined(rows: Tensor, shape: Sequence[int], dim: int) -> Tensor:
     """Rows, each a tensor of this shape, joined along `dim`."""
-    whole = [len(rows) * size if axis == dim else size for axis, size in enumerate(shape)]
+    whole = [len(rows) * size if index == dim else size for index, size in enumerate(shape)]
     return rows.view(len(rows), *shape).movedim(0, dim).reshape(whole).contiguous()
 
 
-def _as_rows(x: Tensor, dim: int, count: int) -> tuple[Tensor, list[int]]:
+def as_rows(x: Tensor, dim: int, count: int) -> tuple[Tensor, list[int]]:
     """`x` cut along `dim` into a row for each rank, and the shape of each part."""
     if x.shape[dim] % count:
         raise ValueError(f"Dimension {dim} of shape {list(x.shape)} does not divide among {count} ranks")
@@ -134,26 +134,26 @@ def _as_rows(x: Tensor, dim: int, count: int) -> tuple[Tensor, list[int]]:
 def all_gather(x: Tensor, dim: int = 0, groups: Groups = None, *, after: Sequence[Tensor] = ()) -> Tensor:
     """The ranks' tensors joined along `dim`. It does not start before the tensors in `after` are computed."""
     x = torch.atleast_1d(exact(x))
-    dim, shape = _axis(x, dim), (resolve(groups).size, x.numel())
-    return _joined(_run("all_gather", x.reshape(-1), shape, groups, [x], note=f"dim={dim}", after=after), x.shape, dim)
+    dim, shape = axis(x, dim), (resolve(groups).size, x.numel())
+    return joined(_run("all_gather", x.reshape(-1), shape, groups, [x], note=f"dim={dim}", after=after), x.shape, dim)
 
 
 def reduce_scatter(x: Tensor, kind: str = "sum", scale: float = 1.0, dim: int = 0, groups: Groups = None) -> Tensor:
     """This rank's part, along `dim`, of the reduction of `x` over the ranks, times `scale`."""
     _check_reduction(kind, [x])
     x = exact(x)
-    dim = _axis(x, dim)
-    rows, shape = _as_rows(x, dim, resolve(groups).size)
+    dim = axis(x, dim)
+    rows, shape = as_rows(x, dim, resolve(groups).size)
     return _scaled(_run("reduce_scatter", rows, rows.shape[1:], groups, [x], (kind,), f"dim={dim}"), scale).view(shape)
 
 
 def all_to_all(x: Tensor, split_dim: int = 0, concat_dim: int = 0, groups: Groups = None) -> Tensor:
     """Sends each rank its part of `x` along `split_dim`, and joins the parts received along `concat_dim`."""
     x = exact(x)
-    split_dim, concat_dim = _axis(x, split_dim), _axis(x, concat_dim)
-    rows, shape = _as_rows(x, split_dim, resolve(groups).size)
+    split_dim, concat_dim = axis(x, split_dim), axis(x, concat_dim)
+    rows, shape = as_rows(x, split_dim, resolve(groups).size)
     received = _run("all_to_all", rows, rows.shape, groups, [x], note=f"dims={split_dim},{concat_dim}")
-    return _joined(received, shape, concat_dim)
+    return joined(received, shape, concat_dim)
 
 
 def permute(x: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:

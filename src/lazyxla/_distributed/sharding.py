@@ -1,16 +1,13 @@
 """Splits tensors evenly among ranks, as FSDP and ZeRO both do."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from lazyxla._distributed import collectives
+from lazyxla._distributed import buckets, collectives
 from lazyxla._distributed.groups import Group, Groups
-
-#: From this many bytes, copying a row next to others costs more time and memory than a collective of its own.
-_LARGE_ROW = 1 << 20
 
 
 def header(version: int, group: Group) -> dict[str, int]:
@@ -40,23 +37,17 @@ def from_rows(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [part.view(shape) for part, shape in zip(rows.reshape(-1)[: sum(counts)].split(counts), shapes)]
 
 
-def _side_by_side(tensors: Sequence[Tensor], collective: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """Applies a collective to tensors of rows: to the small ones together, and to each large one alone."""
-    keys = [index if x.shape[1] * x.element_size() >= _LARGE_ROW else x.dtype for index, x in enumerate(tensors)]
-    return collectives.in_batches(
-        tensors, keys, lambda batch: torch.split(collective(torch.cat(batch, 1)), [x.shape[1] for x in batch], 1)
-    )
-
-
-def gather_rows(shards: Sequence[Tensor], group: Group, after: Sequence[Tensor] = ()) -> list[Tensor]:
+def gather_rows(
+    shards: Sequence[Tensor], group: Group, after: Sequence[Tensor] = (), cap_mb: float = 0
+) -> list[Tensor]:
     """For each shard, a tensor with a row for each rank's shard."""
     rows = [shard.reshape(1, shard.numel()) for shard in shards]
-    return _side_by_side(rows, lambda row: collectives.all_gather(row, 0, group, after=after))
+    return buckets.side_by_side(rows, lambda row: collectives.all_gather(row, 0, group, after=after), cap_mb)
 
 
-def average_rows(rows: Sequence[Tensor], group: Group) -> list[Tensor]:
+def average_rows(rows: Sequence[Tensor], group: Group, cap_mb: float = 0) -> list[Tensor]:
     """For each tensor of rows, the ranks' mean of this rank's row."""
-    means = _side_by_side(rows, lambda x: collectives.reduce_scatter(x, "sum", 1 / group.size, 0, group))
+    means = buckets.side_by_side(rows, lambda x: collectives.reduce_scatter(x, "sum", 1 / group.size, 0, group), cap_mb)
     return [mean[0] for mean in means]
 
 

@@ -1,6 +1,7 @@
 """An optimizer whose state is split among the ranks."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,15 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         pin_layout: cannot matter, because each collective works on a flat row.
         sharding_groups: the groups within which to split and average.
         grad_norm_groups: the groups over which the norm is taken, if not those.
+        lazy_init: take the parts only at `init_zero`, so that the parameters can be moved or loaded first.
+        bucket_cap_mb_all_gather: the most megabytes of parts to gather in one collective. With 0, the small parts go
+            together and each large one alone.
+        bucket_cap_mb_reduce_scatter: the same, for the gradients.
+        use_grad_acc_hook: add the gradients of several backward passes up in the parts' dtype. They are then kept in
+            place of `grad` until the next `step` or `zero_grad`.
+        save_master_weights: have `state_dict` give the parts under `sharded_master_weights` too, by their parameters'
+            numbers. They are always saved and restored.
+        higher_cc_precision: average the gradients in the parts' dtype, rather than in their own.
     """
 
     #: The `optimizer_class` that updates the parts. The first group of parameters makes it.
@@ -41,6 +51,12 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         pin_layout: bool = True,
         sharding_groups: Groups = None,
         grad_norm_groups: Groups = None,
+        lazy_init: bool = False,
+        bucket_cap_mb_all_gather: float = 0,
+        bucket_cap_mb_reduce_scatter: float = 0,
+        use_grad_acc_hook: bool = False,
+        save_master_weights: bool = False,
+        higher_cc_precision: bool = True,
         **defaults: Any,
     ) -> None:
         if max_norm is not None and not grad_clipping:
@@ -50,18 +66,40 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         self._norm_groups = grad_norm_groups or self._group
         self._shards: dict[Tensor, Tensor] = {}
         self._make_base: Callable[..., torch.optim.Optimizer] = functools.partial(optimizer_class, **defaults)
+        self._gather_cap, self._scatter_cap = bucket_cap_mb_all_gather, bucket_cap_mb_reduce_scatter
+        self._accumulates, self._names_master_weights = use_grad_acc_hook, save_master_weights
+        self._averages_precisely = higher_cc_precision
+        #: The gradients that the hooks have added up.
+        self._sums: dict[Tensor, Tensor] = {}
         super().__init__(params, defaults)
+        if not lazy_init:
+            self.init_zero()
+
+    def init_zero(self) -> None:
+        """Takes this rank's part of each parameter. Under `lazy_init`, call it before the first backward pass."""
+        for group in self.param_groups if self.base_optimizer is None else ():
+            self._shard(group)
         self.defaults = self.base_optimizer.defaults
+
+    def _require_parts(self) -> None:
+        if self.base_optimizer is None:
+            raise RuntimeError("This optimizer was made with lazy_init=True. Call init_zero() first.")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, which must be on the xla device, and keeps this rank's part of each."""
         super().add_param_group(param_group)
-        added = self.param_groups[-1]
+        if self.base_optimizer is not None:
+            self._shard(self.param_groups[-1])
+
+    def _shard(self, added: dict[str, Any]) -> None:
         for parameter in added["params"]:
             if parameter.device.type != "xla":
                 raise ValueError(f"The parameters must be on the xla device, but one is on {parameter.device}")
             dtype = self._dtype or torch.promote_types(parameter.dtype, torch.float32)
             self._shards[parameter] = self._own_part(parameter).to(dtype)
+            if self._accumulates and parameter.requires_grad:
+                hook = parameter.register_post_accumulate_grad_hook(functools.partial(_add_up, self._sums, dtype))
+                weakref.finalize(self, hook.remove)
         sharded = _options(added) | {"params": [self._shards[parameter] for parameter in added["params"]]}
         if self.base_optimizer is None:
             self.base_optimizer = self._make_base([sharded])
@@ -74,17 +112,30 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Averages the gradients, and updates the parameters. Every rank must call it."""
+        self._require_parts()
         with torch.enable_grad():
             loss = closure() if closure else None
-        if grads := {parameter: parameter.grad for parameter in self._shards if parameter.grad is not None}:
+        if grads := self._take_gradients():
             self._update(grads)
         return loss
+
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        grads = {parameter: self._sums.pop(parameter, parameter.grad) for parameter in self._shards}
+        return {parameter: grad for parameter, grad in grads.items() if grad is not None}
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also forgets what `use_grad_acc_hook` has added up."""
+        self._sums.clear()
+        super().zero_grad(set_to_none)
 
     @torch.no_grad()
     def _update(self, grads: dict[Tensor, Tensor]) -> None:
         active = {parameter: self._shards[parameter] for parameter in grads}
-        rows = [sharding.as_rows([grads[p].to(x.dtype)], self._group.size, len(x)) for p, x in active.items()]
-        for (parameter, shard), grad in zip(active.items(), sharding.average_rows(rows, self._group)):
+        sent = {p: grads[p].to(x.dtype if self._averages_precisely else p.dtype) for p, x in active.items()}
+        rows = [sharding.as_rows([sent[p]], self._group.size, len(x)) for p, x in active.items()]
+        for (parameter, shard), grad in zip(
+            active.items(), sharding.average_rows(rows, self._group, self._scatter_cap)
+        ):
             # A part keeps its extra precision unless something else has changed the parameter.
             current = self._own_part(parameter)
             shard.copy_(torch.where(shard.to(current.dtype) == current, shard, current))
@@ -95,18 +146,22 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         self.base_optimizer.step()
         self.base_optimizer.zero_grad()
         parts = [shard.to(parameter.dtype) for parameter, shard in active.items()]
-        for parameter, gathered in zip(active, sharding.gather_rows(parts, self._group)):
+        for parameter, gathered in zip(active, sharding.gather_rows(parts, self._group, cap_mb=self._gather_cap)):
             parameter.copy_(sharding.from_rows(gathered, [parameter.shape])[0])
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state."""
+        self._require_parts()
         _copy_options(self, self.base_optimizer)
         shard = sharding.header(FORMAT_VERSION, self._group)
         state: dict[str, Any] = self.base_optimizer.state_dict()
+        if self._names_master_weights:
+            state["sharded_master_weights"] = dict(enumerate(self._shards.values()))
         return state | {"shard": shard, "shard_values": list(self._shards.values())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads what `state_dict` gave on the same rank, among as many ranks."""
+        self._require_parts()
         shard = state_dict.get("shard", {})
         if shard.get("format_version") != FORMAT_VERSION:
             raise ValueError(f"Expected a ZeRO state of format {FORMAT_VERSION}, but got {shard.get('format_version')}")
@@ -119,6 +174,12 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         for part, saved in zip(self._shards.values(), state_dict["shard_values"], strict=True):
             part.copy_(saved)
         _copy_options(self.base_optimizer, self)
+
+
+def _add_up(sums: dict[Tensor, Tensor], dtype: torch.dtype, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        grad, parameter.grad = parameter.grad.to(dtype), None
+        sums[parameter] = sums[parameter] + grad if parameter in sums else grad
 
 
 def _copy_options(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:

@@ -16,7 +16,7 @@ from lazyxla import distributed
 from lazyxla._backend import dumps
 from lazyxla._containers import Data
 from lazyxla._diagnostics.rate import RateTracker as RateTracker
-from lazyxla._distributed import messages, replication
+from lazyxla._distributed import buckets, messages, replication
 from lazyxla._distributed.groups import Groups, resolve
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import device_index, host, inspection
@@ -147,7 +147,10 @@ def _each(run: Callable[[torch.Tensor], torch.Tensor], value: _Tensors, output: 
     if not isinstance(value, torch.Tensor):
         outputs: Sequence[torch.Tensor | None] = output or [None] * len(value)
         return [_each(run, x, out) for x, out in zip(value, outputs, strict=True)]
-    result = run(value)
+    return _into(output, run(value))
+
+
+def _into(output: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
     if output is not None and output.shape != result.shape:
         raise ValueError(f"The output has shape {list(output.shape)}, but the result has {list(result.shape)}")
     return result if output is None else output.copy_(result)
@@ -186,6 +189,51 @@ def reduce_scatter(
     """This rank's part, along `scatter_dim`, of the reduction over the ranks, times `scale`. Takes a list too."""
     _check_count("shard_count", shard_count, groups)
     return _each(lambda x: distributed.reduce_scatter(x, reduce_type, scale, scatter_dim, groups), input, output)
+
+
+def _each_into(outputs: Sequence[torch.Tensor] | None, results: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [_into(out, result) for out, result in zip(outputs, results, strict=True)] if outputs else results
+
+
+def all_gather_bucketized(
+    input_list: Sequence[torch.Tensor],
+    dim: int = 0,
+    groups: Groups = None,
+    output: Sequence[torch.Tensor] | None = None,
+    pin_layout: bool = False,
+    bucket_cap_mb: float = 160,
+) -> list[torch.Tensor]:
+    """`all_gather` of each tensor, with one collective for up to `bucket_cap_mb` megabytes of them."""
+    return _each_into(output, buckets.all_gather(input_list, dim, groups, bucket_cap_mb))
+
+
+def reduce_scatter_bucketized(
+    reduce_type: str,
+    input_list: Sequence[torch.Tensor],
+    scale: float,
+    scatter_dim: int,
+    shard_count: int,
+    groups: Groups = None,
+    output: Sequence[torch.Tensor] | None = None,
+    pin_layout: bool = False,
+    bucket_cap_mb: float = 160,
+) -> list[torch.Tensor]:
+    """`reduce_scatter` of each tensor, with one collective for up to `bucket_cap_mb` megabytes of them."""
+    _check_count("shard_count", shard_count, groups)
+    return _each_into(
+        output, buckets.reduce_scatter(input_list, reduce_type, scale, scatter_dim, groups, bucket_cap_mb)
+    )
+
+
+def all_reduce_bucketized_gradients(
+    gradients: Sequence[torch.Tensor],
+    scale: float,
+    groups: Groups = None,
+    pin_layout: bool = True,
+    bucket_cap_mb: float = 0,
+) -> None:
+    """`all_reduce` of a list's sums, with one collective for up to `bucket_cap_mb` megabytes of them."""
+    buckets.all_reduce_(gradients, REDUCE_SUM, scale, groups, bucket_cap_mb)
 
 
 def all_to_all(
