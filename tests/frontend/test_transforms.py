@@ -78,9 +78,9 @@ FUSED = {
 def test_a_transform_of_a_backward_pass_whose_forward_pass_had_none(name):
     def run(device):
         torch.manual_seed(0)
-        layer, x = FUSED[name]().double().to(device), torch.randn(2, 1, 3).double().to(device).requires_grad_()
+        layer, x = FUSED[name]().to(device), torch.randn(2, 1, 3).to(device).requires_grad_()
         y = layer(x)[0]
-        rows = torch.randn(2, *y.shape).double().to(device)
+        rows = torch.randn(2, *y.shape).to(device)
 
         def pull(grad, **options):
             return torch.autograd.grad(y, [x, *layer.parameters()], grad, retain_graph=True, **options)

@@ -117,13 +117,6 @@ def test_every_core_op_is_on_the_device():
 @pytest.mark.parametrize(
     "attempt",
     [
-        lambda x: x.cpu().to_sparse().to("xla"),
-        lambda x: x.cpu().to_sparse_csr().to("xla") @ x,
-        lambda x: x.to_sparse(),
-        lambda x: x.to_sparse_csr(),
-        lambda x: torch.sparse_coo_tensor(x.long(), x[0], (2, 2)),
-        lambda x: torch.zeros(2, layout=torch.sparse_coo, device="xla"),
-        lambda x: torch.nn.functional.embedding(x.long(), x.requires_grad_(), sparse=True).sum().backward(),
         lambda x: torch.nested.nested_tensor(list(x.cpu())).to("xla"),
         lambda x: torch.nested.nested_tensor(list(x)),
         lambda x: torch.quantize_per_tensor(x.cpu(), 0.1, 0, torch.qint8).to("xla"),
@@ -131,5 +124,5 @@ def test_every_core_op_is_on_the_device():
     ],
 )
 def test_other_kinds_of_tensor_are_refused(attempt):
-    with pytest.raises(RuntimeError, match="holds only dense tensors"):
+    with pytest.raises(RuntimeError, match="holds only dense and sparse tensors"):
         attempt(torch.eye(2, device="xla"))

@@ -17,6 +17,7 @@ from lazyxla._frontend.sizes import dispatch
 from lazyxla._ir.nested import flatten
 from lazyxla._lowering import schemas
 from lazyxla._torch_private import OpOverload, tree_map_only
+from lazyxla._torch_private.sparse import parts_of
 
 
 def kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +37,8 @@ def run_on_cpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     tensors = {id(value): value for value in flatten(list(bound.values())) if isinstance(value, torch.Tensor)}
     for tensor in tensors.values():
         if tensor.dim() > 0 or not tensor.is_cpu or any(tensor is other for other in written):
-            storage.locate(tensor)
+            for part in parts_of(tensor):
+                storage.locate(part)
     scope.refuse_while_tracing(f"{schema.name} would run on the CPU")
     counters[schema.name] += 1
     with events.span(events.FALLBACK, *_explanation(op)):

@@ -17,6 +17,7 @@ from lazyxla._frontend.layout import Layout, contiguous, layout_of, like
 from lazyxla._frontend.slot import slot_of
 from lazyxla._ir.window import storage_order
 from lazyxla._lowering.dtypes import TO_NUMPY
+from lazyxla._torch_private.sparse import parts_of
 
 #: From an accelerator, a view is sliced on the device if that saves moving this many bytes.
 _WORTH_A_PROGRAM = 16 << 20
@@ -40,7 +41,7 @@ def reading(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 
 
 def _nodes(tensors: Iterable[torch.Tensor]) -> list[Node]:
-    return [node for tensor in tensors if (node := slot_of(tensor).node) is not None]
+    return [node for tensor in tensors for part in parts_of(tensor) if (node := slot_of(part).node) is not None]
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
@@ -115,4 +116,6 @@ def refuse_unless_strided(tensor: torch.Tensor) -> None:
 
 
 def unsupported_kind(kind: object) -> RuntimeError:
-    return RuntimeError(f"The xla device holds only dense tensors, not {kind} ones. Keep this tensor on the CPU.")
+    return RuntimeError(
+        f"The xla device holds only dense and sparse tensors, not {kind} ones. Keep this tensor on the CPU."
+    )

@@ -10,6 +10,7 @@ from lazyxla import _torch_private
 from lazyxla._engine import transfer
 from lazyxla._frontend import aliasing, host, storage
 from lazyxla._frontend.layout import layout_of
+from lazyxla._torch_private.sparse import assign, is_sparse, parts_of, with_parts
 
 #: The part of a storage that no tensor covers may be left on the device if it has more bytes than this.
 _WORTH_SKIPPING = 1 << 20
@@ -28,14 +29,19 @@ class Mirror:
         #: For each storage on the CPU, the device's storage that it stands for.
         self._device_storages: dict[UntypedStorage, UntypedStorage] = {}
         by_storage: dict[UntypedStorage, list[Tensor]] = defaultdict(list)
-        for tensor in tensors:
-            by_storage[tensor.untyped_storage()].append(tensor)
+        parts = [(tensor, parts_of(tensor)) for tensor in tensors]
+        for part in (part for _, own in parts for part in own):
+            by_storage[part.untyped_storage()].append(part)
         for on_device, views in by_storage.items():
             on_cpu = _download_storage(views, whole_storages)
             self._device_storages[on_cpu] = on_device
             for view in views:
                 twin = self._twins[id(view)] = _view_like(view, on_cpu)
                 self._originals[id(twin)] = view
+        for tensor, own in parts:
+            if is_sparse(tensor):
+                twin = self._twins[id(tensor)] = with_parts(tensor, list(map(self.twin, own)))
+                self._originals[id(twin)] = tensor
 
     def twin(self, tensor: Tensor) -> Tensor:
         """A tensor that was on the CPU already is its own twin."""
@@ -44,6 +50,9 @@ class Mirror:
     def write_back(self, tensor: Tensor) -> None:
         """Gives a device tensor its twin's values, and its place and shape if the op changed them."""
         twin = self._twins[id(tensor)]
+        if is_sparse(tensor):
+            self._write_back_entries(tensor, twin)
+            return
         layout, on_device = layout_of(twin), self._device_storage(twin)
         place = (on_device, twin.storage_offset(), twin.shape, twin.stride())
         if place != (tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()):
@@ -51,10 +60,20 @@ class Mirror:
         if layout.numel:
             storage.write(tensor, transfer.upload(twin, layout.leaf_op))
 
+    def _write_back_entries(self, tensor: Tensor, twin: Tensor) -> None:
+        new = with_parts(twin, list(map(host.upload, parts_of(twin))))
+        values, twins_values = parts_of(tensor)[-1], parts_of(twin)[-1]
+        if twins_values.untyped_storage() in self._device_storages and values.shape == twins_values.shape:
+            # The op wrote the values where they lay, and the user may have another view of those.
+            new = with_parts(twin, [*parts_of(new)[:-1], values.copy_(parts_of(new)[-1])])
+        assign(tensor, new)
+
     def to_device(self, result: Tensor) -> Tensor:
         """The op's result on the device. It is a view of an argument, or of another result, if it was on the CPU."""
         if id(result) in self._originals:
             return self._originals[id(result)]
+        if is_sparse(result):
+            return with_parts(result, list(map(self.to_device, parts_of(result))))
         host.refuse_unless_strided(result)
         return _view_like(result, self._device_storage(result))
 

@@ -13,6 +13,7 @@ from lazyxla._frontend.kernels import autocast, own_attention, recurrent, segmen
 from lazyxla._frontend.op_rules import AUTOCAST_KEY, DEVICE_KEY, OP_RULES
 from lazyxla._frontend.sizes import memory  # noqa: F401
 from lazyxla._frontend.sizes.sym_node import SizeNode
+from lazyxla._frontend.sparse import gradients, products, sums, table  # noqa: F401
 from lazyxla._install import guard
 from lazyxla._lowering.registry import LOWERINGS
 
@@ -50,6 +51,7 @@ def register_kernels() -> None:
     for name in LOWERINGS:
         recorder.declare_recording_kernels(name)
     autocast.declare_kernels()
+    table.declare_the_rest()
     kernel_table.register_kernels(list(OP_RULES))
     kernel_table.library("_").fallback(_torch_private.hide_from_dynamo(xla_keys.kernel_or_fallback), DEVICE_KEY)
     kernel_table.library("_").fallback(torch.library.fallthrough_kernel, AUTOCAST_KEY)

@@ -60,5 +60,6 @@ def default_form(
 ) -> tuple[bool, bool]:
     is_fused, foreach = original(params, *args, **kwargs)
     if foreach and _is_on_device([params]) and not torch.compiler.is_compiling():
-        foreach = not lists.any_overlap(params) and not any(map(_has_gradient_of_another_dtype, params))
+        is_dense = all(param.layout == torch.strided for param in params)
+        foreach = is_dense and not lists.any_overlap(params) and not any(map(_has_gradient_of_another_dtype, params))
     return is_fused, foreach

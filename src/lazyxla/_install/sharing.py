@@ -47,7 +47,8 @@ def _raise_in_receiver(error: Exception) -> NoReturn:
 
 def _reduce_tensor(tensor: Tensor) -> Recipe:
     # PyTorch's recipe has no place for a dynamic size, or for the conjugate and negative bits.
-    if tensor.is_leaf and (storage.is_padded(tensor) or tensor.is_conj() or tensor.is_neg()):
+    is_dense_leaf = tensor.is_leaf and tensor.layout == torch.strided
+    if is_dense_leaf and (storage.is_padded(tensor) or tensor.is_conj() or tensor.is_neg()):
         tensor = exact.copy_through_host(tensor)
     recipe: Recipe = reductions.reduce_tensor(tensor)
     return recipe

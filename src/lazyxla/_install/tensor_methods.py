@@ -12,7 +12,7 @@ from lazyxla._frontend.sizes import exact
 
 
 def _is_ours(tensor: Tensor) -> bool:
-    return storage.is_xla(tensor) and not _torch_private.has_python_dispatch(tensor)
+    return storage.is_xla(tensor) and tensor.layout == torch.strided and not _torch_private.has_python_dispatch(tensor)
 
 
 def is_xla(tensor: Tensor) -> bool:

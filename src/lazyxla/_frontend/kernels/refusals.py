@@ -1,4 +1,4 @@
-"""Sparse, nested and quantized tensors, for which the dispatcher would only say that some inner op has no kernel."""
+"""Nested and quantized tensors, for which the dispatcher would only say that some inner op has no kernel."""
 
 from functools import partial
 from typing import NoReturn
@@ -6,7 +6,7 @@ from typing import NoReturn
 from lazyxla._frontend import host, kernel_table
 from lazyxla._frontend.op_rules import DEVICE_KEY
 
-KINDS = {"Sparse": "sparse", "SparseCsr": "sparse", "NestedTensor": "nested", "Quantized": "quantized"}
+KINDS = {"NestedTensor": "nested", "Quantized": "quantized"}
 
 
 def refuse(kind: str, /, *args: object, **kwargs: object) -> NoReturn:

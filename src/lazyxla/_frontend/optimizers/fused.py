@@ -42,7 +42,7 @@ def _is_default_form(options: Options, numbers: Sequence[str]) -> bool:
 def _can_fuse(params: Sequence[Tensor], *operands: Iterable[Tensor | None]) -> bool:
     """The fused op rounds narrow floats less often than the CPU's default does, so those keep the foreach form.
 
-    It also needs the parameters' dtype in its other operands, such as the gradients, where the CPU's default promotes.
+    Its other operands, such as the gradients, must be dense and have the parameters' dtype. The CPU's default promotes.
     """
     return (
         bool(params)
@@ -51,7 +51,8 @@ def _can_fuse(params: Sequence[Tensor], *operands: Iterable[Tensor | None]) -> b
         and len(set(map(id, params))) == len(params)  # A parameter listed twice takes two steps, with two counts.
         and _PLAIN_TYPES.issuperset(map(type, params))
         and {(p.dtype, p.is_cpu) for p in params} in ({(torch.float32, False)}, {(torch.float64, False)})
-        and {x.dtype for each in operands for x in each if x is not None} <= {params[0].dtype}
+        and {(x.dtype, x.layout) for each in operands for x in each if x is not None}
+        <= {(params[0].dtype, torch.strided)}
     )
 
 

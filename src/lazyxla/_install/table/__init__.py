@@ -16,6 +16,7 @@ from lazyxla._install.table import (
     process,
     services,
     sizes,
+    sparse,
     storages,
     training,
 )
@@ -26,6 +27,7 @@ CHANGES = (
     *outside_ops.CHANGES,
     *services.CHANGES,
     *training.CHANGES,
+    *sparse.CHANGES,
     *distributed.CHANGES,
     *storages.CHANGES,
     *sizes.CHANGES,

@@ -50,7 +50,7 @@ CHANGES = (
         touches=["torch.library._impls"],
     ),
     Change(
-        what="Sparse, nested and quantized tensors on the device get a kernel that refuses them.",
+        what="Nested and quantized tensors on the device get a kernel that refuses them.",
         why="The dispatcher would only say that some inner op has no kernel.",
         test="test_other_kinds_of_tensor_are_refused",
         how=[refusals.register_fallbacks],

@@ -146,9 +146,7 @@ def embedding_bag_dense_backward(
 @lowering("_embedding_bag_backward")
 def embedding_bag_backward(ctx: Context, grad: Array, indices: Array, offsets: Array, bags: Array, *rest: Any) -> Array:
     """Finds each index's bag again, because the forward pass of a sum may have left `bags` empty."""
-    *options, sparse, per_sample_weights, padding_idx = rest
-    if sparse:
-        raise Unsupported("a sparse gradient")
+    *options, _sparse, per_sample_weights, padding_idx = rest  # A sparse gradient is recorded as other ops.
     dense_options = *options, per_sample_weights, padding_idx
     return embedding_bag_dense_backward(ctx, grad, indices, segment_ids(offsets, indices.size), *dense_options)
 
