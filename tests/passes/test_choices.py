@@ -62,12 +62,36 @@ def test_sizes_that_were_equal_or_fixed_by_chance_cost_one_compile_each():
     assert [run(*shape).endswith("compiled") for shape in shapes] == [True, True, False, True, False, True, False]
 
 
-def test_other_dimensions_and_sizes_of_one_are_other_skeletons():
+def test_other_dimensions_are_other_skeletons():
     for dim, length in (0, 5), (1, 6):
         with counting() as cost:
             assert torch.ones(length, length).to("xla").sum(dim).tolist() == [length] * length
         assert "PaddedLaunch" not in cost.counters
-    assert [run(n) for n in (4, 6, 1, 1)][2:] == ["exact compiled", "exact"]
+
+
+def test_sizes_that_have_often_changed_need_a_long_run_for_an_exact_program():
+    assert {run(n) for n in (9, 5)} == {"exact compiled", "padded compiled"}
+    assert {run(n) for n in (6, 7, 5, 6, 6, 6, 6, 7, 7, 7)} == {"padded"}
+    assert [run(8) for _ in range(16)].count("exact compiled") == 1
+
+
+def test_a_mask_of_one_size_gets_no_program_for_each_count():
+    def select(count):
+        x = torch.arange(50.0).to("xla")
+        with counting() as cost:
+            assert (x < count).nonzero().sum().item() == sum(range(count))
+        return cost.compiles
+
+    (torch.arange(60.0).to("xla") < 9).nonzero().sum().item()
+    assert sum([select(count) for _ in range(5) for count in (3, 4, 5, 6)][4:]) == 0
+
+
+def test_a_cheap_size_gets_room_beside_a_costly_one():
+    for rows, count in (2000, 3), (2100, 4), (2050, 20):
+        with counting() as cost:
+            total = torch.ones(rows, 1000).to("xla").cumsum(0)[:, 0].sum() + torch.ones(count).to("xla").sum()
+            assert total.item() == rows * (rows + 1) // 2 + count
+    assert cost.compiles == 0
 
 
 def test_wasted_work_earns_tighter_bounds_and_then_an_exact_program(monkeypatch):

@@ -66,6 +66,8 @@ class BoundChooser:
                 self._multiples[index] = multiple
             else:
                 self._classes.append([index])
+        #: The bounds of the sizes that cost so little that they can have much room, however costly the others are.
+        self._roomy = self._bounds_of_cheap_sizes([max(history) for history in histories.values()])
 
     def tight(self, sizes: Sequence[int]) -> Bounds:
         """Bounds that waste little at these sizes."""
@@ -77,8 +79,7 @@ class BoundChooser:
         `of_inputs` has the lengths to which other programs have padded some variables. Those are kept if they will do.
         Each time that earlier bounds have been `outgrown`, the least headroom rises, until a bound doubles.
         """
-        at_sizes = self._work(sizes)
-        allowed = (1 + _OF_THE_DEVICE) * at_sizes + _OF_PYTHON * self._work.to_record + self._work.negligible
+        allowed = self._work(sizes) + self._allowance(sizes)
         ladders = _LADDERS[: len(_LADDERS) - min(outgrown, _COSTLY_LADDERS - 1)]
         for ladder in ladders:
             for bounds in (self._on(ladder, sizes, of_inputs), self._on(ladder, sizes, {})):
@@ -86,13 +87,30 @@ class BoundChooser:
                     return bounds
         return self._on(ladders[-1], sizes, {})
 
+    def _allowance(self, sizes: Sequence[int]) -> float:
+        return _OF_THE_DEVICE * self._work(sizes) + _OF_PYTHON * self._work.to_record + self._work.negligible
+
+    def _bounds_of_cheap_sizes(self, sizes: Sequence[int]) -> dict[int, int]:
+        allowed = self._work(sizes) + self._allowance(sizes) / max(len(self._classes), 1)
+        roomy: dict[int, int] = {}
+        for members in self._classes:
+            multiples = [index for index, multiple in self._multiples.items() if set(multiple.of) & set(members)]
+            largest = max(sizes[index] for index in members)
+            for bound in (ladder.above(largest) for ladder in _LADDERS[:-_COSTLY_LADDERS]):
+                grown = {index: sizes[index] * bound // largest for index in multiples} | dict.fromkeys(members, bound)
+                if self._work([grown.get(index, size) for index, size in enumerate(sizes)]) <= allowed:
+                    roomy |= dict.fromkeys(members, bound)
+                    break
+        return roomy
+
     def _on(self, ladder: _Ladder, sizes: Sequence[int], of_inputs: Mapping[int, int]) -> Bounds:
         bounds: dict[int, int] = {}
         for members in self._classes:
             largest = max(sizes[index] for index in members)
             given = max(of_inputs.get(index, 0) for index in members)
+            own = max(ladder.above(largest), self._roomy.get(members[0], 0))
             has_room = given >= _LADDERS[-1].headroom * largest
-            bounds |= dict.fromkeys(members, given if has_room else ladder.above(largest))
+            bounds |= dict.fromkeys(members, given if has_room else own)
         for index, (factor, of) in self._multiples.items():
             product = factor * math.prod(bounds[each] for each in of)
             bounds[index] = product if product >= sizes[index] else ladder.above(sizes[index])

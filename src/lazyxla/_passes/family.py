@@ -1,6 +1,7 @@
 """The graphs that share a skeleton, and the choice of a program for each of them."""
 
 import enum
+import functools
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,7 +12,9 @@ from lazyxla._ir.graph import Graph
 from lazyxla._ir.numbers import NumberRole
 from lazyxla._ir.op import Number
 from lazyxla._lowering.options import CompileOptions
+from lazyxla._passes import ones, twins
 from lazyxla._passes.bounds import BoundChooser, Bounds
+from lazyxla._passes.likeness import Likeness
 from lazyxla._passes.padding import PaddedGraph, work_of
 from lazyxla._passes.skeleton import Skeleton
 from lazyxla._passes.variables import Variables, fits
@@ -72,6 +75,8 @@ class Family:
 
     def __init__(self, first: Skeleton, numbers: Mapping[int, Number], options: CompileOptions) -> None:
         self._options = options
+        # It also keeps alive the functions and subgraphs that the skeleton's key has only the names of.
+        self._first = first
         self._variables = Variables(first.integers, first.is_size())
         self._work: Work | None = None
         self._chooser: BoundChooser | None = None
@@ -84,23 +89,27 @@ class Family:
         self._too_large: list[tuple[Variables, Bounds]] = []
         #: The work that exact programs would have saved, by the values of the variables.
         self._waste: dict[tuple[int, ...], int] = {}
-        #: How often the results of exact programs had to be padded, by the same.
-        self._refits: dict[tuple[int, ...], int] = {}
+        #: By the shapes of the results of exact programs that had to be padded: the values of the variables, unless
+        #: those have differed, and how often that was.
+        self._refits: dict[tuple[tuple[int, ...], ...], tuple[list[int] | None, int]] = {}
         self._launches_since_refit = 0
         #: By their tight bounds, how many launches there were, and at what cost.
         self._launches: dict[Bounds, Counter[int]] = {}
         self._obstructed = 0
         #: How often sizes have passed all bounds, and how many programs wasted work has earned.
         self._outgrown = self._earned = 0
-        # It also keeps alive the functions and subgraphs that the skeleton's key has only the names of.
+        #: By the hash of a guest's own key, the work that went into padding its sizes of 1, or None once it has left.
+        self._guests: dict[int, int | None] = {}
         self._latest = first.graph
         self._run_length, self._patience, self._run_has_compiled = 1, _FIRST_PATIENCE, False
+        self._changes = 0
 
     def note(self, graph: Graph, is_piece: bool) -> None:
         """Takes note of a launch. The pieces of one step may be alike, but are no steady loop."""
         if graph == self._latest and not is_piece:
             self._run_length += 1
             return
+        self._changes += graph != self._latest
         if self._run_has_compiled:
             self._patience = max(2 * self._patience, 2 * min(self._run_length, _LONGEST_RUN_TO_OUTWAIT))
         self._latest, self._run_length, self._run_has_compiled = graph, 1, False
@@ -120,7 +129,8 @@ class Family:
             is_compiled: there is an exact program, but it would need some padding taken off its inputs.
             is_piece: the graph is a part of a split one. Each size that reaches it may be rare, however it was made.
         """
-        if self._run_length >= self._patience:
+        # Sizes that have often changed, and have few values, come several times running by chance.
+        if self._run_length >= max(self._patience, min(2 * self._changes - 1, _LONGEST_RUN_TO_OUTWAIT)):
             self._run_has_compiled |= not is_compiled
             return Unpadded.STEADY
         choices = [choice for version in self._versions if (choice := _as_choice(version, skeleton))]
@@ -136,11 +146,48 @@ class Family:
         cost = best.version.cost if best else self._work(bounds or ())
         if self._has_earned_exact(values, cost):
             return Unpadded.FREQUENT
-        if best and not is_piece and self._follows_exact_programs(best, skeleton, results):
+        if best and not is_piece and self._follows_exact_programs(best, results):
             return Unpadded.FREQUENT
         if bounds := self._earned_bounds(values, cost) or bounds:
             best = self._add(skeleton, bounds, values) or best
         return best or Unpadded.TOO_LARGE
+
+    def inherit(self, earlier: "Family") -> bool:
+        """Starts from the sizes that have changed in a like family, and says whether there are any."""
+        if not (earlier.is_padded and self._options == earlier._options):
+            return False
+        if not (likeness := Likeness(self._first, earlier._first)).is_close:
+            return False
+        largest, *samples = likeness.integers_at(earlier._variables, [earlier._largest, *earlier._samples])
+        variables = functools.reduce(Variables.allowing, samples, self._variables)
+        if not variables:
+            return False
+        self._widen(variables, self._first)
+        self._samples = deque(samples, _SAMPLES_KEPT)
+        self._largest, self._outgrown = np.maximum(largest, self._largest), earlier._outgrown
+        self._moving = likeness.counterparts_of(earlier._moving) & self._first_numbers.keys()
+        return True
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self._versions) and not self._versions[-1].padded.obstacles
+
+    def serves(self, skeleton: Skeleton) -> bool:
+        """Whether a version can run a graph of this family."""
+        return any(_as_choice(version, skeleton) for version in self._versions)
+
+    def as_guest(self, skeleton: Skeleton) -> Skeleton | None:
+        """Another skeleton in this family's form, if all that sets it apart is that some variable sizes are 1."""
+        if not self.is_padded or self._guests.get(hash(skeleton.key), 0) is None:
+            return None
+        return ones.as_guest(skeleton, self._first, self._variables)
+
+    def charge_guest(self, own: Skeleton, choice: Choice) -> None:
+        """Takes note of a guest's launch. It leaves once the padding of its sizes of 1 has paid for a compile."""
+        version, key = choice.version, hash(own.key)
+        narrow = [1 if value == 1 else bound for value, bound in zip(choice.values, version.padded.bounds)]
+        waste = (self._guests.pop(key, 0) or 0) + version.cost - version.work(narrow)
+        remember(self._guests, key, None if self._pays_for_a_compile(waste) else waste, _TALLIES_KEPT)
 
     def is_worth_splitting(self) -> bool:
         """Takes note of a graph whose version has obstacles."""
@@ -157,11 +204,7 @@ class Family:
         integers = skeleton.integers
         self._largest = np.maximum(self._largest, integers)
         if (values := self._variables.values_in(integers)) is None:
-            self._variables = self._variables.allowing(integers)
-            self._work = work_of(skeleton, self._variables, self._options.platform)
-            self._waste.clear()
-            self._refits.clear()
-            self._launches.clear()
+            self._widen(self._variables.allowing(integers), skeleton)
             values, is_served = integers[self._variables.firsts].tolist(), False
         if not is_served and self._work:
             self._samples.append(integers)
@@ -169,6 +212,13 @@ class Family:
             samples = [sample[self._variables.firsts].tolist() for sample in self._samples]
             self._chooser = BoundChooser(samples, self._variables.is_size, self._work)
         return values
+
+    def _widen(self, variables: Variables, skeleton: Skeleton) -> None:
+        self._variables = twins.set_apart(variables, skeleton)
+        self._work = work_of(skeleton, self._variables, self._options.platform)
+        self._waste.clear()
+        self._refits.clear()
+        self._launches.clear()
 
     def _generous_bounds(self, results: Mapping[int, Sequence[int]], skeleton: Skeleton) -> Bounds:
         assert self._chooser
@@ -197,21 +247,24 @@ class Family:
         remember(self._waste, key, waste, _TALLIES_KEPT)
         return False
 
-    def _follows_exact_programs(self, choice: Choice, skeleton: Skeleton, results: Mapping[int, Sequence[int]]) -> bool:
+    def _follows_exact_programs(self, choice: Choice, results: Mapping[int, Sequence[int]]) -> bool:
         """Whether these sizes keep coming out of programs with no padding, as a model's weights do in eager mode.
 
         The first of many padded launches does not count, such as the step after a prompt. If it got an exact program,
-        the second would follow one, and so on for each token.
+        the second would follow one, and so on for each token. Nor do inputs count that come with changing sizes of
+        other tensors, as a mask does with the number of its true elements: each such size would get a program.
         """
-        exact, padded = skeleton.graph.ops, choice.version.padded.graph.ops
-        if not any(exact[at].spec.shape == shape != padded[at].spec.shape for at, shape in results.items()):
+        exact, padded = self._latest.ops, choice.version.padded.graph.ops
+        key = tuple(shape for at, shape in results.items() if exact[at].spec.shape == shape != padded[at].spec.shape)
+        if not key:
             self._launches_since_refit += 1
             return False
         gap, self._launches_since_refit = self._launches_since_refit, 0
         if gap > _LONGEST_GAP:
             return False
-        key = tuple(choice.values)
-        return remember(self._refits, key, self._refits.get(key, 0) + 1, _TALLIES_KEPT) >= _FIRST_PATIENCE
+        values, times = self._refits.get(key, (choice.values, 0))
+        remember(self._refits, key, (values if values == choice.values else None, times + 1), _TALLIES_KEPT)
+        return values == choice.values and times + 1 >= _FIRST_PATIENCE
 
     def _earned_bounds(self, values: Sequence[int], cost: int) -> Bounds | None:
         """Tight bounds for these sizes, if those would have paid for a compile over the launches so far."""

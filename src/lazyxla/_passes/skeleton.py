@@ -1,10 +1,11 @@
 """A graph with its integers taken out. The same code at other sizes records the same skeleton."""
 
 import array
+import copy
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -67,20 +68,20 @@ def outline(op: Op) -> Outline:
     def take(integer: int, is_of_a_tensor: bool) -> int:
         integers.append(integer)
         is_size.append(is_of_a_tensor)
-        return integer if _keeps_its_sizes(op) else _TAKEN_OUT
+        return integer if keeps_its_sizes(op) else _TAKEN_OUT
 
     form = sys.intern(f"{op.name}{map_integers(op, take)}")
     return _outlines.setdefault(op, Outline(form, integers.tobytes(), bytes(is_size)))
 
 
-def _keeps_its_sizes(op: Op) -> bool:
+def keeps_its_sizes(op: Op) -> bool:
     """Weights of other sizes belong to another model, so an optimizer's step is not worth padding."""
     return op.name.startswith("aten::_fused_")
 
 
 def _without_constants(op: Op) -> Hashable:
     """Equal for two calls of one op that differ only in sizes and in Python constants, such as a scale factor."""
-    if _keeps_its_sizes(op) or not argument_names(op.name):
+    if keeps_its_sizes(op) or not argument_names(op.name):
         return outline(op).form
     return op.name, *((out.dtype, *(min(size, 2) for size in out.shape)) for out in flatten(op.outs))
 
@@ -91,11 +92,17 @@ class Skeleton:
     def __init__(self, graph: Graph) -> None:
         # Written with C callables, because this runs over every op of every step whose sizes are new.
         distinct = {op: outline(op) for op in set(graph.ops)}
-        self.forms, self._by_op, self._is_size = zip(*map(distinct.__getitem__, graph.ops))
+        self.forms, self.words, self._is_size = zip(*map(distinct.__getitem__, graph.ops))
         self.graph = graph
         self.key: Hashable = self.forms, graph.edges, graph.outputs, graph.writes
         #: Those of each op in turn.
-        self.integers: Integers = np.frombuffer(b"".join(self._by_op), np.int64)
+        self.integers: Integers = np.frombuffer(b"".join(self.words), np.int64)
+
+    def with_words(self, words: Sequence[bytes]) -> "Skeleton":
+        """The skeleton with other integers, which are given for each op. Its graph then shows only the form."""
+        other = copy.copy(self)
+        other.words, other.integers = tuple(words), np.frombuffer(b"".join(words), np.int64)
+        return other
 
     def is_size(self) -> npt.NDArray[np.bool_]:
         """For each of the integers, whether it is the size of a tensor."""
@@ -115,8 +122,8 @@ class Skeleton:
     def vocabulary(self) -> frozenset[str]:
         """The kinds of op that the graph has, whatever their sizes, and however many tensors they take in a list."""
         calls = (op for op in set(self.graph.ops) if op.is_call)
-        return frozenset(op.name if _takes_a_list(op) else outline(op).form for op in calls)
+        return frozenset(op.name if takes_a_list(op) else outline(op).form for op in calls)
 
 
-def _takes_a_list(op: Op) -> bool:
+def takes_a_list(op: Op) -> bool:
     return any(type(arg) is tuple and Spec in map(type, arg) for arg in op.args)

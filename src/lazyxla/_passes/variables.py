@@ -45,6 +45,15 @@ class Variables:
         labels[varying] = np.unique(histories, axis=1, return_inverse=True)[1].reshape(-1)
         return Variables(self._example, self._is_size, labels)
 
+    def with_more(self, groups: Sequence[Sequence[int]]) -> "Variables":
+        """With a variable of its own for each of these groups of integers."""
+        labels = self.labels.copy()
+        for label, group in enumerate(groups, len(self)):
+            labels[group] = label
+        varying = labels != FIXED
+        labels[varying] = np.unique(labels[varying], return_inverse=True)[1]
+        return Variables(self._example, self._is_size, labels)
+
 
 def fits(values: Sequence[int], bounds: Sequence[int | None]) -> bool:
     return all(value <= (math.inf if bound is None else bound) for value, bound in zip(values, bounds))

@@ -19,6 +19,7 @@ class Rule(NamedTuple):
     function: Callable[..., Any]
     varying: tuple[str | int, ...] = ()
     restate: Callable[[Template], Template] | None = None
+    restate_like: Callable[[Template, Template], Template | None] | None = None
 
 
 _RULES: dict[str, Rule] = {}
@@ -27,7 +28,10 @@ POINTWISE = "lazyxla::pointwise"
 
 
 def padding_rule(
-    *names: str, varying: tuple[str | int, ...] = (), restate: Callable[[Template], Template] | None = None
+    *names: str,
+    varying: tuple[str | int, ...] = (),
+    restate: Callable[[Template], Template] | None = None,
+    restate_like: Callable[[Template, Template], Template | None] | None = None,
 ) -> Callable[[Function], Function]:
     """Registers a function that takes a `PaddedCall`, and returns what the op's lowering would, at the results' bounds.
 
@@ -39,13 +43,15 @@ def padding_rule(
         varying: the arguments whose integers may change from run to run, such as a size or a shift. The engine's own
             ops have no schema, and give positions.
         restate: turns the op's argument template into one that is the same at all sizes but for its integers.
+        restate_like: for an op whose restated template leaves out sizes of 1. It takes the op's template and that of a
+            model with fewer such sizes, and restates the first as the model's would be, or gives None if it cannot.
     """
 
     def register(function: Function) -> Function:
         for name in map(qualify, names):
             if name in _RULES:
                 raise ValueError(f"{name} already has a padding rule")
-            _RULES[name] = Rule(function, varying, restate)
+            _RULES[name] = Rule(function, varying, restate, restate_like)
         return function
 
     return register

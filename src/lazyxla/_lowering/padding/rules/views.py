@@ -33,6 +33,29 @@ def _restate(args: Template) -> Template:
     return base, Carving(window.groups, window.extents is not None), tuple(steps), *rest
 
 
+def _restate_like(args: Template, model: Template) -> Template | None:
+    """The view in the groups of another, which must be its own once the dimensions of size 1 are left out."""
+    base, carving, steps, *rest = _restate(args)
+    _, general, general_steps, *_ = _restate(model)
+    shape = args[2].shape
+    if (len(base.shape), len(shape)) != (len(model[0].shape), len(general_steps)):
+        return None
+    reduced = (Group(_longer(base.shape, of_base), _longer(shape, of_view)) for of_base, of_view in general.groups)
+    if replace(general, groups=tuple(filter(any, reduced))) != carving:
+        return None
+    # Nothing moves along a dimension of size 1, so any step will do.
+    return (
+        base,
+        general,
+        tuple(own if size > 1 else other for size, own, other in zip(shape, steps, general_steps)),
+        *rest,
+    )
+
+
+def _longer(shape: Sequence[int], dims: Sequence[int]) -> tuple[int, ...]:
+    return tuple(dim for dim in dims if shape[dim] > 1)
+
+
 @dataclass(frozen=True)
 class _Axis:
     """One group, with the storage's dimensions in it merged. The view takes `start + sum(index * step)` along it."""
@@ -111,7 +134,7 @@ def _merged(base: Padded, groups: Sequence[Group], axes: Sequence[_Axis]) -> Arr
     return base.array.transpose(order).reshape([axis.length for axis in axes])
 
 
-@padding_rule("xla::view", varying=(_STEPS,), restate=_restate)
+@padding_rule("xla::view", varying=(_STEPS,), restate=_restate, restate_like=_restate_like)
 def view(call: PaddedCall) -> Array:
     base, carving, steps, offset = call.args
     shape, axes = call.out.shape, _axes(base, call.out.shape, carving.groups, steps, offset)
@@ -122,7 +145,7 @@ def view(call: PaddedCall) -> Array:
     return from_order(part, distinct, _order([group.of_view for group in carving.groups], len(shape)))
 
 
-@padding_rule("xla::update_view", varying=(_STEPS,), restate=_restate)
+@padding_rule("xla::update_view", varying=(_STEPS,), restate=_restate, restate_like=_restate_like)
 def update_view(call: PaddedCall) -> Array:
     base, carving, steps, offset, new = call.args
     axes = _axes(base, new.shape, carving.groups, steps, offset)
