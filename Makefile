@@ -6,6 +6,9 @@ JAX ?= jax
 # The interpreters of `make versions`.
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.15
+# What `make libraries` tests. torchvision's ops load only beside the build of torch that they were made for.
+LIBRARY_TORCH ?= torch==2.14.1
+LIBRARIES ?= torchvision==0.29.1 diffusers peft sentence-transformers timm torch_geometric torchmetrics
 BIN := $(VENV)/bin
 
 # The tests of `make quick`: some of every package, in under 2 minutes on 2 cores.
@@ -28,7 +31,7 @@ QUICK := \
 	cli/test_command.py::test_run_keeps_the_scripts_output_and_status_and_adds_the_summary \
 	released test_facade.py test_settings.py
 
-.PHONY: demo quick test slow lint models versions bench sweep h100 accelerator bytecode setup
+.PHONY: demo quick test slow lint libraries models versions bench sweep h100 accelerator bytecode setup
 
 demo: setup
 	$(BIN)/python examples/digits.py
@@ -47,6 +50,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# In an environment of its own, since it needs another build of torch, and some 6 GB.
+libraries:
+	$(MAKE) setup VENV=.venv-libraries TORCH=$(LIBRARY_TORCH) ALSO='$(LIBRARIES)'
+	.venv-libraries/bin/pytest -n 2 -m libraries
 
 models: setup
 	$(BIN)/pytest -m pretrained tests/libraries
@@ -81,7 +89,7 @@ setup: $(VENV)/.installed
 
 # One command, so that a conflict is an error. A second one would quietly replace torch or JAX.
 $(VENV)/.installed: pyproject.toml Makefile | $(BIN)/pip
-	$(BIN)/pip install --quiet '$(TORCH)' '$(JAX)' --editable '.[bench,demo,dev]'
+	$(BIN)/pip install --quiet '$(TORCH)' '$(JAX)' $(ALSO) --editable '.[bench,demo,dev]'
 	touch $@
 
 $(BIN)/pip:

@@ -1,5 +1,6 @@
 """The private names of `torch.compile`."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +29,13 @@ def keeps_random_state(node: torch.fx.Node) -> bool:
 def resumes_random_state(node: torch.fx.Node) -> bool:
     """Whether this is `(state, op, *args)` of a backward pass, which runs a random op again."""
     return node.target is rng_prims.run_with_rng_state
+
+
+def start_below(function: Callable[..., object]) -> None:
+    """Has Dynamo run this function as Python, and still compile what the function calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def as_plain_objects(builder: ModuleType, kind: type) -> None:

@@ -1,6 +1,7 @@
 """The rows for libraries other than PyTorch."""
 
 from lazyxla._install import (
+    diffusion,
     import_hooks,
     libraries,
 )
@@ -36,6 +37,12 @@ CHANGES = (
         why="It then builds its attention masks without reading them, and the step can be replayed.",
         test="test_a_step_with_an_attention_mask_is_captured",
         how=[AfterImport(libraries.announce_captures, "transformers.utils.import_utils")],
+    ),
+    Change(
+        what="Without gradients, each call of a diffusers model on the device is a program of its own.",
+        why="The model would be compiled again with each form that a scheduler's step takes.",
+        test="test_a_pipeline_compiles_its_model_once",
+        how=[AfterImport(diffusion.give_each_model_a_program, "diffusers.models.modeling_utils")],
     ),
     Change(
         what="The `kernels` package accepts the device type `xla`.",
