@@ -311,3 +311,19 @@ def test_a_graph_network_stops_compiling_as_its_edges_change(layout):
     with counting() as cost:
         torch.testing.assert_close(run("xla"), run("cpu"))
     assert (cost.executions, cost.fallbacks) == (10, {})
+
+
+@pytest.mark.filterwarnings("ignore:.*sparse tensor")
+def test_a_captured_step_with_a_sparse_gradient_runs_as_python():
+    cpu, xla = (Training(device, "sgd") for device in ("cpu", "xla"))
+
+    def step(training, ids):
+        training.optimizer.zero_grad()
+        training.table(ids).square().sum().backward()
+        training.optimizer.step()
+
+    captured = lazyxla.capture(step)
+    for ids in torch.randint(30, (4, 5)):
+        step(cpu, ids)
+        captured(xla, ids.to("xla"))
+    torch.testing.assert_close(xla.state()[1], cpu.state()[1])

@@ -73,6 +73,8 @@ def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
         for follower in *optimizer.state.get(parameter, {}).values(), parameter.grad if placement else None:
             if not (isinstance(follower, Tensor) and storage.is_xla(follower) and follower.shape == parameter.shape):
                 continue
+            if follower.layout != torch.strided:
+                continue
             own = slot_of(follower).mark
             if placement and (own is None or own.placement != placement):
                 mark(follower, placement)

@@ -16,7 +16,7 @@ from lazyxla._staging.capture.call import Call
 from lazyxla._staging.capture.obstacle import Obstacle
 from lazyxla._staging.capture.recording import Contents, Effects, History, NewTensor
 from lazyxla._staging.capture.segmenting import Values
-from lazyxla._staging.capture.tensors import placements
+from lazyxla._staging.capture.tensors import placements, refuse_sparse
 from lazyxla._staging.python_state import can_put_in
 
 
@@ -97,6 +97,7 @@ class Ledger:
         """Those that are now gradients, in cells or results, and have no index yet."""
         grads = [owner.grad for owner in self._call.tensors.owners if owner.is_leaf]
         found = {id(x): x for x in (*grads, *cells, *results) if x is not None and id(x) not in self._index}
+        refuse_sparse(found.values())
         return list(found.values())
 
     def nodes(self, new_tensors: Iterable[Tensor]) -> list[Node]:

@@ -67,6 +67,11 @@ class _Numbering:
         return tuple(indices)
 
 
+def refuse_sparse(tensors: Iterable[Tensor | None]) -> None:
+    if any(x is not None and x.layout != torch.strided for x in tensors):
+        raise Obstacle("it keeps a sparse tensor, such as a gradient", "Make the table with sparse=False.")
+
+
 class Census:
     """Some tensors and their gradients, numbered, with all about them that only a change in place can alter."""
 
@@ -80,6 +85,7 @@ class Census:
         #: The tensors whose `grad` the step may read or set.
         self.owners = list(itertools.compress(self.tensors, is_leaf))
         self._grads = list(map(_grad, self.owners))
+        refuse_sparse(self._grads)
         has_grad = tuple([grad is not None for grad in self._grads])
         grads = self._tensors.add(itertools.compress(self._grads, has_grad))
         #: By tensor, the index of its slot.
