@@ -126,6 +126,12 @@ def test_a_pinned_factory_gives_an_ordinary_tensor(name):
     torch.testing.assert_close(PINNED[name](pin_memory=True), PINNED[name](), check_stride=True)
 
 
+def test_a_pinned_copy_is_not_copied_again():
+    x = torch.ones(2)
+    pinned = x.pin_memory()
+    assert pinned[1:].is_pinned() and pinned.pin_memory() is pinned and not x.is_pinned()
+
+
 def test_the_hooks_methods_are_those_of_the_headers():
     folder = Path(torch.__file__).parent / "include/ATen/detail"
     text = "".join((folder / f"{name}HooksInterface.h").read_text() for name in ("Accelerator", "PrivateUse1"))

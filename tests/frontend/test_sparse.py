@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import counting, late_compiles, slow
+from harness import assert_same_strides, counting, late_compiles, slow
 from torch import nn, optim
 from torch.utils._pytree import tree_leaves
 
@@ -49,6 +49,7 @@ def agrees(case, fallbacks=()):
     with counting() as cost:
         got = tree_leaves(case(operands("xla")))
         assert {x.device.type for x in got} == {"xla"}
+        assert_same_strides(*([x for x in side if x.layout == torch.strided] for side in (got, want)))
         got = lazyxla.to_cpu(got)
     torch.testing.assert_close(got, want, equal_nan=True)
     assert [x.is_coalesced() for x in got if x.is_sparse] == [x.is_coalesced() for x in want if x.is_sparse]
@@ -81,7 +82,7 @@ CASES = {
     "move": lambda t: [x.to("cpu", non_blocking=True).to(t.device, torch.float64) for x in (t.raw, t.csr, t.empty)],
     "files": lambda t: [
         reloaded([t.raw, t.coo, t.csr]),
-        reloaded(t.raw.cpu(), map_location=t.device),
+        reloaded(t.coo.cpu(), map_location=t.device),
         reloaded(t.csc, lazyxla.save).to(t.device),
     ],
     "copies": lambda t: [copy.deepcopy([t.raw, t.coo]), ForkingPickler.loads(ForkingPickler.dumps([t.coo, t.csr]))],
@@ -134,7 +135,7 @@ def test_op(name):
 
 def test_other_sparse_ops_run_on_the_cpu():
     agrees(lambda t: torch.sparse.softmax(t.raw, 1), ["aten::_sparse_softmax"])
-    agrees(lambda t: t.raw @ t.raw.t(), ["aten::mm"])
+    agrees(lambda t: t.raw @ t.raw.t(), ["aten::_sparse_sparse_matmul"])
     agrees(lambda t: t.dense.to_sparse_bsr((1, 2)), ["aten::_to_sparse_bsr"])
     agrees(lambda t: torch.hspmm(t.raw, t.right, out=t.by_rows), ["aten::hspmm"])
     t = operands("xla")
@@ -158,6 +159,9 @@ MISTAKES = {
     "sparse_plus_dense": lambda t: t.raw + t.dense,
     "narrowing": lambda t: t.dense.long().add_(t.raw),
     "uncoalesced": lambda t: t.raw.indices(),
+    "not_coalesced": lambda t: torch.sparse_coo_tensor(
+        t.indices, t.values, (3, 4), is_coalesced=True, check_invariants=True
+    ),
     "no_such_op": lambda t: t.raw.exp(),
     "invariants": lambda t: torch.sparse_coo_tensor(t.indices, t.values, (2, 2), check_invariants=True),
 }
@@ -185,6 +189,15 @@ def test_an_index_out_of_range_raises_at_a_read(column):
     x = torch.sparse_coo_tensor([[0], [column]], [1.0], (3, 4), device="xla")
     with pytest.raises(IndexError, match=f"index {column} is out of bounds"):
         x.to_dense().cpu()
+
+
+def test_invariants_can_be_checked_everywhere():
+    def case(t):
+        built = torch.sparse_coo_tensor(t.coo.indices(), t.coo.values(), (3, 4), is_coalesced=True)
+        return built, with_gradients(lambda x: x.values(), t.coo)[1][0].to_dense()
+
+    with torch.sparse.check_sparse_tensor_invariants():
+        agrees(case, ["aten::_validate_compressed_sparse_indices"])  # For the operands in CSR and CSC.
 
 
 def test_dynamic_sizes_are_read():

@@ -13,7 +13,7 @@ from lazyxla._frontend.kernels import autocast, own_attention, recurrent, segmen
 from lazyxla._frontend.op_rules import AUTOCAST_KEY, DEVICE_KEY, OP_RULES
 from lazyxla._frontend.sizes import memory  # noqa: F401
 from lazyxla._frontend.sizes.sym_node import SizeNode
-from lazyxla._frontend.sparse import gradients, products, sums, table  # noqa: F401
+from lazyxla._frontend.sparse import gradients, invariants, products, sums, table  # noqa: F401
 from lazyxla._install import guard
 from lazyxla._lowering.registry import LOWERINGS
 

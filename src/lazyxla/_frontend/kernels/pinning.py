@@ -30,3 +30,4 @@ def is_pinned(x: Tensor, device: torch.device | None = None) -> bool:
 
 
 declare("is_pinned", is_pinned, "CPU")
+declare("_pin_memory", pinned_copy, "CPU")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._frontend import aliasing, fallback, storage
-from lazyxla._frontend.kernel_table import composite, declare, decomposition
+from lazyxla._frontend.kernel_table import composite, decomposition
 from lazyxla._frontend.kernels.refusals import refuse
 
 ON_THE_CPU = """_rowwise_prune _sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_
@@ -17,10 +17,6 @@ QUANTIZED = """_saturate_weight_to_fp16 _wrapped_linear_prepack _wrapped_quantiz
     fbgemm_linear_fp16_weight_fp32_activation.out fbgemm_linear_int8_weight fbgemm_linear_int8_weight_fp32_activation
     fbgemm_linear_quantize_weight fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix
     fbgemm_pack_quantized_matrix.KN"""
-
-
-# There is no pinned memory, and no need of it: transfers copy.
-declare("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
 
 
 @decomposition("_lazy_clone")

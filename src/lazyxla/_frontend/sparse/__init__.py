@@ -7,6 +7,7 @@ any others.
     entries.py    finds, merges and converts the positions of the stored entries
     sums.py       adding, masking and reducing
     products.py   products with a dense matrix
+    invariants.py the check that a tensor is coalesced, for those who ask for checks
     gradients.py  the sparse gradient of a bag of embeddings
     optimizers.py steps on sparse gradients that read nothing
 """

@@ -48,8 +48,9 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return _summed(_scaled_rows(values, a.T, rows), columns, b.shape[1]).T.contiguous()
 
 
-@sparse_kernel("mm", COO, COMPRESSED)
+@sparse_kernel("mm", COMPRESSED)
 def mm(a: Tensor, b: Tensor) -> Tensor:
+    """PyTorch's own would first sort a CSC matrix into rows, in every backward pass."""
     _require_product(a, b)
     return _product(a, b).to(a.dtype)
 
