@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lazyxla._frontend import lists
 from lazyxla._frontend.optimizers import fused, reads
+from lazyxla._frontend.storage import PLAIN_TYPES
 
 
 def _is_on_device(args: Sequence[Any]) -> bool:
@@ -55,11 +56,16 @@ def _has_gradient_of_another_dtype(param: Tensor) -> bool:
     return param.is_leaf and param.grad is not None and param.grad.dtype != param.dtype
 
 
+def _are_dense_and_of_one_kind(params: list[Tensor]) -> bool:
+    """The foreach ops of a subclass such as DTensor refuse plain tensors, which the CPU's default form takes."""
+    return {(x.layout, type(x) in PLAIN_TYPES) for x in params} in ({(torch.strided, True)}, {(torch.strided, False)})
+
+
 def default_form(
     original: Callable[..., tuple[bool, bool]], params: list[Tensor], *args: object, **kwargs: object
 ) -> tuple[bool, bool]:
     is_fused, foreach = original(params, *args, **kwargs)
     if foreach and _is_on_device([params]) and not torch.compiler.is_compiling():
-        is_dense = all(param.layout == torch.strided for param in params)
-        foreach = is_dense and not lists.any_overlap(params) and not any(map(_has_gradient_of_another_dtype, params))
+        is_alike = _are_dense_and_of_one_kind(params) and not any(map(_has_gradient_of_another_dtype, params))
+        foreach = is_alike and not lists.any_overlap(params)
     return is_fused, foreach
