@@ -213,3 +213,27 @@ def test_generators_and_copies_work_in_compiled_code():
         return [function(torch.ones(4, device="xla"), outer) for _ in range(2)]
 
     torch.testing.assert_close(calls(torch.compile(jitter)), calls(jitter))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_higher_order_ops_work_under_autocast(is_compiled):
+    def choose(x):
+        with torch.autocast(x.device.type):
+            y = checkpoint(torch.mm, x, x, use_reentrant=False)
+            return torch.cond(x.sum() > 0, lambda a: a @ a + y, lambda a: a @ a - y, (x,))
+
+    x = torch.randint(4, (3, 3)).float()
+    got = (torch.compile(choose) if is_compiled else choose)(x.to("xla"))
+    torch.testing.assert_close(got.cpu(), (x @ x * 2).bfloat16())
+
+
+def test_compiled_code_may_use_a_side_stream():
+    def on_the_side(x):
+        side = torch.Stream("xla")
+        with side:
+            y = x.sin() * 2
+        torch.accelerator.current_stream().wait_stream(side)
+        return y.cos().sum()
+
+    x = torch.ones(3, device="xla", requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (torch.compile(on_the_side), on_the_side)))

@@ -24,7 +24,7 @@ from lazyxla._staging import recomputed_draws
 from lazyxla._staging.python_state import torch_modes
 from lazyxla._staging.trace_cache import TraceCache
 from lazyxla._staging.tracer import Tracer, Untraceable, take_random_state, trace
-from lazyxla._torch_private import OpOverload
+from lazyxla._torch_private import OpOverload, dynamo
 
 #: A segment is traced for this many signatures at once. Any other must first come several times running.
 _FREE_TRACES, _FIRST_PATIENCE = 2, 3
@@ -217,4 +217,5 @@ def _in_segments(graph: fx.GraphModule) -> Callable[..., Any]:
 
 def backend(graph: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
     """`torch.compile(backend="lazyxla")`, found through an entry point. PyTorch's "openxla" does the same."""
+    dynamo.forget_streams(graph)
     return _torch_private.through_aot_autograd(graph, example_inputs, compile_graph)

@@ -10,8 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 #: What `torch.compile` calls with each graph if no backend, or Inductor, is named.
 CALL_INDUCTOR = "torch._TorchCompileInductorWrapper.__call__"
+#: The dispatch keys that a new higher-order op passes on.
+PASSED_KEYS = "torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS"
 #: The module in which Dynamo decides what to make of each Python object.
 BUILDER = "torch._dynamo.variables.builder"
+_ORDERING_OPS = ("streams.fork", "streams.join", "streams.wait_", "streams.record_stream")
 
 
 def devices_in(graph: torch.fx.GraphModule) -> set[str]:
@@ -19,6 +22,24 @@ def devices_in(graph: torch.fx.GraphModule) -> set[str]:
     graphs = (module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule))
     values = tree_leaves([node.meta.get("example_value") for each in graphs for node in each.nodes])
     return {value.device.type for value in values if isinstance(value, torch.Tensor)}
+
+
+def forget_streams(graph: torch.fx.GraphModule) -> None:
+    """Removes what only orders streams. To plan for it, PyTorch would ask CUDA how long each op takes."""
+    for node in list(graph.graph.nodes):
+        node.meta.get("custom", {}).pop("stream", None)
+        if str(node.target).startswith(_ORDERING_OPS) and not node.users:
+            graph.graph.erase_node(node)
+    graph.recompile()
+
+
+def let_higher_order_ops_pass_autocast() -> None:
+    """For those that exist and those to come, unless they have a kernel for it. The ops inside them are still cast."""
+    key = torch._C._dispatch_key_parse("AutocastPrivateUse1")
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for op in torch._ops._higher_order_ops.values():
+        if key not in op.py_kernels:
+            op.fallthrough(key)
 
 
 def keeps_random_state(node: torch.fx.Node) -> bool:

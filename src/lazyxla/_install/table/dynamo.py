@@ -33,6 +33,13 @@ CHANGES = (
         how=[AfterImport(compiling.take_generators_as_objects, dynamo.BUILDER)],
     ),
     Change(
+        what="Higher-order ops, such as `torch.cond`, pass through the device's autocast.",
+        why="PyTorch lets them through only that of the CPU and of CUDA, and raises under any other.",
+        test="test_higher_order_ops_work_under_autocast",
+        how=[dynamo.let_higher_order_ops_pass_autocast],
+        touches=[dynamo.PASSED_KEYS],
+    ),
+    Change(
         what="`flex_attention` accepts the device, and gets kernels for it.",
         why="PyTorch has a fixed list of devices, and its own unfused form holds every score at once.",
         test="test_score_functions_and_masks_match_dense_attention",
