@@ -340,3 +340,13 @@ def test_a_captured_step_with_a_sparse_gradient_runs_as_python():
         step(cpu, ids)
         captured(xla, ids.to("xla"))
     torch.testing.assert_close(xla.state()[1], cpu.state()[1])
+
+
+def test_a_captured_step_follows_a_sparse_tensor_that_is_changed_in_place():
+    adjacency, x = torch.eye(3).to_sparse().to("xla"), torch.ones(3, 1).to("xla")
+    captured = lazyxla.capture(lambda x: (adjacency @ x).sum())
+    with counting() as cost:
+        before = [captured(x).item() for _ in range(6)]
+        adjacency.mul_(2)
+        assert (before, captured(x).item()) == ([3] * 6, 6)
+    assert cost.counters["CaptureReplay"] > 0

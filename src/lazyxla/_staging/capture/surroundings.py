@@ -20,12 +20,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lazyxla import _torch_private
-from lazyxla._frontend import callers
+from lazyxla._frontend import callers, storage
 from lazyxla._frontend.generator import Builtin, XlaGenerator
 from lazyxla._frontend.optimizers import fused
+from lazyxla._frontend.slot import slot_of
 from lazyxla._staging.capture.arguments import is_on_device, is_on_host
-from lazyxla._staging.capture.tensors import StateCensus
+from lazyxla._staging.capture.tensors import StateCensus, refuse_sparse
 from lazyxla._staging.python_state import MODULE_TABLES, SCALARS, Cell, Item, Snapshot, cells_of, is_the_users, value_in
+from lazyxla._torch_private.sparse import is_sparse, parts_of
 
 #: What reading a cell raises once it is gone, or holds no tensor any more.
 _CELL_IS_GONE = (LookupError, AttributeError, ValueError)
@@ -107,6 +109,11 @@ class _Walk(Snapshot):
         if is_on_host(tensor):
             self.on_host.append(item)
             return "a tensor on the CPU"
+        if is_sparse(tensor) and storage.is_xla(tensor):
+            # Its parts are found as hidden slots, but an in-place op may give it others.
+            refuse_sparse([tensor] if tensor.requires_grad else [])
+            self.probes.append(lambda: _slots_of_parts(tensor))
+            return super()._describe(item), _slots_of_parts(tensor)
         if not is_on_device(tensor):
             return super()._describe(item)
         self.on_device.append(item)
@@ -183,6 +190,10 @@ def _have_own_state(tensors: Sequence[Tensor]) -> Iterable[bool]:
     """Whether each has attributes, or could have hooks. Any other tensor can take the place of another."""
     trained = map(operator.and_, map(_requires_grad, tensors), map(_is_leaf, tensors))
     return map(operator.or_, trained, map(bool, map(vars, tensors)))
+
+
+def _slots_of_parts(tensor: Tensor) -> Hashable:
+    return tensor.shape, *(weakref.ref(slot_of(part)) for part in parts_of(tensor))
 
 
 def _is_generated(member: object) -> bool:
