@@ -70,3 +70,12 @@ def ddp_with_hooks(device, rank, world):
         steadily(step, device, steps=5, warm_up=3)
         results.append(model.state_dict())
     return results
+
+
+@like_gloo
+def ddp_with_uneven_inputs(device, rank, world):
+    model = DistributedDataParallel(Branches([rank % 2]).to(device), find_unused_parameters=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with model.join():
+        train(model, optimizer, device, rank, steps=1 + rank, warm_up=world)
+    return model.state_dict()

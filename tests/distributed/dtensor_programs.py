@@ -1,5 +1,6 @@
 """Cases for `native.py`: meshes, DTensor and tensor parallelism."""
 
+import io
 import itertools
 
 import torch
@@ -72,6 +73,16 @@ def redistribution(device, rank, world):
     return results, distribute_module(nn.Linear(2, 2), mesh).state_dict()
 
 
+@like_gloo
+def saved_dtensors(device, rank, world):
+    spread = distribute_tensor(noise(5, 3, seed=0).requires_grad_(), init_device_mesh(device, (world,)), [Shard(0)])
+    stream = io.BytesIO()
+    torch.save(spread, stream)
+    loaded = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+    assert loaded.device.type == loaded.to_local().device.type == device and loaded.requires_grad
+    return loaded.full_tensor(), torch.load(io.BytesIO(stream.getvalue()), "cpu", weights_only=False)
+
+
 def random_dtensors(rank, world):
     """Replicas are equal, shards differ, and a seed brings the same numbers again."""
 
@@ -100,8 +111,7 @@ def split_block(block, mesh):
 @like_gloo
 def tensor_parallel(device, rank, world):
     model = split_block(Block(5, 8).to(device), init_device_mesh(device, (world,)))
-    groups = [{"params": part.parameters()} for part in model.children()]
-    return train(model, torch.optim.AdamW(groups), device, seed=0), model.state_dict()
+    return train(model, torch.optim.AdamW(model.parameters()), device, seed=0), model.state_dict()
 
 
 @like_gloo

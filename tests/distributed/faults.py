@@ -7,6 +7,7 @@ import sys
 import time
 
 import torch
+import torch.distributed as dist
 from plugins.forms import forms_of
 
 import torch_xla
@@ -57,6 +58,17 @@ def kinds_unread(rank):
 
 def host_and_device(rank):
     xm.rendezvous("epoch") if rank else reduce()
+
+
+def message_sizes(rank):
+    dist.init_process_group("xla", init_method="xla://")
+    x = torch.ones(4 + 2 * rank, device="xla")
+    dist.recv(x, 0, tag=3) if rank else dist.send(x, 1, tag=3)
+
+
+def never_sends(rank):
+    dist.init_process_group("xla", init_method="xla://")
+    rank == 0 or dist.recv(torch.ones(4, device="xla"), 0, tag=3)
 
 
 def waits(rank):

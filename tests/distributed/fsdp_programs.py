@@ -1,5 +1,6 @@
 """Cases for `native.py`: PyTorch's own two kinds of FSDP, and their checkpoints."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+import lazyxla
+from lazyxla._frontend import inspection
 
 
 def sharded(model, mesh, **options):
@@ -66,6 +70,9 @@ def fsdp2_accumulates_and_recomputes(device, rank, world):
     model = network()
     model[0] = checkpoint_wrapper(model[0])
     sharded(model, grid(device, world))
+    # gloo has no reduction with a factor.
+    model.set_force_sum_reduction_for_comms(device == "cpu")
+    model.set_gradient_divide_factor(3.0)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
     def step(index):
@@ -127,6 +134,13 @@ def fsdp1(device, rank, world):
     return train(model, optimizer, device, rank, before_step=lambda: model.clip_grad_norm_(1.0)), model.state_dict()
 
 
+@like_gloo(rtol=2e-2, atol=2e-3)
+def fsdp1_in_bfloat16(device, rank, world):
+    precision = fsdp.MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    model = wrapped(device, rank, mixed_precision=precision, sync_module_states=device == "xla", forward_prefetch=True)
+    return train(model, torch.optim.SGD(model.parameters(), 0.01), device, rank), model.state_dict()
+
+
 @like_gloo
 def fsdp1_states(device, rank, world):
     """Each kind of state dict brings back the weights and the optimizer's state."""
@@ -151,6 +165,18 @@ def fsdp1_states(device, rank, world):
         with FullyShardedDataParallel.summon_full_params(model):
             results.append([x.clone() for x in model.parameters()])
     return results
+
+
+def fsdp_holds_few_layers(rank, world):
+    """Beside the shards of the gradients, a step needs less than half of the whole model."""
+    with process_group("xla"):
+        for wrap in fully_shard, functools.partial(FullyShardedDataParallel, device_id=rank):
+            model = wrap(nn.Sequential(*(wrap(nn.Linear(256, 256)) for _ in range(12))))
+            lazyxla.sync()
+            model(torch.ones(2, 256).to("xla")).sum().backward()
+            program = inspection.program_of(None)
+            program.compile()
+            assert program.new_bytes < 12 * 256 * 256 * 4 * (1 / world + 1 / 2)
 
 
 def resumed(device, rank, first, second, save):

@@ -95,6 +95,41 @@ def two_stages(device, rank, world):
     return stage.state_dict()
 
 
+@like_gloo
+def pipelines(device, rank, world):
+    from torch.distributed import pipelining
+
+    results = []
+    for kind in pipelining.ScheduleGPipe, pipelining.Schedule1F1B:
+        model = nn.Linear(3, 3).to(device)
+        stage = pipelining.PipelineStage(model, rank, world, torch.device(device))
+        schedule, optimizer = kind(stage, 4, nn.functional.mse_loss), torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(index, schedule=schedule, optimizer=optimizer):
+            x = noise(8, 3, seed=index).to(device)
+            optimizer.zero_grad()
+            schedule.step(x) if rank == 0 else schedule.step(target=x)
+            optimizer.step()
+
+        steadily(step, device)
+        results.append(model.state_dict())
+    return results
+
+
+@like_gloo
+def methods_of_a_group(device, rank, world):
+    """They take one tensor too, as DDP's `join` gives them."""
+    group, is_root = dist.group.WORLD, rank == 1
+    values = list(noise(5, 3, seed=rank).to(device).clone())
+    gathered, everyones = (list(torch.zeros(world, 3, device=device)) for _ in range(2))
+    group.allreduce(values[0], dist.ReduceOp.MAX).wait()
+    group.broadcast(values[1], root=1).wait()
+    group.allgather(everyones, values[2]).wait()
+    group.gather(gathered if is_root else [], values[2], 1).wait()
+    group.scatter(values[3], everyones if is_root else [], 1).wait()
+    return values, gathered, dist.all_reduce(values[4], async_op=True).get_future().wait()
+
+
 def objects(rank, world):
     """Pickles of new lengths compile nothing, and another thread may exchange some while this one does."""
 
@@ -144,6 +179,14 @@ def messages_of_a_gpu(rank, world):
         dist.send(x, 1 - rank)
         dist.recv(x, 1 - rank)
         assert torch.equal(x.cpu(), noise(5, seed=1 - rank))
+
+
+def coalesced_calls(rank, world):
+    with process_group("xla"):
+        mine, theirs = torch.full((2,), float(rank), device="xla"), torch.empty(2, device="xla")
+        with dist._coalescing_manager(device=mine.device):
+            dist.irecv(theirs, 1 - rank), dist.isend(mine, 1 - rank)
+        assert theirs.tolist() == [1 - rank] * 2
 
 
 def channels(rank, world):

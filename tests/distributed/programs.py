@@ -94,6 +94,8 @@ def uneven_graphs(rank, world):
     if rank == 0:
         assert read_by_one.item() == world
     assert xm.rendezvous("payloads", b"x" * 700 * rank) == [b"x" * 700 * other for other in range(world)]
+    assert xm.xla_rendezvous(bytes([rank])) == [bytes([other]) for other in range(world)]
+    assert (xm.xla_device_kind(), xm.xla_replication_devices()[rank]) == ("cpu", f"CPU:{rank}")
     assert xm.mesh_reduce("values", {"rank": rank}, lambda values: [v["rank"] for v in values]) == list(range(world))
 
 

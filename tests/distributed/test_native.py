@@ -22,11 +22,15 @@ SLOW = pytest.mark.slow
     "case",
     [
         *cases(TWO, "rings messages_out_of_order messages_from_anyone objects messages_with_bad_values channels"),
-        *cases(TWO, "ways_to_start ddp_with_unused_parameters meshes random_dtensors fsdp2"),
+        *cases(
+            TWO,
+            "methods_of_a_group coalesced_calls ways_to_start ddp_with_unused_parameters meshes saved_dtensors fsdp2",
+        ),
         *cases(TWO, "two_stages messages_of_a_gpu ddp_with_device_ids ddp_with_a_static_graph ddp_with_hooks", SLOW),
+        *cases(TWO, "random_dtensors ddp_with_uneven_inputs pipelines fsdp2_offloads fsdp1_in_bfloat16", SLOW),
         *cases(TWO, "functional_collectives redistribution tensor_parallel sequence_and_loss_parallel", SLOW),
         *cases(TWO, "fsdp2_optimizers fsdp2_in_bfloat16 fsdp2_accumulates_and_recomputes fsdp2_from_meta", SLOW),
-        *cases(TWO, "fsdp1 fsdp1_states checkpoint_of_fsdp2 checkpoint_of_fsdp1", SLOW),
+        *cases(TWO, "fsdp_holds_few_layers fsdp1 fsdp1_states checkpoint_of_fsdp2 checkpoint_of_fsdp1", SLOW),
         *cases(FOUR, "rings messages_from_anyone two_stages objects channels meshes redistribution", SLOW),
         *cases(FOUR, "random_dtensors fsdp2_accumulates_and_recomputes fsdp2_with_tensor_parallel", SLOW),
         *cases(FOUR, "checkpoint_of_fsdp2", SLOW),

@@ -109,6 +109,8 @@ SUM = r"all_reduce\(sum\) of float32\[4\]"
         ("shapes_on_a_gpu", rf"rank 0 is at {SUM}, but rank 1 is at all_reduce\(sum\) of float32\[2, 2\]"),
         ("dtypes", rf"rank 0 is at {SUM}, but rank 1 is at all_reduce\(sum\) of int32\[4\]"),
         ("kinds_unread", rf"rank 0 is at {SUM}, but rank 1 is at all_gather"),
+        ("message_sizes", "Rank 0 sent 16 bytes of float32 with tag 3, but rank 1 receives 24 bytes of float32"),
+        ("never_sends", "Rank 1 waits for a message with tag 3 from rank 0, but the sender's program has ended"),
         ("host_and_device", rf"rank 0 is at {SUM}, but rank 1 is at rendezvous 'epoch'"),
     ],
 )

@@ -4,8 +4,9 @@ XLA would reorder, merge or drop independent collectives, and differently on eac
 collective before it.
 """
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -26,9 +27,21 @@ _TOKEN = _RANK = contiguous((), torch.int64)
 
 class _ThreadState(threading.local):
     has_recorded = False
+    awaited: Sequence[Tensor] = ()
 
 
 _thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def after(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """The block's collectives do not start before these tensors are computed."""
+    before = _thread.awaited
+    _thread.awaited = [*before, *tensors]
+    try:
+        yield
+    finally:
+        _thread.awaited = before
 
 
 def flush_own() -> None:
@@ -44,10 +57,9 @@ def record(
     group: Group,
     description: str,
     options: tuple[object, ...],
-    after: Sequence[Tensor],
     tag: int | None = None,
 ) -> Tensor:
-    """The result of a collective on `x`, which does not start before the tensors in `after` are computed.
+    """The result of a collective on `x`.
 
     The `tag` of a send or a receive is an input of the program, so a new one compiles nothing.
     """
@@ -56,7 +68,7 @@ def record(
     scope.refuse_while_tracing(f"{kind} must keep its place among the collectives")
     counters[f"xla::{kind}"] += 1
     _thread.has_recorded = True
-    value, waits = storage.read(x)[1], [padded.read(tensor).node for tensor in after]
+    value, waits = storage.read(x)[1], [padded.read(tensor).node for tensor in _thread.awaited]
     results = [contiguous(shape, x.dtype).leaf_op, _TOKEN.leaf_op, _RANK.leaf_op]
     with engine.lock:
         token = engine.ranks.token

@@ -31,7 +31,6 @@ def _run(
     about: Sequence[Tensor],
     options: tuple[object, ...] = (),
     note: str = "",
-    after: Sequence[Tensor] = (),
 ) -> Tensor:
     """Records a collective on `flat`, whose result has this shape.
 
@@ -46,7 +45,7 @@ def _run(
     settings = ", ".join([*map(str, options), *filter(None, [note])])
     description = f"{kind}{f'({settings})' if settings else ''} of {tensors}{describe(groups)}"
     host.connect(group)
-    return chain.record(kind, flat, shape, group, description, options, after)
+    return chain.record(kind, flat, shape, group, description, options)
 
 
 def in_batches(
@@ -135,7 +134,8 @@ def all_gather(x: Tensor, dim: int = 0, groups: Groups = None, *, after: Sequenc
     """The ranks' tensors joined along `dim`. It does not start before the tensors in `after` are computed."""
     x = torch.atleast_1d(exact(x))
     dim, shape = axis(x, dim), (resolve(groups).size, x.numel())
-    return joined(_run("all_gather", x.reshape(-1), shape, groups, [x], note=f"dim={dim}", after=after), x.shape, dim)
+    with chain.after(after):
+        return joined(_run("all_gather", x.reshape(-1), shape, groups, [x], note=f"dim={dim}"), x.shape, dim)
 
 
 def reduce_scatter(x: Tensor, kind: str = "sum", scale: float = 1.0, dim: int = 0, groups: Groups = None) -> Tensor:

@@ -12,6 +12,7 @@ from lazyxla._backend import topology
 from lazyxla._backend.mailbox import Route
 from lazyxla._distributed import chain, collectives
 from lazyxla._distributed.groups import Group
+from lazyxla._distributed.work import Recorded
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import storage
 from lazyxla._frontend.sizes import padded
@@ -41,7 +42,7 @@ def _record(kind: str, row: Tensor, dtype: torch.dtype, route: Route, tag: int) 
     options = (None if place.is_alone else route, _name_of(dtype))
     engine.start()
     row = row.clone() if padded.is_dynamic(row) else row
-    return chain.record(kind, row, row.shape, group, f"{kind} of {_name_of(dtype)}", options, (), tag)
+    return chain.record(kind, row, row.shape, group, f"{kind} of {_name_of(dtype)}", options, tag)
 
 
 def send(x: Tensor, route: Route, tag: int) -> None:
@@ -77,14 +78,14 @@ def _receive_now(x: Tensor, route: Route, tag: int) -> int:
     return message.source
 
 
-class Receive(dist.Work):
+class Receive(Recorded):
     """What `irecv` returns. The receive takes its place among the rank's other work when it is waited for.
 
     `posted` holds the unfinished receives of the same route and tag, which get their messages in the order of posting.
     """
 
     def __init__(self, x: Tensor, route: Route, tag: int, members: tuple[int, ...], posted: "deque[Receive]") -> None:
-        super().__init__()
+        super().__init__([x])
         _check_tag(tag)
         self._tensor, self._route, self._tag, self._members, self._posted = x, route, tag, members, posted
         self._source = route.peer
@@ -102,27 +103,12 @@ class Receive(dist.Work):
         else:
             self._source = _receive_now(self._tensor, self._route, self._tag)
 
-    def is_completed(self) -> bool:
-        """True, after a `wait`."""
-        return self.wait()
-
-    is_success = is_completed
-
     def source_rank(self) -> int:
         """The sender's rank in the group."""
         self.wait()
         return self._members.index(self._source)
 
     _source_rank = source_rank
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return [self._tensor]
-
-    def get_future(self) -> "torch.futures.Future[list[Tensor]]":
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        future.set_result(self.result())
-        return future
 
 
 def send_on_channel(x: Tensor, channel: int) -> None:

@@ -11,19 +11,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lazyxla import _torch_private
 from lazyxla._backend import mailbox, topology
 from lazyxla._backend.mailbox import Route
 from lazyxla._containers import map_tensors, tensors_in
-from lazyxla._distributed import collectives, groups, host, messages
+from lazyxla._distributed import collectives, groups, host, messages, short_forms
 from lazyxla._distributed.object_group import ObjectGroup
+from lazyxla._distributed.work import Recorded
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import storage
 
-#: Our reduction for each `ReduceOp`. An average is a scaled sum.
+#: Our reduction for each `ReduceOp`. An average is a scaled sum, and so is the sum of scaled values.
 _KINDS = {
     "SUM": "sum",
     "AVG": "sum",
+    "PREMUL_SUM": "sum",
     "PRODUCT": "mul",
     "MIN": "min",
     "MAX": "max",
@@ -34,24 +35,22 @@ _KINDS = {
 
 
 def _collective(method: Callable[..., None]) -> Callable[..., dist.Work]:
-    """A collective is recorded in order with everything else, so its work is complete at once.
-
-    The method writes its first argument. CPU tensors go by way of the device, except those that hold objects.
-    """
+    """The method writes its first argument. CPU tensors go by way of the device, except those that hold objects."""
 
     @functools.wraps(method)
-    def run(self: "ProcessGroupXla", outputs: object, *args: Any, **kwargs: Any) -> dist.Work:
+    def run(self: "ProcessGroupXla", *args: Any, **kwargs: Any) -> dist.Work:
+        outputs, *others = short_forms.in_full(method.__name__, args, kwargs)
         originals = tensors_in(outputs)
-        if not kwargs and self._objects.takes(method.__name__, tensors_in((outputs, args))):
-            self._objects.run(method.__name__, outputs, *args)
-            return _torch_private.finished_work(originals)
+        if self._objects.takes(method.__name__, tensors_in((outputs, others))):
+            self._objects.run(method.__name__, outputs, *others)
+            return Recorded(originals)
         staged = map_tensors(outputs, lambda x: x.detach().to("xla"))
         with torch.no_grad():
-            method(self, staged, *map_tensors(args, lambda x: x.to("xla")), **kwargs)
+            method(self, staged, *map_tensors(others, lambda x: x.to("xla")))
             for original, written in zip(originals, tensors_in(staged)):
                 if not storage.is_xla(original):
                     original.copy_(written)
-        return _torch_private.finished_work(originals)
+        return Recorded(originals)
 
     return run
 
@@ -70,6 +69,8 @@ class ProcessGroupXla(dist.ProcessGroup):
         self._objects = ObjectGroup(self._group, store, timeout)
         #: The receives that have not been waited for, by source and tag.
         self._posted: dict[tuple[int | None, int], deque[messages.Receive]] = {}
+        #: The receives of the block of coalesced calls that is open, if one is.
+        self._coalesced: list[messages.Receive] | None = None
         if self._group.size > 1 and not topology.current().is_alone:
             mailbox.current()  # Now, so that no send has to wait for its target to listen.
 
@@ -104,6 +105,8 @@ class ProcessGroupXla(dist.ProcessGroup):
         name = getattr(op, "op", op).name
         if name not in _KINDS:
             raise ValueError(f"The xla backend has no reduction {name}. The choices are {', '.join(_KINDS)}.")
+        if name == "PREMUL_SUM":
+            return "sum", float(op.__getstate__()[1])
         return _KINDS[name], 1 / self._group.size if name == "AVG" else 1.0
 
     def _gathered(self, x: Tensor) -> Tensor:
@@ -216,14 +219,17 @@ class ProcessGroupXla(dist.ProcessGroup):
         """For `send` and `isend`. It does not wait for the receive."""
         (x,) = tensors
         messages.send(x, self._route(target), tag)
-        return _torch_private.finished_work(tensors)
+        return Recorded(tensors)
 
     def recv(self, tensors: list[Tensor], source: int | None, tag: int = 0) -> dist.Work:
         """For `recv` and `irecv`. The tensor has its value after `wait`."""
         (x,) = tensors
         self._posted = {key: receives for key, receives in self._posted.items() if receives}
         posted = self._posted.setdefault((source, tag), deque())
-        return messages.Receive(x, self._route(source), tag, self._group.members, posted)
+        receive = messages.Receive(x, self._route(source), tag, self._group.members, posted)
+        if self._coalesced is not None:
+            self._coalesced.append(receive)
+        return receive
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
         """For a receive with no source. It returns the source, and so waits on the host."""
@@ -235,7 +241,16 @@ class ProcessGroupXla(dist.ProcessGroup):
             self._objects.run("barrier", dist.BarrierOptions())
         else:
             host.rendezvous("barrier", ranks=self._group.members)
-        return _torch_private.finished_work([])
+        return Recorded([])
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        """The collectives of the block are part of one program anyway."""
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        """Nothing else waits for the block's receives."""
+        receives, self._coalesced = self._coalesced or [], None
+        return Recorded([x for receive in receives for x in receive.result()])
 
     def shutdown(self) -> None:
         """For `destroy_process_group`. Runs the pending collectives and sends, which other ranks may be waiting for."""

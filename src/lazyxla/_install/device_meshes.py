@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lazyxla._backend import platform, topology
 from lazyxla._engine.engine import engine
 from lazyxla._engine.random_stream import state_of
-from lazyxla._frontend import device_index, rng
+from lazyxla._frontend import device_index, files, rng, storage
 from lazyxla._install.change import Wrap
 from lazyxla._torch_private import distributed as private
 
@@ -56,6 +56,14 @@ def give_meshes_groups() -> None:
 def distribute_among_ranks(api: ModuleType) -> None:
     _limit_special_case_to_spmd(api.distribute_tensor)
     _limit_special_case_to_spmd(api.distribute_module)
+    Wrap(_reduce_dtensor, private.REDUCE_DTENSOR)()
+
+
+def _reduce_dtensor(original: Callable[..., object], tensor: torch.Tensor, protocol: int) -> object:
+    """PyTorch would store a second copy for the CPU, from which a parameter cannot be rebuilt."""
+    if storage.is_xla(tensor) and not files.saves_for_cpu.get():
+        return private.wrapper_recipe(tensor)
+    return original(tensor, protocol)
 
 
 def draw_by_shard(_: ModuleType) -> None:

@@ -10,11 +10,18 @@ _c10d: Any = torch._C._distributed_c10d
 
 #: The modules that define `distribute_tensor`, and DTensor's random state.
 DTENSOR_API, DTENSOR_RANDOM = "torch.distributed.tensor._api", "torch.distributed.tensor._random"
+REDUCE_DTENSOR = f"{DTENSOR_API}.DTensor._reduce_ex_internal"
 #: The context in which DTensor runs a random op on a shard.
 RANDOM_REGION = f"{DTENSOR_RANDOM}.OffsetBasedRNGTracker._distribute_region"
 #: The module that sets up `FullyShardedDataParallel`, and its function that reads `device_id`.
 FSDP_SETUP = "torch.distributed.fsdp._init_utils"
 DEVICE_OF_FSDP = f"{FSDP_SETUP}._get_device_from_device_id"
+#: For each kind of FSDP, a module, and its function that gathers the parameters for a forward pass.
+FSDP1, FSDP2 = (
+    "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+)
+BEFORE_FORWARD_OF_FSDP1, BEFORE_FORWARD_OF_FSDP2 = f"{FSDP1}._pre_forward", f"{FSDP2}.FSDPParamGroup.pre_forward"
 MOVE_INPUTS = "torch.distributed.utils._recursive_to"
 
 
@@ -24,6 +31,12 @@ def gloo(store: dist.Store, rank: int, size: int, address: str, timeout: timedel
     options._devices, options._timeout = [_c10d.ProcessGroupGloo.create_device(hostname=address)], timeout
     backend: dist.ProcessGroup = _c10d.ProcessGroupGloo(store, rank, size, options)
     return backend
+
+
+def wrapper_recipe(x: torch.Tensor) -> tuple[object, ...]:
+    """How to pickle a subclass whose data lies in its attributes, as PyTorch does on other devices."""
+    arguments = type(x), x.dtype, tuple(x.shape), x.stride(), x.storage_offset(), x.layout, x.device, x.requires_grad
+    return torch._utils._rebuild_wrapper_subclass, arguments
 
 
 def device_of_tracker(tracker: Any) -> torch.device:

@@ -65,6 +65,19 @@ def xla_real_devices(devices: Sequence[DeviceLike] | None = None) -> list[str]:
     return torch_xla.real_devices() * (1 if devices is None else len(devices))
 
 
+def xla_device_kind(device: DeviceLike = None) -> str:
+    """The make of the device's chip, such as "TPU v4", or "cpu"."""
+    device_index.check(device)
+    return str(engine.start().device.device_kind)
+
+
+def xla_replication_devices(local_devices: Sequence[DeviceLike] | None = None) -> list[str]:
+    """Every rank's device, such as `["CPU:0", "CPU:1"]`."""
+    for device in local_devices or ():
+        device_index.check(device)
+    return [f"{runtime.device_type()}:{rank}" for rank in range(distributed.world_size())]
+
+
 def is_xla_tensor(tensor: torch.Tensor) -> bool:
     """Whether the tensor is on the xla device."""
     return tensor.device.type == "xla"
@@ -125,6 +138,11 @@ def set_replication(device: DeviceLike, devices: Sequence[DeviceLike]) -> None:
 def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = ()) -> list[bytes]:
     """Waits until all ranks, or all of `replicas`, reach the same tag, and returns the payload of each."""
     return list(distributed.rendezvous(tag, payload.encode() if isinstance(payload, str) else payload, replicas))
+
+
+def xla_rendezvous(payload: bytes = b"", ordinals: Sequence[int] | None = None, tag: str | None = None) -> list[bytes]:
+    """`rendezvous`, with its arguments in another order."""
+    return rendezvous(tag or "", payload, ordinals or ())
 
 
 def mesh_reduce(tag: str, data: Data, reduce_fn: Callable[[list[Data]], _Reduced]) -> _Reduced:

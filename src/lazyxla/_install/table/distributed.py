@@ -1,7 +1,7 @@
 """The rows for PyTorch's own ways to train on several processes."""
 
 from lazyxla import _torch_private
-from lazyxla._install import data_parallel, device_meshes, nn_modules
+from lazyxla._install import data_parallel, device_meshes, nn_modules, sharded_memory
 from lazyxla._install.change import Change, MadeBy, Wrap
 from lazyxla._install.import_hooks import AfterImport
 from lazyxla._torch_private import distributed as private
@@ -41,8 +41,17 @@ CHANGES = (
         how=MadeBy("lazyxla._frontend.kernels.pinning.is_pinned", when="along with the device's kernels"),
     ),
     Change(
+        what="On the device, PyTorch's FSDP gathers a module's parameters only once the module's input is computed.",
+        why="XLA would gather those of all modules at the start of the step, and so hold the whole model.",
+        test="fsdp_holds_few_layers",
+        how=[
+            AfterImport(sharded_memory.pace_fsdp1, private.FSDP1),
+            AfterImport(sharded_memory.pace_fsdp2, private.FSDP2),
+        ],
+    ),
+    Change(
         what="In a job that does not use SPMD, a `DeviceMesh` on the device has process groups, and "
-        "`distribute_tensor` and `distribute_module` give DTensors.",
+        "`distribute_tensor` and `distribute_module` give DTensors, which are pickled as on other devices.",
         why="PyTorch takes any mesh whose device is named `xla` for one of SPMD.",
         test="meshes",
         how=[device_meshes.give_meshes_groups, AfterImport(device_meshes.distribute_among_ranks, private.DTENSOR_API)],
