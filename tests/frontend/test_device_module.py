@@ -3,7 +3,6 @@
 import copy
 import re
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -132,10 +131,10 @@ def test_a_pinned_copy_is_not_copied_again():
     assert pinned[1:].is_pinned() and pinned.pin_memory() is pinned and not x.is_pinned()
 
 
-def test_the_hooks_methods_are_those_of_the_headers():
-    folder = Path(torch.__file__).parent / "include/ATen/detail"
-    text = "".join((folder / f"{name}HooksInterface.h").read_text() for name in ("Accelerator", "PrivateUse1"))
-    assert ["~", "~", *re.findall(r"virtual [^(~]*?(\w+)\(", text)] == pinning.METHODS
+def test_hooks_with_other_methods_than_the_expected_are_left_alone(monkeypatch):
+    assert pinning.has_known_layout()
+    monkeypatch.setattr(pinning, "_METHODS", [*pinning._METHODS, "another"])
+    assert not pinning.has_known_layout()
 
 
 @pytest.mark.parametrize("options", [{}, {"pin_memory": True}, {"pin_memory": True, "device_type": "xla"}])

@@ -2,7 +2,7 @@
 
 import torch
 
-from lazyxla import _requirements, _torch_private
+from lazyxla import _torch_private
 from lazyxla._frontend import generator, streams
 from lazyxla._frontend.substitutes import substitute
 from lazyxla._install import (
@@ -43,11 +43,11 @@ CHANGES = (
         ],
     ),
     Change(
-        what="In the tested releases of torch, the device's hooks in C++ give the CPU's allocator for pinned memory.",
+        what="The device's hooks in C++ give the CPU's allocator for pinned memory, if torch's headers allow it.",
         why="A factory with `pin_memory=True` would raise, and PyTorch does not ask Python for that allocator.",
         test="test_a_pinned_factory_gives_an_ordinary_tensor",
         how=[pinning.pin_with_the_cpus_allocator],
-        is_needed=_requirements.release(torch.__version__)[:2] <= _requirements.TORCH_TESTED[1],
+        is_needed=pinning.has_known_layout(),
     ),
     Change(
         what="From torch 2.14, `torch.accelerator.random` answers `initial_seed` and `get_rng_state` from `torch.xla`.",
