@@ -122,3 +122,18 @@ def test_every_kind_of_float32_is_rounded_to_bfloat16_as_on_the_cpu():
     upper = torch.arange(1 << 16)[:, None] << 16
     x = (upper + torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).to(torch.int32).view(torch.float32)
     matches_cpu(lambda x: x.bfloat16(), x, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "blend",
+    [
+        lambda image, grey: image.add(grey, alpha=-0.4),
+        lambda image, grey: torch.rsub(grey, image, alpha=0.3),
+        lambda image, grey: torch.addcmul(image, grey, grey, value=0.3),
+    ],
+)
+def test_a_sum_with_a_broadcast_product_is_the_same_inside_a_reduction(blend):
+    y = blend(torch.rand(2, 3, 19, 23).to("xla"), torch.rand(2, 1, 19, 23).to("xla"))
+    below_the_maximum = y.amax(1, keepdim=True) - y
+    del y
+    assert not below_the_maximum.cpu().amin(1).any()

@@ -10,11 +10,29 @@ from lazyxla._lowering.dtypes import cast, is_complex, is_inexact, widen
 from lazyxla._lowering.elementwise import arctan2, exact_divide, pointwise, rounded_to, to_opmath
 from lazyxla._lowering.ops.unary import exp2
 from lazyxla._lowering.registry import lowering
+from lazyxla._lowering.rounding import settle
+
+
+def _beside(x: Array, term: Array) -> Array:
+    """A product that is to be added to `x`, rounded first if it is broadcast.
+
+    LLVM fuses a product into a sum unless several sums share it, as they do in a loop over the broadcast axis. So two
+    kernels that each compute the sum would disagree.
+    """
+    is_broadcast = term.ndim and jnp.broadcast_shapes(x.shape, term.shape) != term.shape
+    return settle(term) if is_broadcast and is_inexact(term.dtype) else term
+
+
+def _scaled_beside(x: Array, y: Array, alpha: Array) -> Array:
+    """`_beside` for `alpha * y`. Of a plain sum, whose `alpha` is a constant 1, XLA leaves only `y`."""
+    term = alpha * y
+    return term if (rounded := _beside(x, term)) is term else jnp.where(alpha == 1, term, rounded)
+
 
 FORMULAS: dict[str, Callable[..., Array]] = {
-    "add.Tensor add.Scalar": lambda x, y, alpha: x + alpha * y,
+    "add.Tensor add.Scalar": lambda x, y, alpha: x + _scaled_beside(x, y, alpha),
     "addcdiv": lambda x, y, z, value: x + value * y / z,
-    "addcmul": lambda x, y, z, value: x + value * y * z,
+    "addcmul": lambda x, y, z, value: x + _beside(x, value * y * z),
     "atan2": arctan2,
     "copysign.Tensor copysign.Scalar": jnp.copysign,
     "div.Tensor div.Scalar": exact_divide,
@@ -22,8 +40,8 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "hypot": jnp.hypot,
     "lcm": jnp.lcm,
     "mul.Tensor mul.Scalar": jnp.multiply,
-    "rsub.Tensor rsub.Scalar": lambda x, y, alpha: y - alpha * x,
-    "sub.Tensor sub.Scalar": lambda x, y, alpha: x - alpha * y,
+    "rsub.Tensor rsub.Scalar": lambda x, y, alpha: y - _scaled_beside(y, x, alpha),
+    "sub.Tensor sub.Scalar": lambda x, y, alpha: x - _scaled_beside(x, y, alpha),
 }
 for names, formula in FORMULAS.items():
     pointwise(*names.split())(formula)
