@@ -31,8 +31,8 @@ _EXACT_BEFORE_SPLITTING = 2
 _FIRST_PRICE, _RISE_IN_PRICE = 0.25, 2
 #: Changing the padding of another program's result makes the host wait for that program.
 _TO_REFIT = 200_000
-#: Results of exact programs are common in a family if at most this many launches pass without one.
-_LONGEST_GAP = 4
+#: Results of exact programs are common in a family if most launches have some. A lead is counted up to this.
+_MOST_LEAD = 4
 
 
 class Unpadded(enum.Enum):
@@ -92,7 +92,8 @@ class Family:
         #: By the shapes of the results of exact programs that had to be padded: the values of the variables, unless
         #: those have differed, and how often that was.
         self._refits: dict[tuple[tuple[int, ...], ...], tuple[list[int] | None, int]] = {}
-        self._launches_since_refit = 0
+        #: By how many the latest launches with such results outnumber those without.
+        self._refit_lead = 0
         #: By their tight bounds, how many launches there were, and at what cost.
         self._launches: dict[Bounds, Counter[int]] = {}
         self._obstructed = 0
@@ -257,10 +258,12 @@ class Family:
         exact, padded = self._latest.ops, choice.version.padded.graph.ops
         key = tuple(shape for at, shape in results.items() if exact[at].spec.shape == shape != padded[at].spec.shape)
         if not key:
-            self._launches_since_refit += 1
+            self._refit_lead = max(self._refit_lead - 1, -_MOST_LEAD)
+            if self._refit_lead < 0:
+                self._refits.clear()
             return False
-        gap, self._launches_since_refit = self._launches_since_refit, 0
-        if gap > _LONGEST_GAP:
+        self._refit_lead = min(self._refit_lead + 1, _MOST_LEAD)
+        if self._refit_lead <= 0:
             return False
         values, times = self._refits.get(key, (choice.values, 0))
         remember(self._refits, key, (values if values == choice.values else None, times + 1), _TALLIES_KEPT)
