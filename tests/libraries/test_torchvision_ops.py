@@ -21,6 +21,9 @@ POOLS = {
     "ps_roi_pool": lambda x, boxes: ops.ps_roi_pool(x, boxes, (2, 3), 0.5),
 }
 each_pool = pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
+needs_rotation = pytest.mark.skipif(
+    not hasattr(torch.ops.torchvision, "box_iou_rotated"), reason="an older torchvision"
+)
 
 
 def boxes_within(count, span, seed=0):
@@ -59,6 +62,20 @@ def test_lazyxla_does_not_import_torchvision():
     body = "torch.ones(1).to('xla').item(); print([name for name in sys.modules if 'vision.' in name])"
     done = run_program(body, imports="sys, torch, lazyxla")
     assert done.stdout.strip() == "[]", done.stderr
+
+
+def test_a_users_own_lowering_or_kernel_replaces_ours():
+    body = """
+        @lazyxla.register_lowering("torchvision::roi_align")
+        def corner(x, boxes, *options):
+            return x[:, :, :1, :1]
+
+        torch.library.impl("torchvision::nms", "XLA", lambda boxes, scores, threshold: scores.argsort())
+        x, boxes = torch.arange(5.0, 9).view(1, 1, 2, 2).to("xla"), torch.tensor([[0, 0, 2, 2.0]] * 2).to("xla")
+        print(torchvision.ops.roi_align(x, [boxes[:1]], 1).item(), torchvision.ops.nms(boxes, x[0, 0, 0], 0.5).tolist())
+    """
+    done = run_program(body, imports="torch, lazyxla, torchvision")
+    assert done.stdout.strip() == "5.0 [0, 1]", done.stderr
 
 
 @each_pool
@@ -125,7 +142,9 @@ def test_a_box_in_a_missing_image_raises():
         (lambda new: ops.ps_roi_pool(new(1, 5, 4, 4), new(1, 5), 2), "must be a multiple"),
         (lambda new: ops.deform_conv2d(new(1, 1, 4, 4), new(1, 2, 3, 4), new(1, 1, 1, 1)), "offset output dims"),
         (lambda new: ops.deform_conv2d(new(1, 9, 999, 999), new(1, 2, 3, 4), new(1, 9, 1, 1)), "offset output dims"),
-        (lambda new: ops.box_iou(new(2, 4), new(2, 5), fmt="cxcywhr"), "should have 5 elements"),
+        pytest.param(
+            lambda new: ops.box_iou(new(2, 4), new(2, 5), fmt="cxcywhr"), "should have 5 elements", marks=needs_rotation
+        ),
     ],
 )
 @pytest.mark.parametrize("device", ["cpu", "xla"])
@@ -191,6 +210,7 @@ def test_bounded_sizes_keep_nms_and_roi_align_in_one_program():
     assert cost.executions == 1 and "SizeRead" not in cost.counters
 
 
+@needs_rotation
 def test_rotated_boxes():
     def rotated(count, seed):
         return torch.rand(count, 5, generator=torch.Generator().manual_seed(seed)) * torch.tensor([9, 9, 6, 6, 720])

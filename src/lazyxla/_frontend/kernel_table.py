@@ -71,12 +71,19 @@ def library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "IMPL")
 
 
-def register_kernels(names: Iterable[str]) -> None:
+def register_kernels(names: Iterable[str], owner: torch.library.Library | None = None) -> None:
     """Hands the kernels of these ops to the dispatcher, but for the ops that this version of PyTorch lacks."""
     for name in filter(_torch_private.is_op, names):
         for key, kernel in rule_of(name).kernels.items():
             function = _behind_its_guard(kernel) if kernel.needs_fixed_sizes else kernel.function
-            library(name.partition("::")[0]).impl(name, _torch_private.hide_from_dynamo(function), key)
+            (owner or library(name.partition("::")[0])).impl(name, _torch_private.hide_from_dynamo(function), key)
+
+
+def register_as_defaults(names: Iterable[str]) -> None:
+    """`register_kernels`, for another library's ops, which a user may yet give lowerings of their own."""
+    for name in names:
+        owner = rule_of(name).owner_of_defaults = torch.library.Library(name.partition("::")[0], "IMPL")
+        register_kernels([name], owner)
 
 
 def _behind_its_guard(kernel: Kernel) -> Callable[..., Any]:

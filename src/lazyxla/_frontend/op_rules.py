@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.library import Library
+
 from lazyxla._lowering.registry import LOWERINGS, Lowering, qualify
 
 #: The dispatch keys that the device's tensors carry.
@@ -32,6 +34,8 @@ class OpRule:
     name: str
     #: By dispatch key. A lowering gives its op a kernel that records it.
     kernels: dict[str, Kernel] = field(default_factory=dict)
+    #: For another library's op whose kernels give way to a user's lowering, what they are registered in.
+    owner_of_defaults: Library | None = None
     #: The lowering that its calls are recorded with: its own, or that of the op which it is a form of.
     recorded_as: str | None = None
     #: For dynamic sizes, below autograd, the kernel of an op that is not recorded, such as "aten::clone". It serves all

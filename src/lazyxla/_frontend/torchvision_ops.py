@@ -98,4 +98,4 @@ def register() -> None:
         autocast.declare(name, _in_float32_and_back)
     for name in filter(_is_ours, LOWERINGS):
         recorder.declare_recording_kernels(name)
-    kernel_table.register_kernels(list(filter(_is_ours, OP_RULES)))
+    kernel_table.register_as_defaults(list(filter(_is_ours, OP_RULES)))

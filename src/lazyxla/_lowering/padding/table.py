@@ -57,6 +57,11 @@ def padding_rule(
     return register
 
 
+def forget_rule(name: str) -> None:
+    _RULES.pop(name, None)
+    varying_positions.cache_clear()
+
+
 def rule_for(name: str) -> Rule | None:
     """The rule of the op that has this lowering."""
     if found := _RULES.get(name) or _RULES.get(name.partition(".")[0]):
