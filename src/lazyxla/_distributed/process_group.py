@@ -19,6 +19,7 @@ from lazyxla._distributed.object_group import ObjectGroup
 from lazyxla._distributed.work import Recorded
 from lazyxla._engine.engine import engine
 from lazyxla._frontend import storage
+from lazyxla._torch_private import distributed as private
 
 #: Our reduction for each `ReduceOp`. An average is a scaled sum, and so is the sum of scaled values.
 _KINDS = {
@@ -78,7 +79,8 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("xla")]
+        """None while the group is being made, when torch 2.16 would attach a recorder to each device's backend."""
+        return [torch.device("cpu"), torch.device("xla")] if private.is_registered(self) else []
 
     def getBackendName(self) -> str:
         """The backend's name, `xla`."""

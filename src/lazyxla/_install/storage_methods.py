@@ -9,6 +9,8 @@ from torch import Tensor, TypedStorage, UntypedStorage
 from lazyxla import _torch_private
 from lazyxla._backend import platform
 from lazyxla._frontend import device_index, storage
+from lazyxla._frontend.layout import Layout
+from lazyxla._frontend.slot import slot_of
 
 Method = Callable[..., object]
 
@@ -120,6 +122,12 @@ def swap_addresses(memory: UntypedStorage, other: UntypedStorage) -> None:
 # For torch 2.11, where a storage on the device has no address
 
 storage_address = only_on_device(_torch_private.address_of)
+
+
+def nbytes(original: Callable[[UntypedStorage], int], memory: UntypedStorage) -> int:
+    """The size that C++ keeps can only grow there."""
+    layout = slot_of(memory).layout if hasattr(memory, "_xla") else None
+    return 0 if type(layout) is Layout and not layout.nbytes else original(memory)
 
 
 def tensor_address(original: Callable[[Tensor], int], tensor: Tensor) -> int:

@@ -33,6 +33,10 @@ def gloo(store: dist.Store, rank: int, size: int, address: str, timeout: timedel
     return backend
 
 
+def is_registered(group: dist.ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
+
+
 def wrapper_recipe(x: torch.Tensor) -> tuple[object, ...]:
     """How to pickle a subclass whose data lies in its attributes, as PyTorch does on other devices."""
     arguments = type(x), x.dtype, tuple(x.shape), x.stride(), x.storage_offset(), x.layout, x.device, x.requires_grad

@@ -1,7 +1,7 @@
 """The rows for PyTorch's own ways to train on several processes."""
 
 from lazyxla import _torch_private
-from lazyxla._install import data_parallel, device_meshes, nn_modules, sharded_memory
+from lazyxla._install import data_parallel, device_meshes, nn_modules, sharded_memory, storage_methods
 from lazyxla._install.change import Change, MadeBy, Wrap
 from lazyxla._install.import_hooks import AfterImport
 from lazyxla._torch_private import distributed as private
@@ -48,6 +48,13 @@ CHANGES = (
             AfterImport(sharded_memory.pace_fsdp1, private.FSDP1),
             AfterImport(sharded_memory.pace_fsdp2, private.FSDP2),
         ],
+    ),
+    Change(
+        what="In torch 2.11, a storage on the device that has been emptied reports no bytes.",
+        why="FSDP would take it to be allocated still.",
+        test="fsdp2",
+        how=[Wrap(storage_methods.nbytes, "torch.UntypedStorage.nbytes")],
+        is_needed=not _torch_private.STORAGES_HAVE_ADDRESSES,
     ),
     Change(
         what="In a job that does not use SPMD, a `DeviceMesh` on the device has process groups, and "
