@@ -79,3 +79,11 @@ def ddp_with_uneven_inputs(device, rank, world):
     with model.join():
         train(model, optimizer, device, rank, steps=1 + rank, warm_up=world)
     return model.state_dict()
+
+
+@like_gloo
+def ddp_with_sparse_gradients(device, rank, world):
+    model = DistributedDataParallel(nn.Embedding(6, 2, sparse=True).to(device))
+    model(torch.tensor([0, rank + 1, 0]).to(device)).square().sum().backward()
+    grad = model.module.weight.grad.coalesce()
+    return grad.indices(), grad.values()

@@ -13,6 +13,7 @@ from lazyxla._frontend import storage
 from lazyxla._frontend.sizes import padded
 from lazyxla._frontend.sizes.exact import alias as exact_alias
 from lazyxla._lowering.rank_groups import REDUCTIONS
+from lazyxla._torch_private.sparse import coo, parts_of
 
 
 def exact(x: Tensor) -> Tensor:
@@ -99,7 +100,21 @@ def all_reduce(x: Tensor, kind: str = "sum", scale: float = 1.0, groups: Groups 
 def all_reduce_(tensors: Sequence[Tensor], kind: str = "sum", scale: float = 1.0, groups: Groups = None) -> None:
     """`all_reduce` in place, with one collective for each dtype."""
     _check_reduction(kind, tensors)
+    for sparse in (x for x in tensors if x.is_sparse):
+        sparse.copy_(_sparse_sum(sparse, kind, scale, groups))
+    tensors = [x for x in tensors if not x.is_sparse]
     _assign(tensors, _end_to_end("all_reduce", tensors, kind, groups, scale))
+
+
+def _sparse_sum(x: Tensor, kind: str, scale: float, groups: Groups) -> Tensor:
+    """Has each entry that any rank has. Ranks must agree on a shape, so the tensor travels dense."""
+    if kind != "sum":
+        raise ValueError(f"Sparse tensors can only be summed, but the reduction is {kind!r}")
+    indices = parts_of(x)[0]
+    uses = coo(indices, indices.new_ones(indices.shape[1]), x.shape[: len(indices)], is_coalesced=False)
+    total, all_uses = _end_to_end("all_reduce", [x.to_dense(), uses.to_dense()], kind, groups)
+    used = parts_of(all_uses.to_sparse())[0]
+    return coo(used, _scaled(total[tuple(used)], scale), x.shape, is_coalesced=True)
 
 
 def broadcast_(tensors: Sequence[Tensor], root: int = 0, groups: Groups = None) -> None:

@@ -7,6 +7,7 @@ the chain of collectives at a different place on each rank.
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ from lazyxla._engine.engine import engine
 from lazyxla._torch_private import distributed as private
 
 #: The collectives that PyTorch uses for objects, and the dtypes of a pickle and of its length.
-_KINDS = ("broadcast", "allgather", "gather", "scatter")
+_KINDS = ("broadcast", "allgather", "all_gather_single", "gather", "scatter")
 _DTYPES = (torch.uint8, torch.int64)
 
 
@@ -41,7 +42,7 @@ class ObjectGroup:
         """Whether this is another thread than the one that made the group."""
         return threading.current_thread() is not self._owner and not topology.current().is_alone
 
-    def run(self, kind: str, *args: object) -> None:
+    def run(self, kind: str, *args: Any) -> None:
         """Calls the method of this name, and waits for it."""
         is_in_background = self.is_in_background()
         if is_in_background:
@@ -55,4 +56,15 @@ class ObjectGroup:
             store = dist.PrefixStore("background" if is_in_background else "owner", self._store)
             address, group = topology.current().own_address(), self._group
             self._backends[is_in_background] = private.gloo(store, group.position, group.size, address, self._timeout)
-        getattr(self._backends[is_in_background], kind)(*args).wait()
+        backend = self._backends[is_in_background]
+        if kind == "all_gather_single":
+            _gather_into(backend, *args)
+        else:
+            getattr(backend, kind)(*args).wait()
+
+
+def _gather_into(backend: dist.ProcessGroup, output: Tensor, x: Tensor, options: object = None) -> None:
+    """gloo's own form wants the output in one particular shape."""
+    rows = x.new_empty(backend.size(), x.numel())
+    backend.allgather([list(rows)], [x.reshape(-1)]).wait()
+    output.copy_(rows.view(output.shape))

@@ -49,7 +49,7 @@ def _collective(method: Callable[..., None]) -> Callable[..., dist.Work]:
         with torch.no_grad():
             method(self, staged, *map_tensors(others, lambda x: x.to("xla")))
             for original, written in zip(originals, tensors_in(staged)):
-                if not storage.is_xla(original):
+                if original.is_sparse or not storage.is_xla(original):
                     original.copy_(written)
         return Recorded(originals)
 
@@ -76,6 +76,11 @@ class ProcessGroupXla(dist.ProcessGroup):
             mailbox.current()  # Now, so that no send has to wait for its target to listen.
 
     # PyTorch keeps these in a C++ backend, which a group written in Python does not have.
+
+    supports_coalescing = supports_splitting = False
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
 
     @property
     def _device_types(self) -> list[torch.device]:

@@ -17,8 +17,8 @@ from lazyxla._frontend import device_index, files, rng, storage
 from lazyxla._install.change import Wrap
 from lazyxla._torch_private import distributed as private
 
-#: More random ops than a job will ever run.
-_DRAWS_BETWEEN_SHARDS = 1 << 44
+#: How far apart in the stream two shards draw. The multiples of this number lie far from one another, modulo 2**64.
+_DRAWS_BETWEEN_SHARDS = 0x9E3779B97F4A7C15
 
 
 def _meshes_hold_ranks() -> bool:
@@ -68,6 +68,13 @@ def _reduce_dtensor(original: Callable[..., object], tensor: torch.Tensor, proto
 
 def draw_by_shard(_: ModuleType) -> None:
     Wrap(_random_region, private.RANDOM_REGION)()
+    private.take_over_random_op(_random_op, storage.DEVICE)
+
+
+def _random_op(start: int, end: int, op: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Newer releases give the offsets of the shard's numbers. The start tells the shards apart."""
+    with _drawing_for(start, None):
+        return op(*args, **kwargs)
 
 
 def _random_region(
@@ -77,18 +84,20 @@ def _random_region(
         return original(tracker, spec, generator)
     if not tracker.distribute_region_enabled:  # type: ignore[attr-defined]
         return contextlib.nullcontext()
-    return _drawing_for_own_shard(spec.mesh, spec.placements, generator)
+    return _drawing_for(_own_shard(spec.mesh, spec.placements), generator)
 
 
-@contextlib.contextmanager
-def _drawing_for_own_shard(
-    mesh: DeviceMesh, placements: tuple[object, ...], generator: torch.Generator | None
-) -> Iterator[None]:
-    """Replicas of a shard draw the same numbers, other shards draw others, and all ranks end in one state."""
+def _own_shard(mesh: DeviceMesh, placements: tuple[object, ...]) -> int:
     shard = 0
     for placement, size, position in zip(placements, mesh.shape, mesh.get_coordinate() or [0] * mesh.ndim):
         if private.is_split(placement):
             shard = shard * size + position
+    return shard
+
+
+@contextlib.contextmanager
+def _drawing_for(shard: int, generator: torch.Generator | None) -> Iterator[None]:
+    """Replicas of a shard draw the same numbers, other shards draw others, and all ranks end in one state."""
     # DTensor keeps the generator from the op, which therefore draws from the device's stream.
     seed = rng.draw(generator)
     afterwards, engine.random.state = engine.random.state, state_of(seed)
@@ -105,4 +114,6 @@ def init_process_group(original: Callable[..., None], backend: str | None = None
     if isinstance(device, int) or (device is not None and torch.device(device).type == "xla"):
         device_index.check(options.pop("device_id"))
         backend = backend or "xla"
-    original(backend, *args, **options)
+    # Our group would replace the others, and a gloo group that is dropped can break a peer that is still connecting.
+    is_ours = isinstance(backend, str) and "xla:xla" in backend.split(",")
+    original("xla" if is_ours else backend, *args, **options)

@@ -1,5 +1,6 @@
 """The private names of `torch.distributed` that lazyxla uses."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -41,6 +42,21 @@ def wrapper_recipe(x: torch.Tensor) -> tuple[object, ...]:
     """How to pickle a subclass whose data lies in its attributes, as PyTorch does on other devices."""
     arguments = type(x), x.dtype, tuple(x.shape), x.stride(), x.storage_offset(), x.layout, x.device, x.requires_grad
     return torch._utils._rebuild_wrapper_subclass, arguments
+
+
+def take_over_random_op(ours: Callable[..., object], device: torch.device) -> None:
+    """Makes `ours` this device's form of the op through which newer releases run a DTensor's random op."""
+    from torch._prims import rng_prims
+
+    if op := getattr(rng_prims, "run_dtensor_rng_op", None):
+        key = torch._C.DispatchKey.BackendSelect
+        theirs = op.py_kernels.pop(key)
+
+        def kernel(*args: Any, **kwargs: object) -> object:
+            is_ours = any(isinstance(arg, torch.Tensor) and arg.device == device for arg in args)
+            return (ours if is_ours else theirs)(*args, **kwargs)
+
+        op.py_impl(key)(kernel)
 
 
 def device_of_tracker(tracker: Any) -> torch.device:

@@ -14,8 +14,8 @@ CHANGES = (
         how=[Wrap(nn_modules.sync_batch_norm, _torch_private.SYNC_BATCH_NORM)],
     ),
     Change(
-        what="`init_process_group` takes the local rank as its `device_id`.",
-        why="PyTorch would compare the index with the number of devices, of which each process has one.",
+        what="`init_process_group` takes the local rank as its `device_id`, and `cpu:gloo,xla:xla` as `xla`.",
+        why="PyTorch would compare the index with the number of devices, which is 1, and drop a gloo group half made.",
         test="ways_to_start",
         how=[
             Wrap(
