@@ -55,7 +55,8 @@ def test_a_dimensions_size_is_an_integer_and_a_tensor():
     assert (size == 5) is True and isinstance(size, int) and json.dumps([size]) == "[5]" and {5: 1}[size]
     assert torch.zeros(size).shape == x[0, :size].shape == x.view(size, -1).shape[:1] and (x * size).sum() == 75
     assert (size.item(), size.shape, size.dtype, size.device.type) == (5, (), torch.int32, "xla")
-    assert size.cpu().equal(torch.tensor(5, dtype=torch.int32)) and torch.stack([size, size]).tolist() == [5, 5]
+    assert size.cpu().equal(torch.tensor(5, dtype=torch.int32)) and (2 * size - 1).item() == 9
+    assert torch.zeros(size, 2).shape == x[:1, :1].expand(size, 2).shape == (5, 2) and torch.arange(size).sum() == 10
     assert type(copy.deepcopy(size)) is int
 
 
@@ -84,6 +85,7 @@ def test_a_quantized_layer_has_the_weights_that_its_integers_stand_for(form, has
     options = {"block_size": 4 if form == "blocks" else -1, "quantize_activation": form == "activations"}
     layer = XlaQuantizedLinear(8, 6, not has_zero_point, **options)
     layer.load_quantized_weight(*given[: 2 + has_zero_point])
+    XlaQuantizedLinear(8, 6, not has_zero_point, **options).load_state_dict(layer.state_dict())
     step = x.abs().amax(-1, keepdim=True) / 127
     want = F.linear((x / step).round() * step if form == "activations" else x, weights)
     torch.testing.assert_close(matches_cpu(lambda x: layer.to(x.device)(x), x), want)

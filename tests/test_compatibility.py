@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -77,12 +78,18 @@ def test_a_mismatched_library_is_named_with_its_command(monkeypatch, versions, m
 
 
 def test_an_installed_pytorch_xla_is_named_at_the_import(tmp_path, monkeypatch):
-    assert _requirements.pytorch_xla_problem() is None and _requirements.torch_xla_versions()[0]
+    assert _requirements.pytorch_xla_problem() is None
     (tmp_path / "torch_xla-2.8.1.dist-info").mkdir()
     (tmp_path / "torch_xla-2.8.1.dist-info" / "METADATA").write_text("Name: torch-xla\nVersion: 2.8.1\n")
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     with pytest.warns(RuntimeWarning, match="PyTorch/XLA 2.8.1 is installed .* `pip uninstall torch_xla`"):
         _requirements.check()
+
+
+def test_the_distribution_is_found_where_an_installer_has_removed_its_record(monkeypatch):
+    installed = metadata.version("torch_xla")
+    monkeypatch.setattr(sys, "path", [])
+    assert metadata.version("torch-xla") == installed
 
 
 def test_a_missing_plugin_never_becomes_a_run_on_the_cpu():

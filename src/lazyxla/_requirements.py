@@ -132,15 +132,10 @@ def resolves(name: str) -> bool:
     return True
 
 
-def torch_xla_versions() -> tuple[list[str], list[str]]:
-    """Those of the distributions named `torch_xla`: lazyxla's own records, and installations of PyTorch/XLA."""
-    versions = [found.version for found in metadata.distributions(name="torch_xla")]
-    return [x for x in versions if "+lazyxla" in x], [x for x in versions if "+lazyxla" not in x]
-
-
 def pytorch_xla_problem() -> str | None:
     """A message if PyTorch/XLA is installed too. Whichever came later has overwritten files of the other."""
-    if not (theirs := torch_xla_versions()[1]):
+    theirs = [found.version for found in metadata.distributions(name="torch_xla") if "+lazyxla" not in found.version]
+    if not theirs:
         return None
     # While lazyxla's own record is there, pip may remove that one in place of PyTorch/XLA.
     return (

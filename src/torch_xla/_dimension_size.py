@@ -5,30 +5,30 @@ from typing import Any
 
 import torch
 
-from lazyxla import _torch_private
+
+def _keeping_the_class(operation: Callable[[int, Any], object]) -> Callable[[int, Any], Any]:
+    def method(self: int, other: object) -> object:
+        result = operation(self, other)
+        return DimensionSize(result) if type(result) is int else result
+
+    return method
 
 
 class DimensionSize(int):
-    """An `int` that also has the methods of an int32 tensor on the device, and that torch's functions take as one."""
+    """An `int` that also has the methods of an int32 tensor on the device. So has what is computed from it.
 
-    def _as_tensor(self) -> torch.Tensor:
-        return torch.full((), int(self), dtype=torch.int32, device="xla")
+    It has no `__torch_function__`, with which PyTorch would take the `n` of `torch.zeros(n, 3)` for a whole shape.
+    """
+
+    __add__ = __radd__ = _keeping_the_class(int.__add__)
+    __mul__ = __rmul__ = _keeping_the_class(int.__mul__)
+    __sub__, __rsub__ = _keeping_the_class(int.__sub__), _keeping_the_class(int.__rsub__)
+    __floordiv__, __mod__ = _keeping_the_class(int.__floordiv__), _keeping_the_class(int.__mod__)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(f"'int' object has no attribute {name!r}")
-        return getattr(self._as_tensor(), name)
+        return getattr(torch.full((), int(self), dtype=torch.int32, device="xla"), name)
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return int, (int(self),)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        def call_with(convert: Callable[[DimensionSize], object]) -> object:
-            own_args, own_kwargs = _torch_private.tree_map_only(cls, convert, (args, kwargs or {}))
-            return function(*own_args, **own_kwargs)
-
-        try:
-            return call_with(int)
-        except TypeError:
-            return call_with(cls._as_tensor)

@@ -1,9 +1,12 @@
 """The parts of PyTorch/XLA that lazyxla leaves out. Using such a part fails with what to use instead."""
 
+import os
 import sys
 from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from importlib.metadata import Distribution, DistributionFinder
+from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
@@ -73,12 +76,25 @@ def attributes_of(module: str) -> Callable[[str], NoReturn]:
     return missing
 
 
+class _Record(Distribution):
+    def read_text(self, filename: str) -> str | None:
+        return "Metadata-Version: 2.1\nName: torch_xla\nVersion: 2.9.0+lazyxla\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: str | os.PathLike[str]) -> Path:
+        return Path(__file__).parent.parent / path
+
+
 class _Finder(MetaPathFinder, Loader):
     """Imports the names in `ALIASES`, and refuses those in `MODULES`. None of them has a file."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         root, _, rest = name.partition(".")
         return ModuleSpec(name, self) if root == "torch_xla" and (rest in MODULES or rest in ALIASES) else None
+
+    def find_distributions(self, context: DistributionFinder.Context) -> list[Distribution]:
+        """`uv sync` removes the installed record, since no lock file has it. Lightning then still finds this one."""
+        is_asked_for = context.name in ("torch_xla", "torch-xla") and context.path is sys.path
+        return [_Record()] if is_asked_for else []
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__

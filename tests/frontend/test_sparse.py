@@ -350,3 +350,12 @@ def test_a_captured_step_follows_a_sparse_tensor_that_is_changed_in_place():
         adjacency.mul_(2)
         assert (before, captured(x).item()) == ([3] * 6, 6)
     assert cost.counters["CaptureReplay"] > 0
+
+
+def test_an_infinity_that_loses_a_minimum_leaves_the_gradient_finite():
+    def gradient(device):
+        a = torch.tensor([[1.0, 2.0]]).to_sparse_csr().to(device).requires_grad_()
+        torch.sparse.mm(a, torch.tensor([[4.0], [torch.inf]]).to(device), "amin").sum().backward()
+        return a.grad.values().cpu()
+
+    torch.testing.assert_close(gradient("xla"), gradient("cpu"))

@@ -93,6 +93,16 @@ def test_a_transform_of_a_backward_pass_whose_forward_pass_had_none(name):
     matches_cpu(run)
 
 
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_a_cell_has_forward_mode_derivatives(kind):
+    def run(device):
+        torch.manual_seed(0)
+        cell, x = kind(3, 2).to(device), torch.randn(2, 3).to(device)
+        return func.hessian(lambda x: cell(x)[0].sum())(x).contiguous()
+
+    matches_cpu(run)
+
+
 @pytest.mark.parametrize(("randomness", "distinct_rows"), [("same", 1), ("different", 3)])
 def test_vmap_randomness(randomness, distinct_rows):
     rows = func.vmap(lambda x: F.dropout(x) + torch.rand_like(x), randomness=randomness)(torch.ones(3, 64).to("xla"))

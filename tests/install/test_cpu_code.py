@@ -1,5 +1,6 @@
 """Code that runs on the CPU must not notice lazyxla's patches."""
 
+import pytest
 import torch
 from harness import counting, needs_torchscript, run_program
 from torch import nn
@@ -62,6 +63,18 @@ def test_dynamo_captures_what_is_patched():
     x = torch.ones(2, 2, dtype=torch.int64)
     assert torch.compile(mixed, backend="eager", fullgraph=True)(x.float()).dtype == torch.bfloat16
     assert torch.compile(listed, backend="eager", fullgraph=True)(x) == [[2, 2], [2, 2]]
+
+
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+def test_dynamo_breaks_its_graph_inside_an_autocast_region(device):
+    def interrupted(x):
+        with torch.autocast(device):
+            y = x @ x
+            torch._dynamo.graph_break()
+            return y @ x
+
+    torch.compiler.reset()
+    assert torch.compile(interrupted, backend="eager")(torch.eye(2, device=device)).dtype == torch.bfloat16
 
 
 def test_dynamo_traces_a_rebound_buffer_and_an_optimizer_in_one_graph():

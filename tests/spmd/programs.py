@@ -377,6 +377,32 @@ def manual_sharding(folder):
         xs.enable_manual_sharding(inputs[0][:3], spec, mesh=mesh)
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, (grad * ctx.saved_tensors[0]).sum(0)
+
+
+def manual_sharding_with_a_function(folder):
+    mesh, spec, x = mesh_of(2, 2), ("data", None), torch.randn(4, 3)
+    weight = torch.ones(3, device="xla", requires_grad=True)
+    for _ in range(2):
+        local = xs.enable_manual_sharding(x.to("xla"), spec, mesh=mesh)
+        xs.disable_manual_sharding(Scaled.apply(local, weight), spec, x.shape, mesh=mesh).sum().backward()
+    torch.testing.assert_close(weight.grad.cpu(), x.sum(0) * 2)
+    summed = torch.compile(lambda local: local.cumsum(0))(local)
+    want = torch.cat([part.cumsum(0) for part in x.chunk(2)])
+    torch.testing.assert_close(xs.disable_manual_sharding(summed, spec, x.shape, mesh=mesh).cpu(), want)
+    for change in local.t_, lambda: setattr(local, "data", local * 2):
+        with pytest.raises(NotImplementedError, match="manually sharded"):
+            change()
+
+
 def steering(folder):
     """A batch and a sequence that are both divided pass through linear layers, and back, with no gather."""
     import torch_xla.experimental.dynamo_mark_sharding  # noqa: F401

@@ -23,7 +23,8 @@ def launch(processes, devices):
 
 
 ON_FOUR_DEVICES = """collectives_stay_in_order specs mistakes uneven_and_bounded dtensor checkpoints data_parallel
-changing_shapes captured convolutions attention_kernel own_pallas_kernel manual_sharding steering"""
+changing_shapes captured convolutions attention_kernel own_pallas_kernel manual_sharding steering
+manual_sharding_with_a_function"""
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,23 @@ def test_score_functions_and_masks_match_dense_attention(is_compiled, is_looped,
     assert (cost.executions, cost.fallbacks) == (1, {}) and "ControlFlowOpByOp" not in cost.counters
 
 
+def test_a_score_function_may_be_infinite_where_it_is_masked():
+    def decay(score, b, h, i, j):
+        return score / (i - j + 1)
+
+    def attend(q, k, v):
+        blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, LENGTH, KEYS, "xla")
+        output, extras = flex_attention(q, k, v, decay, blocks, return_aux=AuxRequest(lse=True))
+        return output, extras.lse
+
+    def safely(q, k, v):
+        mask = torch.ones(LENGTH, KEYS, dtype=torch.bool).tril()
+        return dense(q, k, v, lambda score, b, h, i, j: decay(score, b, h, i.maximum(j), j), mask)
+
+    tensors = [x.double() for x in operands(key_heads=4)]
+    torch.testing.assert_close(both_passes(attend, tensors, "xla"), both_passes(safely, tensors, "cpu"))
+
+
 def test_values_and_strides_are_the_cpus():
     def attend(q, k, v):
         return flex_attention(q, k, v, lambda score, b, h, i, j: score - (i - j).abs(), scale=0.3, enable_gqa=True)

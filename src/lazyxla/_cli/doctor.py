@@ -57,8 +57,6 @@ def _foreign_package() -> list[str]:
         return [f"The package torch_xla is missing, as after PyTorch/XLA is uninstalled. To restore it, {reinstall}"]
     if "lazyxla" not in Path(origin).read_text(errors="replace"):
         return [f"`import torch_xla` finds {origin}, which is not lazyxla's. Remove it. Then, {reinstall}"]
-    if not _requirements.torch_xla_versions()[0]:
-        return [f"The record by which Lightning and diffusers find torch_xla is missing. To restore it, {reinstall}"]
     return []
 
 

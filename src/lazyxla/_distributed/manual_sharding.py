@@ -22,6 +22,7 @@ from lazyxla._staging.interop import call_jax
 from lazyxla._torch_private import OpOverload
 
 _DIFFERS = "A manually sharded tensor has another value on each device. Pass it to disable_manual_sharding first."
+_DATA: Any = Tensor.data
 
 
 class LocalTensor(Tensor):
@@ -46,9 +47,12 @@ class LocalTensor(Tensor):
         return self
 
     @classmethod
+    @_torch_private.hide_from_dynamo
     def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if function is call_jax:
             return _call_jax_on_each_device(*args, **(kwargs or {}))
+        if function == _DATA.__set__:
+            raise NotImplementedError("The data of a manually sharded tensor cannot be replaced. Use copy_.")
         with _torch_private.without_subclass_overrides():
             if torch.is_grad_enabled():
                 # The gradient of a plain tensor is the sum of those that the devices find for it.
@@ -57,12 +61,19 @@ class LocalTensor(Tensor):
             return function(*args, **(kwargs or {}))
 
     @classmethod
+    @_torch_private.hide_from_dynamo
     def __torch_dispatch__(cls, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         leaves, structure = _torch_private.tree_flatten((args, kwargs or {}))
         own = {at: x for at, x in enumerate(leaves) if isinstance(x, LocalTensor)}
         target = (kwargs or {}).get("device")
         if torch.Tag.data_dependent_output in op.tags or (target is not None and target.type != "xla"):
             raise RuntimeError(_DIFFERS)
+        if torch.Tag.inplace_view in op.tags and op is not torch.ops.aten.detach_.default:
+            raise NotImplementedError(f"{op.name()} cannot change the shape of a manually sharded tensor in place")
+        if (leaf := _torch_private.leaf_in_backward()) is not None and not isinstance(leaf, LocalTensor):
+            # An `autograd.Function` has found each device's share of a plain tensor's gradient.
+            args, kwargs = _torch_private.tree_map_only(LocalTensor, lambda x: x.stacked.sum(0), (args, kwargs or {}))
+            return op(*args, **kwargs)
         returned: list[Any] = []
 
         def on_one(*shards: Tensor) -> list[Tensor]:

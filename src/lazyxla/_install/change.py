@@ -5,6 +5,8 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from lazyxla._torch_private import dynamo
+
 
 class MadeBy(NamedTuple):
     """For a change that cannot be made by `install()`: what makes the change, and when."""
@@ -65,6 +67,9 @@ def _wrapper(replacement: Callable[..., object], original: Callable[..., object]
     def patched(*args: object, **kwargs: object) -> object:
         return replacement(original, *args, **kwargs)
 
+    # After a graph break, Dynamo would compile each of these as a frame of its own, on half-made objects.
+    dynamo.start_below(patched)
+    dynamo.start_below(replacement)
     # TorchScript would compile the original's source, which `wraps` leads it to, with this module's globals.
     vars(patched)["__prepare_scriptable__"] = lambda: original
     return patched

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import SymBool, Tensor
 
 from lazyxla import _torch_private
+from lazyxla._distributed.manual_sharding import LocalTensor
 from lazyxla._frontend import storage
 from lazyxla._frontend.sizes import composites
 from lazyxla._frontend.sizes.interception import interception
@@ -38,6 +39,8 @@ def make_fake(
     """Given this error, Dynamo leaves the code to run op by op."""
     if _has_dynamic_size(t):
         raise _torch_private.CannotFake("an xla tensor with a bounded dynamic size")
+    if isinstance(t, LocalTensor):
+        raise _torch_private.CannotFake("a manually sharded tensor")
     return original(converter, mode, t, *args, **kwargs)
 
 

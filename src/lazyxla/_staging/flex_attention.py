@@ -80,8 +80,10 @@ def _attend_rows(query: Tensor, rows: Tensor, key: Tensor, value: Tensor, rules:
     wide = torch.promote_types(query.dtype, torch.float32)
     scores = _multiplied(query.to(wide), key.to(wide).mT) * rules.scale
     positions = _positions(batch), _positions(heads), rows, _positions(key.shape[2])
-    modified = _at_each(rules.score_mod, [scores], positions, rules.of_score_mod)
-    scores = torch.where(_attended(rules, positions), modified.to(wide), -math.inf)
+    attended = _attended(rules, positions)
+    # The first `where` keeps NaN out of the gradients, if the function has no finite derivative at a masked position.
+    modified = _at_each(rules.score_mod, [scores.where(attended, 0)], positions, rules.of_score_mod)
+    scores = modified.to(wide).where(attended, -math.inf)
 
     is_masked = (scores == -math.inf).all(-1)
     # The gradient of `logsumexp` is NaN in a row that is masked throughout.

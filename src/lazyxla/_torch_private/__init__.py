@@ -429,6 +429,11 @@ def running_backward() -> str:
     return node.name() if node else ""
 
 
+def leaf_in_backward() -> torch.Tensor | None:
+    """The leaf whose gradient this thread is accumulating, if any."""
+    return getattr(_C._current_autograd_node(), "variable", None)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls `callback` at the end of the backward pass that is running."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,5 +1,6 @@
 """The private names of `torch.compile`."""
 
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -53,7 +54,9 @@ def resumes_random_state(node: torch.fx.Node) -> bool:
 
 
 def start_below(function: Callable[..., object]) -> None:
-    """Has Dynamo run this function as Python, and still compile what the function calls."""
+    """Keeps Dynamo from starting a graph at this function. It still traces through it, and compiles what it calls."""
+    if not inspect.isfunction(function) or vars(function).get("_torchdynamo_disable"):
+        return
     frames: Any = torch._C._dynamo.eval_frame
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)

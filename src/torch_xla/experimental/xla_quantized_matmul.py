@@ -70,9 +70,11 @@ class XlaQuantizedLinear(nn.Module):
         super().__init__()
         self.is_symmetric, self.block_size = is_symmetric, block_size
         self.int4_weight, self.quantize_activation = int4_weight, quantize_activation
-        self.register_buffer("weight", torch.zeros(output_dim, input_dim, dtype=torch.int8))
-        self.register_buffer("weight_scaler", torch.zeros(output_dim))
-        self.register_buffer("zero_point", None if is_symmetric else torch.zeros(output_dim))
+        blocks = [] if block_size == -1 else [input_dim // block_size]
+        shape = [*blocks, block_size, output_dim] if blocks else [output_dim, input_dim]
+        self.register_buffer("weight", torch.zeros(shape, dtype=torch.int8))
+        self.register_buffer("weight_scaler", torch.zeros(*blocks, output_dim))
+        self.register_buffer("zero_point", None if is_symmetric else torch.zeros(*blocks, output_dim))
 
     def load_quantized_weight(self, weight: Tensor, weight_scaler: Tensor, zero_point: Tensor | None = None) -> None:
         """Takes the tensors in the shapes that `quantized_matmul` describes."""

@@ -1,12 +1,13 @@
 """RNN, LSTM and GRU with one loop in the graph for each layer and direction, where PyTorch would unroll them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lazyxla import _torch_private
 from lazyxla._frontend.kernel_table import composite
 from lazyxla._frontend.wrappers import gradients_through, is_plain
 
@@ -152,5 +153,19 @@ def _register(cell: str) -> None:
         return output.flatten(0, 1).index_select(0, rows), *final
 
 
+def _register_cell(cell: str) -> None:
+    @composite(f"{cell}_cell")
+    def one_step(x: Tensor, hx: Tensor | list[Tensor], *params: Tensor | None) -> object:
+        """PyTorch takes a fused op on the device, which has no forward-mode derivative."""
+        state = [hx] if isinstance(hx, Tensor) else hx
+        if all(is_plain(operand) for operand in (x, *state, *params) if operand is not None):
+            return _torch_private.composite_kernel(_torch_private.find_op(f"aten::{cell}_cell"))(x, hx, *params)
+        input_weight, hidden_weight, input_bias, hidden_bias = cast(list[Tensor], [*params, None, None][:4])
+        new = _step(cell, F.linear(x, input_weight, input_bias), F.linear(state[0], hidden_weight, hidden_bias), state)
+        return tuple(new) if cell == "lstm" else new[0]
+
+
 for _cell in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
     _register(_cell)
+for _cell in ("lstm", "gru"):
+    _register_cell(_cell)

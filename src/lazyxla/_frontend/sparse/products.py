@@ -131,10 +131,15 @@ def reduced_product_backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     (rows, columns), values = entries_of(a)
     shares = (grad / _row_lengths(a) if reduction == "mean" else grad).index_select(0, rows)
-    if reduction in _EXTREMES:
+
+    def times(factors: Tensor) -> Tensor:
+        """An entry that has lost gets nothing, even if its factor is infinite."""
+        if reduction not in _EXTREMES:
+            return shares * factors
         turns = torch.arange(len(values), device=b.device).unsqueeze(1)
-        shares = shares.where(winners.index_select(0, rows) == turns, 0)
+        return (shares * factors).where(winners.index_select(0, rows) == turns, 0)
+
     return (
-        _with_values(a, (shares * b.index_select(0, columns)).sum(1)) if wanted[0] else None,
-        _summed(shares * values.unsqueeze(1), columns, len(b)) if wanted[1] else None,
+        _with_values(a, times(b.index_select(0, columns)).sum(1)) if wanted[0] else None,
+        _summed(times(values.unsqueeze(1)), columns, len(b)) if wanted[1] else None,
     )

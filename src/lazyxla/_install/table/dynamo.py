@@ -15,8 +15,8 @@ CHANGES = (
         how=[Wrap(compiling.call_inductor, dynamo.CALL_INDUCTOR)],
     ),
     Change(
-        what="Dynamo skips frames that take a bounded tensor.",
-        why="It would take lazyxla's dynamic sizes for its own.",
+        what="Dynamo skips frames that take a bounded tensor, or a manually sharded one.",
+        why="It would take lazyxla's dynamic sizes for its own, and cannot look into the shards.",
         test="test_bounded_batches_give_the_lazy_results_without_compiling",
         how=[Wrap(size_patches.make_fake, _torch_private.MAKE_FAKE)],
     ),

@@ -20,12 +20,12 @@ from lazyxla.spmd import (
 from lazyxla.spmd import Shard as XLAShard
 from lazyxla.spmd import ShardedTensor as XLAShardedTensor
 from torch_xla import _left_out
+from torch_xla.distributed.fsdp import apply_xla_patch_to_nn_linear
 from torch_xla.distributed.spmd import debugging
 from torch_xla.distributed.spmd._autograd import (
     MarkShardingFunction,
     XLAPatchedLinear,
     apply_backward_optimization_barrier,
-    apply_xla_patch_to_nn_linear,
     shard_as,
     xla_patched_nn_linear_forward,
 )

@@ -1,7 +1,6 @@
 """The functions with which PyTorch/XLA steers its partitioner through a backward pass."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 from jax.experimental.shard_alike import shard_alike
@@ -9,8 +8,6 @@ from torch import Tensor, nn
 
 import lazyxla
 from lazyxla import _torch_private, spmd
-
-_Module = TypeVar("_Module", bound=nn.Module)
 
 
 class MarkShardingFunction:
@@ -28,11 +25,6 @@ class XLAPatchedLinear:
 def xla_patched_nn_linear_forward(m: nn.Linear, input: Tensor) -> Tensor:
     """What `nn.Linear.forward` does. See `XLAPatchedLinear`."""
     return nn.functional.linear(input, m.weight, m.bias)
-
-
-def apply_xla_patch_to_nn_linear(module: _Module) -> _Module:
-    """Returns the module, whose linear layers need no patch. See `XLAPatchedLinear`."""
-    return module
 
 
 def apply_backward_optimization_barrier(m: nn.Module) -> None:
