@@ -142,8 +142,8 @@ def test_a_detector_trains_and_predicts(make):
 def test_faster_rcnn_stops_compiling(sizes):
     pair, rng = Pair(two_stages), random.Random(0)
     batches = [batch(rng.choice(sizes), [rng.randint(1, 6) for _ in range(2)]) for _ in range(36)]
-    assert sum(list(map(pair.train, batches))[20:]) == 0
-    assert sum([pair.predict(images) for images, _ in batches][20:]) == 0
+    for compiles in list(map(pair.train, batches)), [pair.predict(images) for images, _ in batches]:
+        assert sum(compiles[10:]) <= 1, "only a count that changes, or is 0 or 1, for the first time still compiles"
 
 
 F = v2.functional
