@@ -443,7 +443,7 @@ def replay_views_in_backward(enabled: bool) -> None:
     _C._set_view_replay_enabled(enabled)
 
 
-# Modules, loss scaling and collectives
+# Modules and loss scaling
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 #: The code of a frame in which a module is being called.
@@ -489,14 +489,6 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def count_global_step_hooks() -> int:
     module = sys.modules["torch.optim.optimizer"]
     return len(module._global_optimizer_pre_hooks) + len(module._global_optimizer_post_hooks)
-
-
-def finished_work(result: list[torch.Tensor]) -> torch.distributed.Work:
-    """What a collective of `torch.distributed` returns, for a collective that needs no waiting."""
-    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
-    future.set_result(result)
-    work: torch.distributed.Work = _C._distributed_c10d._create_work_from_future(future)
-    return work
 
 
 # Dynamo
