@@ -203,7 +203,7 @@ def _of_several_devices():
         ("broadcast", (1,), row, row),
         ("permute", (((0, 1), (1, 0)),), row, row),
     ]:
-        yield intern("xla::collective", (token, before, (), kind, options, group, kind), (after, token, token))
+        yield intern("xla::collective", (token, before, (), None, kind, options, group, kind), (after, token, token))
     yield intern("xla::received", (row, token, row), (row,))
     yield intern("xla::shard", (rows, Placement((0, 1), (2,), ((0,), ()))), (rows,))
 
