@@ -24,6 +24,13 @@ def ddp_with_device_ids(device, rank, world):
     return trained(model, device, rank), model(noise(2, 5, seed=rank))
 
 
+@like_gloo
+def ddp_under_compile(device, rank, world):
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3, affine=False)).to(device))
+    model.compile(**{} if device == "xla" else {"backend": "aot_eager"})
+    return trained(model, device, rank)
+
+
 class Branches(nn.Module):
     """No rank uses the last branch."""
 

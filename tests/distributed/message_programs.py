@@ -1,6 +1,7 @@
 """Cases for `native.py`: sends and receives, objects, and the ways to make a process group."""
 
 import threading
+from datetime import timedelta
 
 import pytest
 import torch
@@ -187,6 +188,24 @@ def coalesced_calls(rank, world):
         with dist._coalescing_manager(device=mine.device):
             dist.irecv(theirs, 1 - rank), dist.isend(mine, 1 - rank)
         assert theirs.tolist() == [1 - rank] * 2
+
+
+def polled_and_stale_messages(rank, world):
+    other, x = 1 - rank, torch.zeros(2, device="xla")
+    for value in 1, 2:
+        dist.init_process_group("xla", init_method="xla://")
+        receive = dist.irecv(x, other)
+        assert not receive.is_completed()
+        dist.barrier()
+        dist.isend(torch.full_like(x, value), other)
+        dist.isend(torch.full_like(x, -1), other)  # Nobody receives this, not even in the next group.
+        while not receive.is_completed():
+            pass
+        assert x.tolist() == [value, value]
+        with pytest.raises(RuntimeError, match=r"has waited 0\.1 s"):
+            dist.irecv(torch.zeros(1), other, tag=5).wait(timedelta(seconds=0.1))
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 def channels(rank, world):

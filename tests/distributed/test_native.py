@@ -28,7 +28,7 @@ SLOW = pytest.mark.slow
         ),
         *cases(TWO, "two_stages messages_of_a_gpu ddp_with_device_ids ddp_with_a_static_graph ddp_with_hooks", SLOW),
         *cases(TWO, "random_dtensors ddp_with_uneven_inputs pipelines fsdp2_offloads fsdp1_in_bfloat16", SLOW),
-        *cases(TWO, "ddp_with_sparse_gradients", SLOW),
+        *cases(TWO, "ddp_with_sparse_gradients ddp_under_compile polled_and_stale_messages", SLOW),
         *cases(TWO, "functional_collectives redistribution tensor_parallel sequence_and_loss_parallel", SLOW),
         *cases(TWO, "fsdp2_optimizers fsdp2_in_bfloat16 fsdp2_accumulates_and_recomputes fsdp2_from_meta", SLOW),
         *cases(TWO, "fsdp_holds_few_layers fsdp1 fsdp1_states checkpoint_of_fsdp2 checkpoint_of_fsdp1", SLOW),

@@ -204,3 +204,15 @@ def test_the_host_keeps_no_more_after_many_more_shapes():
     # The tables are emptied when they are full, so the count rises and falls.
     assert max(counts[8:]) - counts[0] < 1.3 * (max(counts[:8]) - counts[0])
     assert cost.compiles <= 6 and len(engine.programs) <= 6
+
+
+def test_an_op_that_takes_another_way_for_a_size_of_one_is_not_padded_from_it():
+    def draws(count):
+        torch.manual_seed(1)
+        return torch.multinomial(torch.ones(4, 8).to("xla"), count, replacement=True).tolist()
+
+    first = draws(1)
+    engine.forget_programs()
+    for size in 5, 7, 1:
+        last, norms = draws(size), torch.full((3, size), 1e25).to("xla").norm(dim=1).cpu()
+    assert last == first and norms.equal(torch.full((3,), 1e25))

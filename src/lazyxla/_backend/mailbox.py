@@ -32,6 +32,9 @@ class Message(NamedTuple):
     is_junk: bool
     data: bytes
 
+    def is_for(self, source: int | None, group: str, tag: int) -> bool:
+        return (self.group, self.tag) == (group, tag) and source in (None, self.source)
+
 
 class Mailbox:
     """This rank's end. It connects to another rank when it first sends there."""
@@ -41,7 +44,7 @@ class Mailbox:
         self._links: dict[int, socket.socket] = {}
         self._sending = threading.Lock()
         #: How many messages have gone to each rank, and have come from each.
-        self._sent, self._received = Counter[int](), Counter[int]()
+        self.sent, self._received = Counter[int](), Counter[int]()
         #: In the order of arrival, which for one source is that of sending.
         self._unread: list[Message] = []
         self._arrival = threading.Condition()
@@ -69,9 +72,12 @@ class Mailbox:
     def look_up(self, key: str, seconds: float, awaited: str) -> str:
         """What another rank has put into the store. The store's own wait would keep other threads out of it."""
         deadline = time.monotonic() + seconds
+        endings = [_closing_key(rank) for rank in range(self._place.world_size) if rank != self._place.rank]
         while key not in self._looked_up:
             if self._place.store.check([key]):
                 self._looked_up[key] = self._place.store.get(key).decode()
+            elif self._place.store.check(endings) and not self._place.store.check([key]):
+                raise ConnectionError(f"Rank {self._place.rank} waits for {awaited}, but the others have ended")
             elif time.monotonic() > deadline:
                 raise TimeoutError(f"Rank {self._place.rank} has waited {seconds:g} s for {awaited}")
             else:
@@ -87,7 +93,7 @@ class Mailbox:
                 self._links[target].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             self._links[target].sendall(len(header).to_bytes(_LENGTH_BYTES) + header)
             self._links[target].sendall(message.data)
-            self._sent[target] += 1
+            self.sent[target] += 1
 
     def take(self, source: int | None, group: str, tag: int, seconds: float) -> Message:
         """Waits for the oldest such message. With no `source`, it may be from any rank."""
@@ -97,7 +103,7 @@ class Mailbox:
         with self._arrival:
             while True:
                 for index, message in enumerate(self._unread):
-                    if (message.group, message.tag) == (group, tag) and source in (None, message.source):
+                    if message.is_for(source, group, tag):
                         return self._unread.pop(index)
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"Rank {rank} has waited {seconds:g} s for {awaited}")
@@ -107,15 +113,19 @@ class Mailbox:
                     raise ConnectionError(f"Rank {rank} waits for {awaited}, but the sender's program has ended")
 
     def _has_sent_its_last(self, source: int) -> bool:
-        store, key = self._place.store, f"mailbox/{source}/closed"
+        store, key = self._place.store, _closing_key(source)
         if not store.check([key]):
             return False
         sent: dict[str, int] = json.loads(store.get(key))
         return sent.get(str(self._place.rank), 0) == self._received[source]
 
-    def close(self) -> None:
-        """Tells the other ranks that no more will come from this one."""
-        self._place.store.set(f"mailbox/{self._place.rank}/closed", json.dumps(self._sent))
+    def count_unread(self, source: int | None, group: str, tag: int) -> int:
+        with self._arrival:
+            return sum(message.is_for(source, group, tag) for message in self._unread)
+
+
+def _closing_key(rank: int) -> str:
+    return f"mailbox/{rank}/closed"
 
 
 @functools.cache
@@ -125,8 +135,10 @@ def current() -> Mailbox:
 
 
 def close() -> None:
-    if current.cache_info().currsize:
-        current().close()
+    """Tells the other ranks that no more will come from this one, even if it has never sent."""
+    place = topology.current()
+    if not place.is_alone:
+        place.store.set(_closing_key(place.rank), json.dumps(current().sent if current.cache_info().currsize else {}))
 
 
 @dataclass(frozen=True)
@@ -154,6 +166,9 @@ class Route:
         if target is None:
             target = int(current().look_up(self._claim_key(tag), seconds, f"a rank to receive on channel {tag}"))
         current().put(target, Message(topology.current().rank, self.group, tag, dtype, is_junk, data), seconds)
+
+    def count_unread(self, tag: int) -> int:
+        return current().count_unread(self.peer, self.group, tag)
 
     def take(self, tag: int, dtype: str, size: int) -> Message:
         """Waits for a message, which must have this dtype and this many bytes."""

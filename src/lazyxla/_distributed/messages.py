@@ -1,6 +1,7 @@
 """Sends and receives. A device tensor's are recorded in the chain of collectives, and a CPU tensor's happen at once."""
 
 from collections import deque
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -92,16 +93,27 @@ class Receive(Recorded):
         posted.append(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """Gives the tensor its value. The time limit is the group's, since the message may come in a later program."""
+        """Gives the tensor its value. A recorded receive has the group's time limit, as it runs in a later program."""
         while self in self._posted:
-            self._posted.popleft()._finish()
+            self._posted.popleft()._finish(timeout)
         return True
 
-    def _finish(self) -> None:
+    def is_completed(self) -> bool:
+        """Whether the message has come. The pending sends leave first, since the source may be waiting for one."""
+        if self in self._posted and not topology.current().is_alone:
+            engine.ranks.flush()
+            if self._route.count_unread(self._tag) <= self._posted.index(self):
+                return False
+        return self.wait()
+
+    is_success = is_completed
+
+    def _finish(self, timeout: timedelta | None) -> None:
         if storage.is_xla(self._tensor) and self._source is not None:
             _record_receive(self._tensor, self._route, self._tag)
         else:
-            self._source = _receive_now(self._tensor, self._route, self._tag)
+            route = replace(self._route, seconds_to_wait=timeout.total_seconds()) if timeout else self._route
+            self._source = _receive_now(self._tensor, route, self._tag)
 
     def source_rank(self) -> int:
         """The sender's rank in the group."""

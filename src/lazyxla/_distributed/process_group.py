@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lazyxla import _torch_private
 from lazyxla._backend import mailbox, topology
 from lazyxla._backend.mailbox import Route
 from lazyxla._containers import map_tensors, tensors_in
@@ -33,6 +34,8 @@ _KINDS = {
     "BOR": "or",
     "BXOR": "xor",
 }
+#: How many groups each set of ranks has made.
+_groups_made = Counter[tuple[int, ...]]()
 
 
 def _collective(method: Callable[..., None]) -> Callable[..., dist.Work]:
@@ -66,6 +69,9 @@ class ProcessGroupXla(dist.ProcessGroup):
         super().__init__(self._group.position, self._group.size)  # type: ignore[call-arg]
         self._name = self._description = ""
         self._timeout = timeout
+        _groups_made[self._group.members] += 1
+        #: PyTorch gives a new group the name of a destroyed one, whose unread messages it must not get.
+        self._serial = _groups_made[self._group.members]
         store = store or dist.PrefixStore(f"objects/{list(ranks)}", topology.current().store)
         self._objects = ObjectGroup(self._group, store, timeout)
         #: The receives that have not been waited for, by source and tag.
@@ -220,7 +226,7 @@ class ProcessGroupXla(dist.ProcessGroup):
         if position is not None and not 0 <= position < self._group.size:
             raise ValueError(f"There is no rank {position} in a group of {self._group.size}")
         peer = None if position is None else self._group.members[position]
-        return Route(self._name, peer, self._timeout.total_seconds())
+        return Route(f"{self._name}/{self._serial}", peer, self._timeout.total_seconds())
 
     def send(self, tensors: list[Tensor], target: int, tag: int = 0) -> dist.Work:
         """For `send` and `isend`. It does not wait for the receive."""
@@ -303,5 +309,8 @@ def _rendezvous(url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
 
 
 def register() -> None:
+    # Dynamo would trace these as it cannot trace the C++ of other backends, as under `torch.compile` of DDP.
+    kinds = ProcessGroupXla, Recorded, messages.Receive
+    _torch_private.hide_all_from_dynamo(*map(vars, kinds), but=("getBackendName", "getGroupName"))
     dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla"])
     dist.register_rendezvous_handler("xla", _rendezvous)

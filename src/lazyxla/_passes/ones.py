@@ -1,7 +1,7 @@
 """Fits a graph in which some sizes are 1 to the skeleton of the same code at larger sizes.
 
 A skeleton keeps its sizes of 1, because they broadcast. A batch with one box in some of its images would so have a
-skeleton for each choice of those images. But a padding rule is right for a size of 1 too, as long as none broadcasts.
+skeleton for each choice of those images. But most padding rules are right for a size of 1 too, if none broadcasts.
 """
 
 import array
@@ -18,6 +18,9 @@ from lazyxla._ir.padding import Padding, padding_of, with_integers
 from lazyxla._lowering.padding.table import Template, rule_for, varying_positions
 from lazyxla._passes.skeleton import Skeleton, keeps_its_sizes
 from lazyxla._passes.variables import FIXED, Variables
+
+#: Their lowerings take another way for a size of 1, with other results: another draw, or a norm that cannot overflow.
+_DIFFERENT_AT_ONE = ("aten::multinomial", "aten::linalg_vector_norm", "aten::norm.")
 
 
 def wiring(graph: Graph) -> Hashable:
@@ -52,6 +55,8 @@ def _integers_like(op: Op, model: Op) -> bytes | None:
     """The integers of `op` in the places of those of `model`."""
     rule = rule_for(op.name)
     if padding_of(op) or padding_of(model) or keeps_its_sizes(op) or (op.is_call and not rule):
+        return None
+    if op.name.startswith(_DIFFERENT_AT_ONE):
         return None
     args: Template | None = op.args
     model_args = model.args
