@@ -39,7 +39,8 @@ def cat(call: PaddedCall) -> Array:
 
 @padding_rule("stack", "_stack")
 def stack(call: PaddedCall) -> Array:
-    return call.run()
+    """The new dimension never changes, but may share a variable with sizes that the next op needs to be equal."""
+    return call.as_results(call.run())[0]
 
 
 @padding_rule("channel_shuffle")
