@@ -423,7 +423,7 @@ def steering(folder):
 
     alike = xs.shard_as(given.detach(), torch.ones(4, 10, 6, device="xla"))[1]
     lazyxla.sync(wait=True)
-    assert share(alike) == 1 / 4
+    assert share(alike) == 1 / 4 and alike.eq(1).all()
 
     @torch.compile(fullgraph=True)
     def marked(x):

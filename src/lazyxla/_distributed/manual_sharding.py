@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import torch
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 from torch import Tensor
 
 from lazyxla import _torch_private
@@ -119,7 +119,7 @@ def _own_copy(x: Tensor, rows: Placement) -> Tensor:
 
 
 def _mapped(function: Callable[..., Any], rows: Placement, inputs: PartitionSpec, outputs: PartitionSpec) -> Any:
-    grid = AbstractMesh(rows.factors, rows.names)
+    grid = AbstractMesh(rows.factors, rows.names, (AxisType.Auto,) * len(rows.factors))
     return jax.shard_map(function, mesh=grid, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from jax.experimental.shard_alike import shard_alike
 from torch import Tensor, nn
 
 import lazyxla
@@ -41,5 +40,13 @@ def apply_backward_optimization_barrier(m: nn.Module) -> None:
 
 def shard_as(a: object, b: object) -> tuple[object, object]:
     """Copies of two trees of tensors, for each pair of which XLA chooses one sharding."""
-    first, second = lazyxla.call_jax(shard_alike, (a, b))
-    return first, second
+    (firsts, structure), (seconds, other_structure) = map(_torch_private.tree_flatten, (a, b))
+    if structure != other_structure or any(x.shape != y.shape for x, y in zip(firsts, seconds)):
+        raise ValueError("shard_as needs two trees of one structure, whose tensors have the same shapes")
+    # XLA gives the operands of a select one sharding, and cannot see that an uploaded condition always holds.
+    always = torch.tensor(True, device="cpu").to("xla")
+
+    def tied(own: list[Tensor], others: list[Tensor]) -> object:
+        return structure.unflatten([x.where(always, y.detach().to(x.dtype)) for x, y in zip(own, others)])
+
+    return tied(firsts, seconds), tied(seconds, firsts)
