@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 import torch
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 from torch import Tensor
 
 from lazyxla import _torch_private
 from lazyxla._linear_maps import apply_linear
 from lazyxla._lowering.placement import Placement
-from lazyxla._spmd import marks, mesh, tensors
+from lazyxla._spmd import mesh, tensors
 from lazyxla._spmd.mesh import Mesh
 from lazyxla._staging.interop import call_jax
 from lazyxla._torch_private import OpOverload
@@ -119,8 +119,7 @@ def _own_copy(x: Tensor, rows: Placement) -> Tensor:
 
 
 def _mapped(function: Callable[..., Any], rows: Placement, inputs: PartitionSpec, outputs: PartitionSpec) -> Any:
-    grid = AbstractMesh(rows.factors, rows.names, (AxisType.Auto,) * len(rows.factors))
-    return jax.shard_map(function, mesh=grid, in_specs=inputs, out_specs=outputs, check_vma=False)
+    return jax.shard_map(function, mesh=rows.abstract_mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
 def _call_jax_on_each_device(
@@ -149,12 +148,6 @@ def _rows_for(placement: Placement) -> Placement:
     return Placement(placement.devices, placement.factors, (tuple(range(len(placement.factors))),))
 
 
-def _placed_copy(x: Tensor, placement: Placement) -> Tensor:
-    copy = x.clone()
-    marks.hint(copy, placement)
-    return copy
-
-
 def _mesh_or_global(given: Mesh | None) -> Mesh:
     if (found := given or mesh.get_global_mesh()) is None:
         raise ValueError("Manual sharding needs a mesh. Pass one, or call set_global_mesh.")
@@ -165,7 +158,8 @@ def enable_manual_sharding(t: Tensor, partition_spec: mesh.PartitionSpec, *, mes
     """A tensor of one shard's shape, on whose own shard each device then works. `mesh` defaults to the global one."""
     if isinstance(t, LocalTensor):
         raise ValueError("This tensor is sharded manually already")
-    placement = tensors.placement_for(t, _mesh_or_global(mesh), partition_spec)
+    on = _mesh_or_global(mesh)
+    placement = tensors.placement_for(t, on, partition_spec)
     if placement.buffer_shape(t.shape) != tuple(t.shape):
         raise ValueError(
             f"Manual sharding needs even shards, but {list(t.shape)} is divided by {list(placement.tiles)}"
@@ -176,7 +170,7 @@ def enable_manual_sharding(t: Tensor, partition_spec: mesh.PartitionSpec, *, mes
         return _mapped(lambda shard: shard[None], rows, placement.partition_spec, rows.partition_spec)(whole)
 
     with jax.enable_x64(True):
-        return _local(call_jax(stack, [_placed_copy(t, placement)]), rows)
+        return _local(call_jax(stack, [tensors.hint_sharding(t.clone(), on, partition_spec)]), rows)
 
 
 def disable_manual_sharding(

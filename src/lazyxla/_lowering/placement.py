@@ -34,6 +34,10 @@ class Placement:
         return tuple(map(str, range(len(self.factors))))
 
     @property
+    def abstract_mesh(self) -> AbstractMesh:
+        return AbstractMesh(self.factors, self.names, (AxisType.Auto,) * len(self.factors))
+
+    @property
     def partition_spec(self) -> PartitionSpec:
         return PartitionSpec(*(tuple(map(str, axes)) or None for axes in self.axes))
 
@@ -53,8 +57,7 @@ class Placement:
         return buffer if buffer.shape == shape else self.constrain(lax.slice(buffer, [0] * len(shape), shape))
 
     def constrain(self, x: Array) -> Array:
-        mesh = AbstractMesh(self.factors, self.names, (AxisType.Auto,) * len(self.factors))
-        return lax.with_sharding_constraint(x, NamedSharding(mesh, self.partition_spec))
+        return lax.with_sharding_constraint(x, NamedSharding(self.abstract_mesh, self.partition_spec))
 
     def grid(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
         """The devices by tile, with a last dimension for the devices that hold the same tile."""

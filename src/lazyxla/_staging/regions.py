@@ -189,7 +189,7 @@ def _can_trace(node: fx.Node) -> bool:
 def compile_graph(graph: fx.GraphModule) -> Callable[..., Any]:
     """Takes a graph of ATen ops. Collectives, fallbacks and work on the CPU stay between its segments."""
     counters["DynamoExtractCompiledGraph"] += 1
-    recomputes = _torch_private.recomputes(graph)
+    recomputes = dynamo.recomputes(graph)
     recomputed_draws.spell_out(graph)
     function = _in_segments(graph)
     return recomputing.behind_a_barrier(function) if recomputes else function
@@ -218,4 +218,4 @@ def _in_segments(graph: fx.GraphModule) -> Callable[..., Any]:
 def backend(graph: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
     """`torch.compile(backend="lazyxla")`, found through an entry point. PyTorch's "openxla" does the same."""
     dynamo.forget_streams(graph)
-    return _torch_private.through_aot_autograd(graph, example_inputs, compile_graph)
+    return dynamo.through_aot_autograd(graph, example_inputs, compile_graph)

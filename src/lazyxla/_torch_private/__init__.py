@@ -15,7 +15,7 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -25,7 +25,6 @@ from torch._ops import HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
-from torch.fx import GraphModule
 from torch.fx.experimental import sym_node
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
@@ -254,12 +253,6 @@ def is_traced_by_dynamo(tensor: torch.Tensor) -> bool:
     is_stand_in = isinstance(tensor, fake_tensor.FakeTensor | functional_tensor.FunctionalTensor)
     is_compiled = torch._guards.TracingContext.try_get() is not None and not torch.compiler.is_exporting()
     return is_stand_in and is_compiled and forward_ad._current_level < 0 and not _C._are_functorch_transforms_active()
-
-
-def recomputes(graph: torch.fx.GraphModule) -> bool:
-    """Whether this is the graph of a gradient, with ops from under `torch.utils.checkpoint`."""
-    nodes = graph.graph.nodes
-    return any(node.name.startswith("tangents") for node in nodes) and any("recompute" in node.meta for node in nodes)
 
 
 def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
@@ -494,13 +487,17 @@ def count_global_step_hooks() -> int:
 # Dynamo
 
 
+def skip_frames_of(code: CodeType, *, and_their_calls: bool) -> None:
+    """Has Dynamo start no graph at this code, and if asked at none that the code calls."""
+    frames = _C._dynamo.eval_frame
+    below = frames._FrameAction.SKIP if and_their_calls else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, below))
+
+
 def hide_from_dynamo(function: _Function) -> _Function:
     """Has Dynamo break its graph at this function, and leave alone all that the function calls."""
     if code := getattr(function, "__code__", None):
-        frames = _C._dynamo.eval_frame
-        frames.set_code_exec_strategy(
-            code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        )
+        skip_frames_of(code, and_their_calls=True)
         vars(function)["_torchdynamo_disable"] = True
     return function
 
@@ -515,16 +512,6 @@ def hide_all_from_dynamo(*namespaces: Mapping[str, object], but: Sequence[str] =
                 and value.__code__.co_filename.startswith(_OUR_FOLDER)
             ):
                 hide_from_dynamo(value)
-
-
-def through_aot_autograd(
-    graph: GraphModule, example_inputs: Sequence[object], compiler: Callable[[GraphModule], Callable[..., object]]
-) -> Callable[..., Any]:
-    """Dynamo's graph with its gradient, each as a graph of ATen ops that `compiler` has taken."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
-
-    return aot_autograd(fw_compiler=lambda aten_graph, _: make_boxed_func(compiler(aten_graph)))(graph, example_inputs)
 
 
 def assert_later(condition: torch.Tensor, message: str) -> None:

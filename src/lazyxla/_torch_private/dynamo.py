@@ -1,13 +1,15 @@
 """The private names of `torch.compile`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch._prims import rng_prims
-from torch.utils._pytree import tree_leaves
+from torch.fx import GraphModule
+
+from lazyxla._torch_private import skip_frames_of, tree_leaves
 
 #: What `torch.compile` calls with each graph if no backend, or Inductor, is named.
 CALL_INDUCTOR = "torch._TorchCompileInductorWrapper.__call__"
@@ -23,6 +25,22 @@ def devices_in(graph: torch.fx.GraphModule) -> set[str]:
     graphs = (module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule))
     values = tree_leaves([node.meta.get("example_value") for each in graphs for node in each.nodes])
     return {value.device.type for value in values if isinstance(value, torch.Tensor)}
+
+
+def recomputes(graph: torch.fx.GraphModule) -> bool:
+    """Whether this is the graph of a gradient, with ops from under `torch.utils.checkpoint`."""
+    nodes = graph.graph.nodes
+    return any(node.name.startswith("tangents") for node in nodes) and any("recompute" in node.meta for node in nodes)
+
+
+def through_aot_autograd(
+    graph: GraphModule, example_inputs: Sequence[object], compiler: Callable[[GraphModule], Callable[..., object]]
+) -> Callable[..., Any]:
+    """Dynamo's graph with its gradient, each as a graph of ATen ops that `compiler` has taken."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    return aot_autograd(fw_compiler=lambda aten_graph, _: make_boxed_func(compiler(aten_graph)))(graph, example_inputs)
 
 
 def forget_streams(graph: torch.fx.GraphModule) -> None:
@@ -55,11 +73,8 @@ def resumes_random_state(node: torch.fx.Node) -> bool:
 
 def start_below(function: Callable[..., object]) -> None:
     """Keeps Dynamo from starting a graph at this function. It still traces through it, and compiles what it calls."""
-    if not inspect.isfunction(function) or vars(function).get("_torchdynamo_disable"):
-        return
-    frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    if inspect.isfunction(function) and not vars(function).get("_torchdynamo_disable"):
+        skip_frames_of(function.__code__, and_their_calls=False)
 
 
 def as_plain_objects(builder: ModuleType, kind: type) -> None:

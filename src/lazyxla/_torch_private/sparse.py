@@ -54,6 +54,5 @@ def assign(target: Tensor, source: Tensor) -> Tensor:
     if target.layout == torch.sparse_coo:
         target.data = source
         return target
-    return target.resize_as_sparse_(source).copy_(
-        source
-    )  # Setting `data` would leave these layouts' parts as they are.
+    # Setting `data` would leave these layouts' parts as they are.
+    return target.resize_as_sparse_(source).copy_(source)

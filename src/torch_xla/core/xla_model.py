@@ -19,7 +19,7 @@ from lazyxla._diagnostics.rate import RateTracker as RateTracker
 from lazyxla._distributed import buckets, messages, replication
 from lazyxla._distributed.groups import Groups, resolve
 from lazyxla._engine.engine import engine
-from lazyxla._frontend import device_index, host, inspection
+from lazyxla._frontend import device_index, device_module, host, inspection
 from lazyxla._frontend.device_index import DeviceLike
 from lazyxla._frontend.files import File
 from lazyxla._spmd import inputs as batches
@@ -67,8 +67,7 @@ def xla_real_devices(devices: Sequence[DeviceLike] | None = None) -> list[str]:
 
 def xla_device_kind(device: DeviceLike = None) -> str:
     """The make of the device's chip, such as "TPU v4", or "cpu"."""
-    device_index.check(device)
-    return str(engine.start().device.device_kind)
+    return device_module.get_device_name(device)
 
 
 def xla_replication_devices(local_devices: Sequence[DeviceLike] | None = None) -> list[str]:

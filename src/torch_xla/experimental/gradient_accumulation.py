@@ -20,16 +20,13 @@ def gradient_accumulation(
         carried_tensors = tuple(carried_tensors[0] or ())  # Earlier releases of PyTorch/XLA took a tuple, or None.
 
     def step(carried: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-        result = train_step(*rows, *carried)
+        result = train_step(*rows, *(x.clone() for x in carried))  # It may write to them.
         loss, *new = [result] if isinstance(result, Tensor) else result
         if len(new) != len(carried):
             raise ValueError(f"train_step was given {len(carried)} carried tensors, but returned {len(new)}")
         return [x.detach() for x in new], loss
 
-    # The copies may be written to.
-    last, losses = lazyxla.scan(
-        lambda old, rows: step([x.clone() for x in old], rows), [*carried_tensors], [*iterable_tensors]
-    )
+    last, losses = lazyxla.scan(step, [*carried_tensors], [*iterable_tensors])
     mean = losses.mean(0)
     mean.backward(inputs=[parameter for parameter in model.parameters() if parameter.requires_grad])
     return (mean.detach(), *(x.detach() for x in last)) if last else mean.detach()

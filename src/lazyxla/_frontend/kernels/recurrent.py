@@ -154,12 +154,14 @@ def _register(cell: str) -> None:
 
 
 def _register_cell(cell: str) -> None:
+    fused = _torch_private.composite_kernel(_torch_private.find_op(f"aten::{cell}_cell"))
+
     @composite(f"{cell}_cell")
     def one_step(x: Tensor, hx: Tensor | list[Tensor], *params: Tensor | None) -> object:
         """PyTorch takes a fused op on the device, which has no forward-mode derivative."""
         state = [hx] if isinstance(hx, Tensor) else hx
         if all(is_plain(operand) for operand in (x, *state, *params) if operand is not None):
-            return _torch_private.composite_kernel(_torch_private.find_op(f"aten::{cell}_cell"))(x, hx, *params)
+            return fused(x, hx, *params)
         input_weight, hidden_weight, input_bias, hidden_bias = cast(list[Tensor], [*params, None, None][:4])
         new = _step(cell, F.linear(x, input_weight, input_bias), F.linear(state[0], hidden_weight, hidden_bias), state)
         return tuple(new) if cell == "lstm" else new[0]

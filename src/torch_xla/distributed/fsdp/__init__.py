@@ -45,7 +45,7 @@ class XlaFullyShardedDataParallel(FullyShardedDataParallel):
     Sharding always runs at once, a gather always waits for the module's input, and each wrapper's collectives
     are always combined by size and work on flat rows. `sharding_rank` and `sharding_world_size` follow from the groups,
     and are only checked. Shards are padded no more than the ranks need, whatever `_shard_size_multiple` is, and
-    `linear` needs no patch.
+    `linear` needs no patch. `_debug_msg` cannot matter, as it labels only the output of `_debug_print`.
 
     Args:
         sync_on_finalization: end the step after each backward pass. `mark_step_on_finalization` is its older name.
